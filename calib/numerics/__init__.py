@@ -1,0 +1,1 @@
+"""The arithmetic of quantization. Nothing here sees a graph or a runtime."""

@@ -1,0 +1,63 @@
+"""What calib did to a model, as plain data for the report."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LayerRecord:
+    name: str
+    """The node's name in the written model, which `--exclude` accepts."""
+    op_type: str
+    form: str
+    """static, dynamic, per-sample, weights or float."""
+    reason: str
+
+
+@dataclass(frozen=True)
+class BatchParameters:
+    """One entry for each listed batch. A batch in which the tensor had no finite value is left out."""
+
+    batch: tuple[int, ...]
+    min: tuple[float, ...]
+    max: tuple[float, ...]
+    scale: tuple[float, ...]
+    zero_point: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorRecord:
+    name: str
+    quantized: bool
+    """Whether the written model holds this tensor with the static parameters below."""
+    dtype: str
+    scale: float
+    zero_point: int
+    range: tuple[float, float]
+    """The chosen range."""
+    observed: tuple[float, float]
+    balanced: bool
+    """Whether its channels are rescaled first, so that the scale in the model differs from the one here."""
+    clipped_share: float
+    histogram: tuple[int, ...]
+    """Counts in equal bins across `observed`."""
+    batches: BatchParameters
+    scale_spread: float
+    """The largest per-batch scale over the smallest."""
+    static_cost_db: float
+    """The rounding noise that one scale for all batches adds, against a scale for each."""
+
+
+@dataclass(frozen=True)
+class QuantizationRecord:
+    layers: tuple[LayerRecord, ...]
+    tensors: tuple[TensorRecord, ...]
+    calibration_samples: int
+    batch_count: int
+    batch_names: dict[int, str]
+    """The batches that the tensors list: all of them, or an even sample of a long run."""
+    outliers: tuple[str, ...]
+    """Samples kept from setting the ranges."""
+    method: str
+    failure: str | None
+    """Why the result is of no use, when no useful plan met the budget. It fails the gate."""
+    notes: tuple[str, ...]

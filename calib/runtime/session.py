@@ -1,0 +1,118 @@
+"""ONNX Runtime sessions, from files or from graphs in memory."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from calib.errors import InputError
+from calib.runtime.machine import CPU_PROVIDER
+
+# Shape inference reads small constants from the graph itself, so only larger ones travel beside it.
+_DETACHED_BYTES = 4096
+_DETACHED_TYPES = {ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8, ir.DataType.UINT8}
+
+
+class RuntimeRefusal(Exception):
+    """ONNX Runtime would not load or run a model. The caller knows whose fault that is."""
+
+
+@dataclass(frozen=True)
+class PackedModel:
+    """A graph with its large weights beside it: no copy, no 2 GB limit, and it can be sent to a worker."""
+
+    graph: bytes
+    weights: dict[str, NDArray[Any]]
+
+
+def detach_weights(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
+    """The model as a proto in which each large top-level weight is only a reference, and those weights."""
+    weights: dict[str, ir.TensorProtocol] = {}
+    originals = [(value, value.const_value) for graph in model.graphs() for value in graph.initializers.values()]
+    try:
+        for value, tensor in originals:
+            if tensor is None or value.name is None:
+                continue
+            if value.graph is model.graph and tensor.nbytes > _DETACHED_BYTES and tensor.dtype in _DETACHED_TYPES:
+                weights[value.name] = tensor
+                shape = ir.Shape(tensor.shape.numpy())
+                value.const_value = ir.ExternalTensor("-", 0, tensor.nbytes, tensor.dtype, shape=shape, name=value.name)
+            elif isinstance(tensor, ir.ExternalTensor):
+                value.const_value = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=value.name)
+        return ir.to_proto(model), weights
+    finally:
+        for value, tensor in originals:
+            value.const_value = tensor
+
+
+def pack(model: ir.Model) -> PackedModel:
+    proto, weights = detach_weights(model)
+    arrays = {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in weights.items()}
+    return PackedModel(proto.SerializeToString(), arrays)
+
+
+def resolve_provider(name: str) -> str:
+    """The provider's full name, from that or its short form in any letter case."""
+    available: list[str] = ort.get_available_providers()
+    for provider in available:
+        if name.lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):
+            return provider
+    fix = f"Install the ONNX Runtime build that has it, or choose from {', '.join(available)}."
+    raise InputError("--provider", f"ONNX Runtime has no provider {name!r} here", fix)
+
+
+def session_options(threads: int = 1, *, optimize: bool = True) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads
+    # Idle sessions would otherwise spin on cores that the working one needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+class Session:
+    """One loaded model. `run` may be called from several threads at once."""
+
+    def __init__(
+        self,
+        model: Path | ir.Model | PackedModel,
+        options: ort.SessionOptions | None = None,
+        provider: str = CPU_PROVIDER,
+    ) -> None:
+        options = options or session_options()
+        provider = resolve_provider(provider)
+        source = pack(model) if isinstance(model, ir.Model) else model
+        try:
+            if isinstance(source, PackedModel):
+                values = [ort.OrtValue.ortvalue_from_numpy(array) for array in source.weights.values()]
+                self._borrowed = source.weights, values  # the session reads this memory without owning it
+                if values:
+                    options.add_external_initializers(list(source.weights), values)
+            loadable = source.graph if isinstance(source, PackedModel) else source
+            self.native = ort.InferenceSession(loadable, options, providers=[provider], enable_fallback=False)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise RuntimeRefusal(_plain(error)) from error
+        if provider not in self.native.get_providers():
+            raise InputError("--provider", f"{provider} did not start", "Check its drivers and libraries.")
+        self.outputs: list[str] = [output.name for output in self.native.get_outputs()]
+
+    def run(self, feed: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
+        names = list(outputs or self.outputs)
+        try:
+            return dict(zip(names, self.native.run(names, feed), strict=True))
+        except Exception as error:
+            raise RuntimeRefusal(_plain(error)) from error
+
+
+def _plain(error: Exception) -> str:
+    """The message on one line, without ONNX Runtime's status code."""
+    return " ".join(re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).split())

@@ -1,0 +1,1 @@
+"""The `calib` command."""
