@@ -52,6 +52,19 @@ def detach_weights(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, ir.Tenso
             value.const_value = tensor
 
 
+def attach_weights(proto: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol]) -> ir.Model:
+    """The reverse of `detach_weights`."""
+    model = ir.from_proto(proto)
+    for name, value in model.graph.initializers.items():
+        value.const_value = weights.get(name, value.const_value)
+    return model
+
+
+def unpack(packed: PackedModel) -> ir.Model:
+    weights = {name: ir.Tensor(array, name=name) for name, array in packed.weights.items()}
+    return attach_weights(onnx.load_model_from_string(packed.graph), weights)
+
+
 def pack(model: ir.Model) -> PackedModel:
     proto, weights = detach_weights(model)
     arrays = {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in weights.items()}
