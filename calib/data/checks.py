@@ -1,0 +1,81 @@
+"""Signs that the data is not what its owner meant."""
+
+import hashlib
+from collections.abc import Sequence
+
+from calib.data.dataset import Dataset, Feed
+
+FEW_SAMPLES = 16
+MAX_CHECKED_SAMPLES = 1024
+MAX_CHECKED_BYTES = 128 * 2**20
+"""For each set. Past either limit, an evenly spaced part of the set is checked."""
+
+
+def likely_mistakes(calibration: Dataset, evaluation: Dataset | None = None) -> list[str]:
+    """Warnings about too few, identical or constant samples, and about evaluation samples that calibration saw."""
+    seen, constant, checked = _survey(calibration, ())
+    found = []
+    if len(calibration) < FEW_SAMPLES:
+        count = f"{len(calibration)} calibration sample{'' if len(calibration) == 1 else 's'}"
+        found.append(f"Only {count}: the ranges may be too narrow for real data. Use 100 or more.")
+    copies = [names for names in seen.values() if len(names) > 1]
+    if copies:
+        found.append(
+            f"{sum(map(len, copies)) - len(copies)} of {_some(checked, calibration, 'calibration')} repeat another, "
+            f"such as {copies[0][1]}, which is identical to {copies[0][0]}."
+        )
+    if constant:
+        found.append(
+            f"{len(constant)} of {_some(checked, calibration, 'calibration')} are constant, such as {constant[0]}: "
+            "each input holds a single value throughout."
+        )
+    if evaluation is not None:
+        evaluated, _, checked = _survey(evaluation, [names[0] for names in seen.values()])
+        shared = [digest for digest in evaluated if digest in seen]
+        if shared:
+            found.append(
+                f"{sum(len(evaluated[digest]) for digest in shared)} of {_some(checked, evaluation, 'evaluation')} "
+                f"are also in the calibration set, such as {evaluated[shared[0]][0]}, which is {seen[shared[0]][0]} "
+                "there. The measured accuracy may be too good."
+            )
+    return found
+
+
+def _survey(dataset: Dataset, suspects: Sequence[str]) -> tuple[dict[bytes, list[str]], list[str], int]:
+    """The names that share each content, the names of constant samples, and how many samples were read."""
+    first = next(iter(dataset), None)
+    if first is None or not first.feed:
+        return {}, [], 0
+    size = max(1, sum(array.nbytes for array in first.feed.values()))
+    count = min(len(dataset), MAX_CHECKED_SAMPLES, max(2, MAX_CHECKED_BYTES // size))
+    # A copied file usually keeps its name, so namesakes are read first.
+    namesakes = set(suspects)
+    chosen = [index for index, name in enumerate(dataset.names) if name in namesakes][: count // 2] if suspects else []
+    spaced = count if count == len(dataset) else count - len(chosen)
+    chosen += (index * len(dataset) // spaced for index in range(spaced))
+    names: dict[bytes, list[str]] = {}
+    constant = []
+    for sample in dataset.subset(sorted(set(chosen))):
+        names.setdefault(_digest(sample.feed), []).append(sample.name)
+        if _is_constant(sample.feed):
+            constant.append(sample.name)
+    return names, constant, sum(map(len, names.values()))
+
+
+def _digest(feed: Feed) -> bytes:
+    digest = hashlib.sha1(usedforsecurity=False)
+    for name, array in sorted(feed.items()):
+        digest.update(f"{name}{array.shape}".encode())
+        digest.update(repr(array.tolist()).encode() if array.dtype.kind == "O" else array.tobytes())
+    return digest.digest()
+
+
+def _is_constant(feed: Feed) -> bool:
+    arrays = [array for array in feed.values() if array.size > 1]
+    # A blank image has one value for each channel once it is normalized.
+    planes = [plane for array in arrays for plane in (array[0] if array.ndim == 4 and array[0, 0].size > 1 else [array])]
+    return bool(planes) and all(plane.flat[0] == plane.flat[-1] and (plane == plane.flat[0]).all() for plane in planes)
+
+
+def _some(checked: int, dataset: Dataset, role: str) -> str:
+    return f"{checked:,} {role} samples{'' if checked == len(dataset) else ' checked'}"

@@ -1,0 +1,87 @@
+"""What a model takes and gives."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.errors import InputError
+
+Dimension = int | str
+"""A fixed size, or an open axis's name ("?" if it has none)."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: np.dtype[Any]
+    """`object` stands for strings."""
+    shape: tuple[Dimension, ...] | None
+    """None where even the rank is open."""
+
+    def fixed(self, axis: int) -> int | None:
+        """The axis's size, if the model states it."""
+        if self.shape is None or not -len(self.shape) <= axis < len(self.shape):
+            return None
+        size = self.shape[axis]
+        return size if isinstance(size, int) else None
+
+    def accepts(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            got == wanted or isinstance(wanted, str) for got, wanted in zip(shape, self.shape, strict=True)
+        )
+
+    def __str__(self) -> str:
+        return f"{self.name} {describe(self.dtype, self.shape)}"
+
+
+def describe(dtype: np.dtype[Any], shape: Iterable[Dimension] | None) -> str:
+    """As in `float32[batch, 3, 224, 224]`."""
+    axes = "any shape" if shape is None else ", ".join(map(str, shape))
+    return f"{'string' if dtype.kind in 'OSU' else dtype.name}[{axes}]"
+
+
+def listed(specs: Iterable[TensorSpec]) -> str:
+    return ", ".join(map(str, specs)) or "no input"
+
+
+def fed_inputs(model: ir.Model) -> list[ir.Value]:
+    """The graph's inputs, without the weights that old exporters list among them."""
+    return [value for value in model.graph.inputs if value.name not in model.graph.initializers]
+
+
+def tensor_spec(value: ir.Value) -> TensorSpec | None:
+    """None for a value that is not a plain tensor."""
+    if not isinstance(value.type, ir.TensorType):
+        return None
+    dtype = np.dtype(object) if value.type.dtype == ir.DataType.STRING else value.type.dtype.numpy()
+    shape = None if value.shape is None else tuple(map(_dimension, value.shape))
+    return TensorSpec(value.name or "", dtype, shape)
+
+
+def input_specs(model: ir.Model, path: Path) -> tuple[TensorSpec, ...]:
+    specs = []
+    for value in fed_inputs(model):
+        spec = tensor_spec(value)
+        if spec is None:
+            cause = f"the input {value.name!r} is a sequence, an optional or a map, and calib feeds only tensors"
+            raise InputError(path, cause, "Export the model with plain tensor inputs.")
+        specs.append(spec)
+    return tuple(specs)
+
+
+def class_count(model: ir.Model) -> int | None:
+    """How many scores the model gives a sample, if it looks like a classifier and says so."""
+    specs = (spec for value in model.graph.outputs if (spec := tensor_spec(value)) and spec.dtype.kind == "f")
+    return next((spec.fixed(1) for spec in specs if spec.shape and set(spec.shape[2:]) <= {1}), None)
+
+
+def _dimension(size: int | ir.SymbolicDim) -> Dimension:
+    if isinstance(size, int):
+        return size if size >= 0 else "?"  # PaddlePaddle writes -1 for an open axis
+    return size.value or "?"

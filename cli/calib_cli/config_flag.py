@@ -1,0 +1,89 @@
+"""`--config`: a settings file supplies the defaults of whichever command is running."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from calib.config import Settings, find_settings, read_settings
+from calib.data.options import PRESETS
+from calib.errors import InputError
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def config_flag(command: Command) -> Command:
+    return click.option(
+        "--config",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        is_eager=True,
+        expose_value=False,
+        callback=_load,
+        help="Settings for these flags. [default: calib.toml, or [tool.calib] in pyproject.toml]",
+    )(command)
+
+
+def _load(ctx: click.Context, param: click.Parameter, given: Path | None) -> None:
+    if ctx.resilient_parsing:
+        return
+    path = given or find_settings(Path())
+    ctx.meta.update({"calib.config": path, "calib.rules": [], "calib.outputs": {}})
+    if path is None:
+        return
+    root = ctx.find_root().command
+    names = root.list_commands(ctx) if isinstance(root, click.Group) else []
+    siblings = [root.get_command(ctx, name) for name in names if isinstance(root, click.Group)]
+    own = _options(ctx.command)
+    settings = read_settings(path, {*own, *(flag for command in siblings if command for flag in _options(command))})
+    ctx.meta.update({"calib.rules": settings.rules, "calib.outputs": settings.outputs})
+    defaults = {own[flag].name: _default(ctx, own[flag], flag, settings) for flag in settings.flags if flag in own}
+    ctx.default_map = {**(ctx.default_map or {}), **{name: value for name, value in defaults.items() if name}}
+
+
+def _options(command: click.Command) -> dict[str, click.Option]:
+    options = (param for param in command.params if isinstance(param, click.Option) and param.expose_value)
+    return {
+        flag.removeprefix("--"): option
+        for option in options
+        for flag in (*option.opts, *option.secondary_opts)
+        if flag.startswith("--")
+    }
+
+
+def _default(ctx: click.Context, option: click.Option, flag: str, settings: Settings) -> Any:
+    value = settings.flags[flag]
+    if option.is_bool_flag:
+        if not isinstance(value, bool):
+            raise InputError(settings.path, f"{flag} is {value!r}", "Set it to true or false, without quotes.")
+        return value != (f"--{flag}" in option.secondary_opts)
+    if option.multiple and isinstance(value, dict):
+        value = [f"{name}={_word(item, flag, settings)}" for name, item in value.items()]
+    if isinstance(value, list) and not option.multiple and isinstance(option.type, click.Path | type(click.STRING)):
+        raise InputError(settings.path, f"{flag} is a list", "Give it one value.")
+    items = value if option.multiple and isinstance(value, list) else [value]
+    words = [_anchored(_word(item, flag, settings), option, flag, settings) for item in items]
+    default = words if option.multiple else words[0]
+    # A path is checked only if it is used: a flag may replace one that does not exist on this machine.
+    if not isinstance(option.type, click.Path):
+        try:
+            option.type_cast_value(ctx, default)
+        except click.BadParameter as error:
+            raise InputError(settings.path, f"{flag}: {error.message}", "Correct it there.") from error
+    return default
+
+
+def _word(value: Any, flag: str, settings: Settings) -> str:
+    """The value as it would be typed, so that the file and the flags are checked alike."""
+    if isinstance(value, dict):
+        raise InputError(settings.path, f"{flag} is a table", f"Write {flag} = VALUE.")
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _anchored(word: str, option: click.Option, flag: str, settings: Settings) -> str:
+    if flag == "input" and word.lower().endswith(".npy"):
+        name, _, file = word.partition("=")
+        return f"{name}={settings.resolve(file)}"
+    is_path = isinstance(option.type, click.Path) or flag == "loader" or (flag == "preprocess" and word not in PRESETS)
+    return str(settings.resolve(word)) if is_path else word
