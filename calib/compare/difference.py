@@ -1,0 +1,100 @@
+"""How one output differs in one sample: small enough to send back from a worker."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calib.compare.decisions import count_agreement, score_rows
+from calib.compare.options import CompareOptions
+from calib.compare.slices import Floats, SliceTally, tally_slices
+from calib.compare.values import as_array
+
+# A value this large is a mask that stands for infinity, and would hide every error beside it.
+_MASK = 1e30
+_POINTS = 40
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+@dataclass(frozen=True)
+class Difference:
+    dtype: str
+    shape: tuple[int, ...]
+    discrete: bool
+    fault: tuple[str, str] | None = None
+    """Its kind and its detail."""
+    values: int = 0
+    """The numbers that were compared."""
+    signal: float = 0.0
+    error: float = 0.0
+    quantized_energy: float = 0.0
+    max_error: float = 0.0
+    probabilities: bool = True
+    agreement: tuple[int, int] = (0, 0)
+    clear_agreement: tuple[int, int] = (0, 0)
+    slices: SliceTally | None = None
+    points: list[tuple[float, float]] = field(default_factory=list)
+
+
+def find_difference(float_value: Any, quantized_value: Any, options: CompareOptions) -> Difference:
+    (wanted, wanted_layout), (got, got_layout) = as_array(float_value), as_array(quantized_value)
+    found = Difference(wanted.dtype.name, wanted.shape, discrete=wanted.dtype.kind != "f")
+    if wanted_layout != got_layout:
+        return replace(found, fault=("shape", f"{got_layout} where the float model gives {wanted_layout}"[:200]))
+    if not wanted.size:
+        return found
+    if found.discrete:
+        found = replace(found, agreement=(int(np.sum(wanted == got)), wanted.size))
+    if not {wanted.dtype.kind, got.dtype.kind} <= set("fiub"):
+        return found
+    wanted, got = (np.atleast_1d(array).astype(np.float64) for array in (wanted, got))
+    if not found.discrete and (rows := score_rows(wanted, options)) is not None:
+        got_rows = score_rows(got, options)
+        assert got_rows is not None
+        agreement, clear_agreement = count_agreement(rows, got_rows)
+        found = replace(found, agreement=agreement, clear_agreement=clear_agreement)
+    return _with_errors(found, wanted, got)
+
+
+def set_aside_non_finite(wanted: NDArray[Any], got: NDArray[Any]) -> tuple[Floats, Floats, int, int]:
+    """Both with zeros for what is not a plain number; how many values remain; and how many differ in being so."""
+    finite = np.isfinite(wanted) & np.isfinite(got)
+    same = (wanted == got) | (np.isnan(wanted) & np.isnan(got))
+    kept = finite & ~(same & (np.abs(wanted) > _MASK))
+    return np.where(kept, wanted, 0.0), np.where(kept, got, 0.0), int(kept.sum()), int(np.sum(~finite & ~same))
+
+
+def _with_errors(found: Difference, wanted: Floats, got: Floats) -> Difference:
+    values, low, high = wanted.size, wanted.min(), wanted.max()
+    with np.errstate(invalid="ignore", over="ignore"):
+        if not (low > -_MASK and high < _MASK and np.isfinite(got.sum())):
+            wanted, got, values, invalid = set_aside_non_finite(wanted, got)
+            low, high = wanted.min(), wanted.max()
+            if invalid:
+                detail = f"{invalid:,} of {wanted.size:,} values are NaN or infinite in only one of the models"
+                found = replace(found, fault=("non-finite", detail))
+        signal, error = np.square(wanted), np.square(wanted - got)
+        worst = int(error.argmax())
+        return replace(
+            found,
+            values=values,
+            signal=float(signal.sum()),
+            error=float(error.sum()),
+            quantized_energy=float(np.einsum("i,i", got.ravel(), got.ravel())),
+            max_error=float(abs(wanted.flat[worst] - got.flat[worst])),
+            probabilities=bool(low >= 0 and high <= 1 + 1e-3),
+            slices=None if found.discrete else tally_slices(signal, error, float(max(-low, high))),
+            points=[(float(wanted.flat[i]), float(got.flat[i])) for i in _plotted(signal, worst)],
+        )
+
+
+def _plotted(signal: Floats, worst: int) -> list[int]:
+    """Places spread over every axis, and as many again where the energy is, which in a sparse output is elsewhere."""
+    if signal.size <= _POINTS:
+        return list(range(signal.size))
+    fractions = np.arange(1, _POINTS // 2) * _GOLDEN_RATIO % 1
+    stride = 1 + signal.size // 2**16 * 2
+    energy = np.cumsum(signal.ravel()[::stride])
+    strong = np.minimum(np.searchsorted(energy, fractions * energy[-1]), len(energy) - 1) * stride
+    return sorted({worst, int(signal.argmax()), *(fractions * signal.size).astype(int).tolist(), *strong.tolist()})

@@ -1,0 +1,101 @@
+"""Each output's error over a stream of samples."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from calib.compare.difference import Difference, find_difference
+from calib.compare.intervals import RateTally, decibels
+from calib.compare.options import CompareOptions
+from calib.compare.results import Fault, OutputComparison
+from calib.compare.slices import SliceTally, merge_slices, weakest_slices
+from calib.compare.worst import SampleTable
+from calib.data.dataset import Sample
+
+_POINTS = 1600
+
+
+def measure_outputs(
+    pairs: Iterable[tuple[Sample, Mapping[str, Any], Mapping[str, Any]]], options: CompareOptions
+) -> tuple[OutputComparison, ...]:
+    """Compare outputs that are already computed: for each sample, the float model's and the quantized model's."""
+    tallies: defaultdict[str, OutputTally] = defaultdict(OutputTally)
+    for sample, wanted, got in pairs:
+        for name, value in wanted.items():
+            tallies[name].add(sample.name, find_difference(value, got[name], options))
+    return tuple(tally.result(name) for name, tally in tallies.items())
+
+
+class OutputTally:
+    def __init__(self) -> None:
+        self._first: Difference | None = None
+        self._samples = self._values = 0
+        self._signal = self._error = self._quantized_energy = self._max_error = 0.0
+        self._probabilities = True
+        self._agreement, self._clear_agreement = RateTally(), RateTally()
+        self._faults: dict[str, Fault] = {}
+        self._slices: SliceTally | None = None
+        self._table = SampleTable()
+        self._points: list[list[tuple[float, float]]] = []
+        self._point_stride = 1
+
+    def add(self, sample: str, found: Difference) -> None:
+        if self._first is None or 0 in self._first.shape:
+            self._first = found
+        self._add_points(found.points)
+        self._samples += 1
+        self._values += found.values
+        self._signal += found.signal
+        self._error += found.error
+        self._quantized_energy += found.quantized_energy
+        self._max_error = max(self._max_error, found.max_error)
+        self._probabilities &= found.probabilities
+        self._agreement.add(*found.agreement)
+        self._clear_agreement.add(*found.clear_agreement)
+        if found.fault:
+            kind, detail = found.fault
+            fault = self._faults.get(kind, Fault(kind, 0, sample, detail))
+            self._faults[kind] = replace(fault, samples=fault.samples + 1)
+        if found.slices is not None:
+            self._slices = found.slices if self._slices is None else merge_slices(self._slices, found.slices)
+        if found.values and not found.discrete:
+            self._table.add(sample, found.values, found.signal, found.error, found.max_error)
+
+    def result(self, name: str) -> OutputComparison:
+        assert self._first is not None
+        worst_samples, lost_samples = self._table.worst(probabilities=self._probabilities)
+        return OutputComparison(
+            name=name,
+            dtype=self._first.dtype,
+            shape=self._first.shape,
+            discrete=self._first.discrete,
+            samples=self._samples,
+            values=self._values,
+            sqnr_db=decibels(self._signal, self._error) if self._values else None,
+            cosine=self._cosine() if self._values else None,
+            max_error=self._max_error if self._values else None,
+            agreement=self._agreement.rate(),
+            clear_agreement=self._clear_agreement.rate(),
+            faults=tuple(self._faults.values()),
+            slices=weakest_slices(self._slices or {}, one_unit=self._probabilities),
+            worst_samples=worst_samples,
+            lost_samples=lost_samples,
+            points=tuple(point for points in self._points for point in points),
+        )
+
+    def _cosine(self) -> float:
+        if self._error == 0:
+            return 1.0
+        lengths = math.sqrt(self._signal) * math.sqrt(self._quantized_energy)
+        if not 0 < lengths < math.inf:
+            return 0.0
+        return max(-1.0, min(1.0, (self._signal + self._quantized_energy - self._error) / 2 / lengths))
+
+    def _add_points(self, points: list[tuple[float, float]]) -> None:
+        """Keep those of evenly spaced samples, however many come."""
+        if self._samples % self._point_stride == 0:
+            self._points.append(points)
+            if len(self._points) * max(len(points), 1) > _POINTS and len(self._points) % 2 == 0:
+                self._points, self._point_stride = self._points[::2], 2 * self._point_stride

@@ -1,0 +1,124 @@
+"""Error in each slice of an output, which an average over the whole of it hides."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calib.compare.intervals import decibels
+from calib.compare.results import SliceComparison
+
+Floats = NDArray[np.float64]
+
+DROWNED_DB = 3.0
+"""Under this the error has half the signal's energy. A zeroed signal scores 0 dB."""
+_DROWNED = 10 ** (-DROWNED_DB / 10)
+# Slices this many times smaller than all larger ones hold another quantity, as scores do beside boxes.
+_SCALE_GAP = 8.0
+_QUANTITY_DB = 6.0
+_QUANTITY_READINGS = 4
+# Small next to the output is not enough to call a slice dead: a score of 0.9 is minute next to a box at 640.
+_ALIVE = 0.1
+_CHANCE_OF_DROWNING, _FALSE_ALARMS = 1 / 3, 0.01
+_LONGEST_AXIS, _LISTED, _LISTED_RUNS = 8192, 5, 4
+
+
+@dataclass(frozen=True)
+class AxisTally:
+    """One entry for each index along an axis."""
+
+    signal: Floats
+    error: Floats
+    peak: Floats
+    alive: NDArray[np.int32]
+    """The samples in which the slice held something."""
+    drowned: NDArray[np.int32]
+    """Those among them in which the error drowned it."""
+
+    def __add__(self, other: "AxisTally") -> "AxisTally":
+        peak = np.maximum(self.peak, other.peak)
+        return AxisTally(
+            self.signal + other.signal,
+            self.error + other.error,
+            peak,
+            self.alive + other.alive,
+            self.drowned + other.drowned,
+        )
+
+
+SliceTally = dict[tuple[int, int], AxisTally]
+"""By rank and axis."""
+
+
+def tally_slices(signal: Floats, error: Floats, peak: float) -> SliceTally:
+    """From one sample's squared values and squared errors, and its largest magnitude."""
+    tallies = {}
+    for axis, size in enumerate(signal.shape):
+        if 1 < size <= _LONGEST_AXIS:
+            others = tuple(other for other in range(signal.ndim) if other != axis)
+            signals, errors, peaks = signal.sum(others), error.sum(others), np.sqrt(signal.max(others))
+            alive = peaks > _ALIVE * min(1.0, peak)
+            drowned = alive & (errors > _DROWNED * signals)
+            tallies[signal.ndim, axis] = AxisTally(
+                signals, errors, peaks, alive.astype(np.int32), drowned.astype(np.int32)
+            )
+    return tallies
+
+
+def merge_slices(first: SliceTally, second: SliceTally) -> SliceTally:
+    """An axis whose length varies has no fixed meaning at an index, and is dropped."""
+    shared = [key for key in first if key in second and len(first[key].peak) == len(second[key].peak)]
+    return {key: first[key] + second[key] for key in shared}
+
+
+def weakest_slices(tallies: SliceTally, *, one_unit: bool) -> tuple[SliceComparison, ...]:
+    """`one_unit` says that the whole output is of one kind, as probabilities are."""
+    found: dict[str, SliceComparison] = {}
+    for (rank, axis), tally in tallies.items():
+        for members, lost in _candidates(tally, one_unit):
+            index = ", ".join(_runs(members) if other == axis else ":" for other in range(rank))
+            sqnr = decibels(float(tally.signal[members].sum()), float(tally.error[members].sum()))
+            found.setdefault(index, SliceComparison(f"[{index}]", sqnr, float(tally.peak[members].max()), lost))
+    return tuple(sorted(found.values(), key=lambda part: (not part.lost, part.sqnr_db))[:_LISTED])
+
+
+def _candidates(tally: AxisTally, one_unit: bool) -> Iterator[tuple[NDArray[np.intp], bool]]:
+    lost = (tally.error > _DROWNED * tally.signal) & _beyond_chance(tally)
+    for members in [] if one_unit else _smaller_quantities(tally):
+        if decibels(float(tally.signal[members].sum()), float(tally.error[members].sum())) < _QUANTITY_DB:
+            lost[members] = True
+        elif not lost[members].any():
+            yield members, False
+    if lost.any():
+        yield np.flatnonzero(lost), True
+    often_alive = np.flatnonzero((2 * tally.alive > tally.alive.max()) & ~lost)
+    if len(often_alive):
+        yield often_alive[[np.argmax(tally.error[often_alive] / tally.signal[often_alive])]], False
+
+
+def _beyond_chance(tally: AxisTally) -> NDArray[np.bool_]:
+    """Whether each slice drowns more often than the unluckiest of so many healthy ones would, by Chernoff's bound."""
+    share = np.clip(tally.drowned / np.maximum(tally.alive, 1), _CHANCE_OF_DROWNING, 1 - 1e-12)
+    surprise = share * np.log(share / _CHANCE_OF_DROWNING)
+    surprise += (1 - share) * np.log((1 - share) / (1 - _CHANCE_OF_DROWNING))
+    return np.asarray(tally.alive * surprise > math.log(len(share) / _FALSE_ALARMS))
+
+
+def _smaller_quantities(tally: AxisTally) -> Iterator[NDArray[np.intp]]:
+    order = np.argsort(-tally.peak, kind="stable")
+    peaks = tally.peak[order]
+    starts = np.flatnonzero(peaks[:-1] > _SCALE_GAP * peaks[1:]) + 1
+    for members in np.split(order, starts)[1:]:
+        if tally.peak[members[0]] > _ALIVE and tally.alive[members].sum() >= _QUANTITY_READINGS:
+            yield np.sort(members)
+
+
+def _runs(members: NDArray[np.intp]) -> str:
+    edges = [0, *(np.flatnonzero(np.diff(members) > 1) + 1), len(members)]
+    runs = [f"{members[a]}" if b - a == 1 else f"{members[a]}:{members[b - 1] + 1}" for a, b in pairwise(edges)]
+    if len(runs) == 1:
+        return runs[0]
+    return "{" + ", ".join(runs[:_LISTED_RUNS]) + (", ..." if len(runs) > _LISTED_RUNS else "") + "}"

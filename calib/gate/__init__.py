@@ -1,0 +1,1 @@
+"""Deciding from measurements whether a model may ship. Nothing here runs a model."""

@@ -1,0 +1,1 @@
+"""The report and its file formats. Nothing here runs a model."""
