@@ -1,0 +1,1 @@
+"""A model file to a float graph in one normal form."""

@@ -1,0 +1,146 @@
+"""Preparing a model, and checking that it still computes the same thing."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from calib.data.dataset import Sample
+from calib.errors import InputError
+from calib.graph.edit import Editor, tidy
+from calib.graph.files import model_files
+from calib.graph.opset import PER_CHANNEL_OPSET, OpsetError, raise_opset
+from calib.graph.walk import all_values
+from calib.prepare.affine import fold_affine
+from calib.prepare.constants import fold_constants, is_random
+from calib.prepare.normalize import forget_inner_shapes, normalize
+from calib.prepare.patterns import join_hard_sigmoids, plain_attributes
+from calib.prepare.precision import compute_in_float32, other_precisions
+from calib.runtime.session import RuntimeRefusal, Session, detach_weights, session_options
+
+# Far above float32 rounding, and far below what a wrong rewrite or 8 bits would cost.
+_SAME_DB = 60
+_SAME_DB_AT_HALF_PRECISION = 35
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A float model in normal form. Later stages clone `model` before they edit it."""
+
+    path: Path
+    model: ir.Model
+    simplified: bool
+    has_external_data: bool
+    changed_precision: bool
+
+
+def prepare(path: Path, loaded: ir.Model, *, simplify: bool = True) -> Prepared:
+    """Bring the model into normal form. `loaded` is only put in order."""
+    loaded.graph.sort()
+    model = loaded.clone()
+    normalize(model)
+    if model.opset_imports[""] < PER_CHANNEL_OPSET:
+        model = at_opset(path, model, PER_CHANNEL_OPSET)
+    editor = Editor(model)
+    fold_constants(editor)
+    if precisions := other_precisions(model):
+        compute_in_float32(editor, precisions)
+    plain_attributes(editor)
+    tidy(model)
+    _infer_types(model)
+    if simplify:
+        join_hard_sigmoids(editor)
+        fold_affine(editor)
+        tidy(model)
+    return Prepared(path, model, simplify, len(model_files(path, loaded)) > 1, bool(precisions))
+
+
+def prepare_checked(path: Path, loaded: ir.Model, sample: Sample) -> Prepared:
+    """Prepare, as far as leaves the outputs for `sample` unchanged."""
+    expected = _float_outputs(path, sample)
+    for simplify in (True, False):
+        prepared = prepare(path, loaded, simplify=simplify)
+        least_db = _SAME_DB_AT_HALF_PRECISION if prepared.changed_precision else _SAME_DB
+        try:
+            actual = Session(prepared.model, _one_run_options()).run(sample.feed)
+        except RuntimeRefusal as refusal:
+            problem = f"it no longer runs: {refusal}"
+            continue
+        changed = [name for name in expected if not _same(expected[name], actual[name], least_db)]
+        if not changed or any(map(is_random, prepared.model.graph.all_nodes())):
+            return prepared
+        problem = f"its output {changed[0]!r} changes"
+    fix = f"Export it again at opset {PER_CHANNEL_OPSET} or later, in float32."
+    raise InputError(path, f"when the model is brought into a form that can be quantized, {problem}", fix)
+
+
+def at_opset(path: Path, model: ir.Model, version: int) -> ir.Model:
+    """The model in normal form at `version` or later."""
+    try:
+        raised = raise_opset(model, version)
+    except OpsetError as error:
+        cause = f"quantizing it needs opset {version}, and it cannot be converted ({error})"
+        raise InputError(path, cause, f"Export it again at opset {version} or later.") from error
+    if raised is not model:
+        normalize(raised)
+    return raised
+
+
+def _infer_types(model: ir.Model) -> None:
+    """Fill in what ONNX can infer. Whatever stays unknown is treated with more care later."""
+    forget_inner_shapes(model)
+    with suppress(onnx.shape_inference.InferenceError):
+        graphs = [onnx.shape_inference.infer_shapes(detach_weights(model)[0]).graph]
+        inferred: dict[str | None, onnx.TypeProto] = {}
+        for graph in graphs:
+            inferred |= {info.name: info.type for info in graph.value_info}
+            graphs += [found.g for node in graph.node for found in node.attribute if found.HasField("g")]
+        for value in all_values(model):
+            if value.name in inferred and not (value.is_graph_input() or value.is_graph_output()):
+                value.type = ir.serde.deserialize_type_proto_for_type(inferred[value.name])
+                value.shape = ir.serde.deserialize_type_proto_for_shape(inferred[value.name])
+
+
+def _one_run_options() -> Any:
+    options = session_options(optimize=False)
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    return options
+
+
+def _float_outputs(path: Path, sample: Sample) -> dict[str, Any]:
+    try:
+        session = Session(path, _one_run_options())
+    except RuntimeRefusal as refusal:
+        fix = "Export it again, or install an ONNX Runtime that has its ops."
+        raise InputError(path, f"ONNX Runtime cannot load it ({refusal})", fix) from refusal
+    try:
+        return session.run(sample.feed)
+    except RuntimeRefusal as refusal:
+        raise refused_sample(sample.name, refusal) from refusal
+
+
+def refused_sample(name: str, refusal: RuntimeRefusal) -> InputError:
+    return InputError(name, f"the float model fails on this sample ({refusal})", "Check its shapes and values.")
+
+
+def _same(expected: Any, actual: Any, least_db: float) -> bool:
+    if isinstance(expected, Mapping):
+        return expected.keys() == actual.keys() and _same([*expected.values()], [*actual.values()], least_db)
+    if isinstance(expected, list):
+        return len(expected) == len(actual) and all(_same(*pair, least_db) for pair in zip(expected, actual, strict=True))
+    expected, actual = np.asarray(expected), np.asarray(actual)
+    if expected.shape != actual.shape:
+        return False
+    if expected.dtype.kind != "f":
+        # Rounding may move a near tie in a mask or a list of indices.
+        return bool(np.count_nonzero(expected != actual) <= expected.size // 100)
+    finite = np.isfinite(expected)
+    signal = expected[finite].astype(np.float64)
+    noise = np.sum((signal - actual[finite]) ** 2)
+    is_close = noise <= max(np.sum(signal**2) * 10 ** (-least_db / 10), signal.size * 1e-14)
+    return bool(is_close) and np.array_equal(expected[~finite], actual[~finite], equal_nan=True)
