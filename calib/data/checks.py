@@ -73,7 +73,9 @@ def _digest(feed: Feed) -> bytes:
 def _is_constant(feed: Feed) -> bool:
     arrays = [array for array in feed.values() if array.size > 1]
     # A blank image has one value for each channel once it is normalized.
-    planes = [plane for array in arrays for plane in (array[0] if array.ndim == 4 and array[0, 0].size > 1 else [array])]
+    planes = [
+        plane for array in arrays for plane in (array[0] if array.ndim == 4 and array[0, 0].size > 1 else [array])
+    ]
     return bool(planes) and all(plane.flat[0] == plane.flat[-1] and (plane == plane.flat[0]).all() for plane in planes)
 
 

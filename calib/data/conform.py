@@ -1,12 +1,12 @@
 """Turning arrays into exactly what the model accepts, or saying why that would lose something."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from calib.data.dataset import Feed
 from calib.data.signature import TensorSpec, describe, listed
 from calib.errors import InputError
 
@@ -24,7 +24,9 @@ def match_names(keys: Sequence[str], wanted: Sequence[TensorSpec], subject: obje
     if list(keys) == [UNNAMED]:
         fix = "Use .npz files keyed by input name or a subfolder for each input, or fix the others with --input."
         raise InputError(subject, f"holds one array, but the model takes {listed(wanted)}", fix)
-    cause = f"has no {missing[0]!r}: it holds {', '.join(map(repr, keys)) or 'nothing'}; the model takes {listed(wanted)}"
+    cause = (
+        f"has no {missing[0]!r}: it holds {', '.join(map(repr, keys)) or 'nothing'}; the model takes {listed(wanted)}"
+    )
     raise InputError(subject, cause, f"Name the arrays after the inputs, or pass --input {missing[0]}=VALUE.")
 
 
@@ -40,11 +42,6 @@ def conform(array: ArrayLike, spec: TensorSpec, subject: object) -> NDArray[Any]
     return np.asarray(cast(given, spec, subject).reshape(shape), order="C")
 
 
-def conform_feed(arrays: Mapping[str, ArrayLike], wanted: Sequence[TensorSpec], subject: object) -> Feed:
-    keys = match_names(list(arrays), wanted, subject)
-    return {spec.name: conform(arrays[keys[spec.name]], spec, subject) for spec in wanted}
-
-
 def batched_shape(shape: tuple[int, ...], spec: TensorSpec) -> tuple[int, ...] | None:
     """The shape to feed, or None if the input cannot take such an array."""
     if spec.accepts(shape):
@@ -55,6 +52,33 @@ def batched_shape(shape: tuple[int, ...], spec: TensorSpec) -> tuple[int, ...] |
         if candidate[:1] == (1,) and spec.accepts((spec.fixed(0) or 1, *candidate[1:])):
             return candidate
     return None
+
+
+def unflatten(
+    count: int, spec: TensorSpec, subject: object, image_size: tuple[int, int] | None = None, *, stacked: bool = False
+) -> tuple[int, ...]:
+    """The shape of `count` values that came without one. If `stacked`, they may be many samples."""
+    if spec.shape is None:
+        raise InputError(subject, f"has no shape, and the model gives none for {spec.name}", "Use .npy or .npz files.")
+    sizes = [spec.fixed(axis) for axis in range(len(spec.shape))]
+    if len(sizes) > 1:
+        sizes[0] = sizes[0] or 1
+    if image_size and sizes.count(None) == 2:
+        sides = iter(image_size)
+        sizes = [next(sides) if size is None else size for size in sizes]
+    if sizes.count(None) > 1:
+        fix = "Give an image's size with --size, or use .npy or .npz files."
+        raise InputError(subject, f"has no shape, and {spec} leaves more than one axis open", fix)
+    known = math.prod(size for size in sizes if size is not None)
+    if count and known and count % known == 0 and (None in sizes or count == known):
+        return tuple(count // known if size is None else size for size in sizes)
+    row = tuple(size for size in sizes[1:] if size is not None)
+    if count and known and None not in sizes:
+        rows, rest = divmod(count, math.prod(row))
+        if not rest and (stacked or (rows == 1 and row)):
+            return (rows, *row)
+    cause = f"holds {count:,} values, but {spec} takes {'a multiple of ' if None in sizes else ''}{known:,}"
+    raise InputError(subject, cause, f"Give one whole sample, as {spec.dtype.name}.")
 
 
 def cast(array: NDArray[Any], spec: TensorSpec, subject: object) -> NDArray[Any]:
@@ -69,7 +93,7 @@ def cast(array: NDArray[Any], spec: TensorSpec, subject: object) -> NDArray[Any]
         return array
     with np.errstate(all="ignore"):
         converted = array.astype(spec.dtype)
-        rounds = spec.dtype.kind == "f" and array.dtype.kind == "f"
+        rounds = spec.dtype.kind == "f" and array.dtype.kind not in "biu"
         lost = np.isinf(converted) & np.isfinite(array) if rounds else converted != array
     if lost.any():
         cause = f"{_mismatch(array, spec)}, and {array[lost].flat[0]} does not survive the conversion"

@@ -1,49 +1,235 @@
 """From whatever the caller has to a Dataset."""
 
-import random
-from collections.abc import Iterable, Mapping
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from calib.data.conform import UNNAMED, conform_feed
+from calib.data import sampling
+from calib.data.arrays import read_arrays
+from calib.data.batches import fill_batches
+from calib.data.bundles import bundle_files
+from calib.data.conform import UNNAMED, conform, match_names
 from calib.data.dataset import Dataset, Sample
+from calib.data.labels import Labeller, choose_labeller
+from calib.data.listing import list_files
 from calib.data.options import DataOptions
-from calib.data.signature import input_specs
-from calib.data.spool import spool
+from calib.data.signature import TensorSpec, input_specs, score_outputs
+from calib.data.source import LABEL, Request, Source
+from calib.data.spool import Spool
+from calib.data.supplied import Supplied
 from calib.errors import InputError
 from calib.graph.files import load_model
+from calib.progress import Progress, silent
 
 DataSource = str | Path | Iterable[Mapping[str, ArrayLike]] | Dataset | None
+
+MAX_STREAM_SAMPLES = 200_000
+MAX_STREAM_BYTES = 32 * 2**30
+"""A generator that yields more than either is taken to be endless."""
+
+_DEFAULTS = DataOptions()
 
 
 def open_dataset(
     source: DataSource,
     model: Path,
-    options: DataOptions = DataOptions(),  # noqa: B008
+    options: DataOptions = _DEFAULTS,
     *,
     graph: ir.Model | None = None,
     labels: bool = True,
+    progress: Progress = silent,
 ) -> Dataset:
+    """Name the samples at `source`, and check the first against the model.
+
+    `graph` is the model if it is already loaded, and is not kept. Without `labels`, none are looked up.
+    `progress` follows the sources that must be read to their end first: generators, loaders and streams with state.
+    """
     if isinstance(source, Dataset):
         return source
-    specs = input_specs(graph or load_model(model), model)
-    if source is None:
-        raise InputError("--data", "no data was given", "Pass --data or --loader.")
-    if not isinstance(source, str | Path):
-        return spool((Sample(f"feed {i}", conform_feed(f, specs, i)) for i, f in enumerate(source)), options.limit, [])
-    files = sorted(Path(source).glob("*.np[yz]"))
-    if not files:
-        raise InputError(source, "holds no samples", "Give a folder of .npz or .npy files.")
+    if options.limit is not None and options.limit < 0:
+        raise InputError("--limit", f"{options.limit} is not a number of samples", "Give 1 or more, or 0 for all.")
+    graph = graph or load_model(model)
+    supplied = Supplied.parse(input_specs(graph, model), options)
+    request = Request(supplied.inputs, supplied.wanted, options)
+    maker = _SampleMaker(request, supplied.taken, score_outputs(graph) if labels else None)
 
-    def read(index: int) -> Sample:
-        loaded = np.load(files[index])
-        arrays = {UNNAMED: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        return Sample(files[index].name, conform_feed(arrays, specs, files[index]))
+    found = _find(source, model, request)
+    subject = options.loader or (source if isinstance(source, str | Path) else "data")
+    recording: Callable[[int], object] = found.recording if isinstance(found, Source) else lambda index: 0
+    if isinstance(found, Source):
+        dataset = _from_source(found, maker, subject)
+    else:
+        dataset = _from_stream(found, maker, subject, None if options.state else options.limit, progress)
+    dataset = fill_batches(dataset, supplied.taken, repeat=dataset.labelled or bool(options.state))
 
-    dataset = Dataset([file.name for file in files], read)
-    if options.limit and options.limit < len(files):
-        return dataset.subset(sorted(random.Random(0).sample(range(len(files)), options.limit)))
+    chosen = sampling.choose(len(dataset), options.limit)
+    if len(chosen) < len(dataset):
+        request.warn(sampling.left_out(len(chosen), len(dataset)))
+    if options.state:
+        from calib.data.state import with_state
+
+        return with_state(dataset, recording, chosen, model, options.state, supplied, progress)
+    return _completed(dataset if len(chosen) == len(dataset) else dataset.subset(chosen), supplied)
+
+
+@dataclass
+class _SampleMaker:
+    request: Request
+    specs: Sequence[TensorSpec]
+    scores: Sequence[TensorSpec] | None
+    """None if labels are not wanted."""
+    labeller: Labeller | None = None
+
+    def find_labels(self, names: Sequence[str] | None, first: Mapping[str, Any]) -> None:
+        if self.scores is not None:
+            self.labeller = choose_labeller(names, first, self.scores, self.request)
+
+    def sample(self, index: int, name: str, arrays: Mapping[str, Any], subject: object) -> Sample:
+        keys = match_names([key for key in arrays if key != LABEL], self.request.wanted, subject)
+        feed = {
+            spec.name: conform(arrays[key], spec, subject)
+            for spec in self.specs
+            if (key := keys.get(spec.name, spec.name)) in arrays
+        }
+        return Sample(name, feed, self.labeller(index, name, arrays) if self.labeller else None)
+
+
+def _find(source: DataSource, model: Path, request: Request) -> Source | Iterable[Any]:
+    path = Path(source) if isinstance(source, str | Path) else None
+    if request.options.loader and (source is None or path is not None):
+        from calib.data.loader import run_loader
+
+        return run_loader(request.options.loader, path)
+    if path is not None:
+        return _read_files(path, model, request)
+    if isinstance(source, Sequence):
+        feeds = source
+        return Source(Path(), [_feed_name(i) for i in range(len(feeds))], lambda i: _arrays(feeds[i], i, request))
+    if isinstance(source, Iterable) and not isinstance(source, Mapping):
+        return source
+    if source is not None:
+        raise InputError("data", f"is a {type(source).__name__}", "Give a path, or an iterable of feeds.")
+    if request.wanted:
+        raise InputError("--data", "no samples were given", "Pass --data PATH, or --loader file.py:function.")
+    return Source(Path(), [_feed_name(0)], lambda index: {})
+
+
+def _read_files(path: Path, model: Path, request: Request) -> Source:
+    """Readers are imported here so that a run loads only the libraries that its data needs."""
+    options = request.options
+    settings = [model, options.labels, options.tokenizer, options.preprocess, *(value for _, value in options.inputs)]
+    listing = list_files(path, request, [Path(file) for file in settings if file and len(str(file)) < 4096])
+    if listing.kind == "arrays":
+        return read_arrays(listing.folder, bundle_files(listing, request), request)
+    if listing.kind == "images":
+        from calib.data.images import read_images
+
+        return read_images(listing, request)
+    if listing.kind == "audio":
+        from calib.data.audio import read_audio
+
+        return read_audio(listing, request)
+    from calib.data.armnn import armnn_bundles, is_armnn_list
+    from calib.data.tables import read_tables
+
+    first = listing.folder / listing.files[0]
+    if len(listing.files) == 1 and not options.tokenizer and not options.columns and is_armnn_list(first):
+        return read_arrays(first.parent, armnn_bundles(first, request), request)
+    return read_tables(listing, request)
+
+
+def _from_source(source: Source, maker: _SampleMaker, subject: object) -> Dataset:
+    request = maker.request
+
+    def arrays(index: int) -> Mapping[str, Any] | None:
+        with request.skipping():
+            return source.read(index)
+        return None
+
+    def read(index: int) -> Sample | None:
+        with request.skipping():
+            name = source.names[index]
+            return maker.sample(index, name, source.read(index), source.folder / name)
+        return None
+
+    first = next((found for index in range(len(source.names)) if (found := arrays(index)) is not None), None)
+    if first is not None:
+        maker.find_labels(source.names, first)
+    dataset = Dataset(source.names, read, maker.labeller is not None, request.warnings)
+    if first is None or next(iter(dataset), None) is None:
+        raise _nothing_usable(subject, request)
     return dataset
+
+
+def _from_stream(
+    feeds: Iterable[Any], maker: _SampleMaker, subject: object, limit: int | None, progress: Progress
+) -> Dataset:
+    request, spool = maker.request, Spool()
+    kept: list[tuple[float, int]] = []  # a heap with the highest rank, the next to go, on top
+    count = size = 0
+    for index, feed, rank in zip(itertools.count(), feeds, sampling.ranks()):
+        if index >= MAX_STREAM_SAMPLES or size > MAX_STREAM_BYTES:
+            cause = f"has not ended after {index:,} samples and {size / 2**30:,.1f} GiB"
+            if not limit:
+                raise InputError(
+                    subject, cause, "Make it stop, as itertools.islice does, or save the samples as files."
+                )
+            request.warn(f"The stream of samples {cause}, and the rest was not read.")
+            break
+        count += 1
+        progress("Reading samples", count, None)
+        arrays = _arrays(feed, index, request)
+        if index == 0:
+            maker.find_labels(None, arrays)
+        sample = None
+        with request.skipping():
+            sample = maker.sample(index, _feed_name(index), arrays, _feed_name(index))
+        if sample is None:
+            continue
+        size += sum(array.nbytes for array in sample.feed.values())
+        if not limit or len(kept) < limit:
+            heapq.heappush(kept, (-rank, spool.add(sample)))
+        elif rank < -kept[0][0]:
+            spool.remove(heapq.heapreplace(kept, (-rank, spool.add(sample)))[1])
+    if not kept:
+        raise _nothing_usable(subject, request)
+    if len(kept) == limit and limit < count:
+        request.warn(sampling.left_out(limit, count))
+    return spool.dataset(maker.labeller is not None, request.warnings)
+
+
+def _arrays(feed: Any, index: int, request: Request) -> Mapping[str, Any]:
+    """A feed is a mapping, or one array for a model with one input, and may come in a pair with its label."""
+    if isinstance(feed, tuple) and len(feed) == 2 and (isinstance(feed[0], Mapping) or len(request.wanted) == 1):
+        return {**_arrays(feed[0], index, request), LABEL: feed[1]}
+    if isinstance(feed, Mapping):
+        return {LABEL if key in request.label_names else key: value for key, value in feed.items()}
+    if hasattr(feed, "__array__"):
+        return {UNNAMED: feed}
+    raise InputError(_feed_name(index), f"is a {type(feed).__name__}", "Give a dict from input names to arrays.")
+
+
+def _feed_name(index: int) -> str:
+    return f"feed[{index}]"
+
+
+def _completed(dataset: Dataset, supplied: Supplied) -> Dataset:
+    def read(index: int) -> Sample | None:
+        sample = dataset.read(index)
+        return sample and Sample(sample.name, supplied.complete(sample.feed), sample.label)
+
+    return replace(dataset, read=read)
+
+
+def _nothing_usable(subject: object, request: Request) -> InputError:
+    if request.options.skip_bad and request.warnings:
+        return InputError(
+            subject, f"holds no usable sample. {request.warnings[-1]}", "Run without --skip-bad for the fix."
+        )
+    return InputError(subject, "holds no samples", "Give at least one.")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-PRESETS = ("imagenet", "yolo", "unit", "symmetric")
+PRESETS = ("imagenet", "yolo", "unit", "symmetric", "raw")
 RESIZE_MODES = ("crop", "stretch", "letterbox")
 
 

@@ -40,6 +40,27 @@ class TensorSpec:
         return f"{self.name} {describe(self.dtype, self.shape)}"
 
 
+@dataclass(frozen=True)
+class ImageLayout:
+    channels: int
+    channels_last: bool
+    height: int | None
+    width: int | None
+
+
+def image_layout(spec: TensorSpec) -> ImageLayout | None:
+    """How the input holds an image, or None if it cannot hold one. NCHW is assumed where the model is silent."""
+    rank = 4 if spec.shape is None else len(spec.shape)
+    first, last = spec.fixed(-3), spec.fixed(-1)
+    if rank not in (3, 4):
+        return None
+    if last in (1, 3) and first not in (1, 3):
+        return ImageLayout(last, True, first, spec.fixed(-2))
+    if first is None or first in (1, 3):  # [batch, height, width] holds grey images
+        return ImageLayout(first or (3 if rank == 4 else 1), False, spec.fixed(-2), last)
+    return None
+
+
 def describe(dtype: np.dtype[Any], shape: Iterable[Dimension] | None) -> str:
     """As in `float32[batch, 3, 224, 224]`."""
     axes = "any shape" if shape is None else ", ".join(map(str, shape))
@@ -75,10 +96,10 @@ def input_specs(model: ir.Model, path: Path) -> tuple[TensorSpec, ...]:
     return tuple(specs)
 
 
-def class_count(model: ir.Model) -> int | None:
-    """How many scores the model gives a sample, if it looks like a classifier and says so."""
+def score_outputs(model: ir.Model) -> tuple[TensorSpec, ...]:
+    """The outputs that could be a classifier's: one row of scores for each sample."""
     specs = (spec for value in model.graph.outputs if (spec := tensor_spec(value)) and spec.dtype.kind == "f")
-    return next((spec.fixed(1) for spec in specs if spec.shape and set(spec.shape[2:]) <= {1}), None)
+    return tuple(spec for spec in specs if set((spec.shape or ())[2:]) <= {1})
 
 
 def _dimension(size: int | ir.SymbolicDim) -> Dimension:

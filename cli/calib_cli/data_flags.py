@@ -13,37 +13,28 @@ import click
 from calib.data.options import PRESETS, RESIZE_MODES, DataOptions
 
 
-class Assignment(click.ParamType[tuple[str, str]]):
-    name = "assignment"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, str]:
-        left, equals, right = str(value).partition("=")
-        if not (left and equals and right):
-            self.fail(f"{value!r} is not of the form {param.metavar if param else 'A=B'}.", param, ctx)
-        return left, right
+def _assignment(value: str) -> tuple[str, str]:
+    left, equals, right = value.partition("=")
+    if not (left and equals and right):
+        raise click.BadParameter(f"{value!r} is not of the form A=B.")
+    return left, right
 
 
-class Numbers(click.ParamType[tuple[float, ...]]):
-    name = "numbers"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[float, ...]:
-        try:
-            numbers = tuple(float(word) for word in str(value).strip("[]()").replace(",", " ").split())
-        except ValueError:
-            numbers = ()
-        if len(numbers) not in (1, 3) or not all(map(math.isfinite, numbers)):
-            self.fail(f"{value!r} is not one number, or three as in 0.485,0.456,0.406.", param, ctx)
-        return numbers
+def _numbers(value: str) -> tuple[float, ...]:
+    try:
+        numbers = tuple(float(word) for word in value.strip("[]()").replace(",", " ").split())
+    except ValueError:
+        numbers = ()
+    if len(numbers) not in (1, 3) or not all(map(math.isfinite, numbers)):
+        raise click.BadParameter(f"{value!r} is not one number, or three as in 0.485,0.456,0.406.")
+    return numbers
 
 
-class Size(click.ParamType[tuple[int, int]]):
-    name = "size"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[int, int]:
-        match = re.fullmatch(r"([1-9]\d*)(?:\s*[xX,]\s*([1-9]\d*))?", str(value).strip("[]() "))
-        if match is None:
-            self.fail(f"{value!r} is not a size such as 224 or 48x320.", param, ctx)
-        return int(match[1]), int(match[2] or match[1])
+def _size(value: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d*)(?:\s*[xX,]\s*([1-9]\d*))?", value.strip("[]() "))
+    if match is None:
+        raise click.BadParameter(f"{value!r} is not a size such as 224 or 48x320.")
+    return int(match[1]), int(match[2] or match[1])
 
 
 _PATH = click.Path(exists=True, path_type=Path)
@@ -61,14 +52,14 @@ _OPTIONS = [
     click.option(
         "--input",
         "inputs",
-        type=Assignment(),
+        type=_assignment,
         multiple=True,
         metavar="NAME=VALUE",
         help="Fix an input to a number, a JSON list or a .npy file.",
     ),
     click.option(
         "--state",
-        type=Assignment(),
+        type=_assignment,
         multiple=True,
         metavar="OUTPUT=INPUT",
         help="Feed an output back as an input at the next step.",
@@ -81,9 +72,9 @@ _OPTIONS = [
         metavar="NAME|FILE",
         help=f"Images: {', '.join(PRESETS)}, or a Hugging Face preprocessor_config.json.",
     ),
-    click.option("--size", type=Size(), metavar="N|HxW", help="Image size, where the model leaves it open."),
-    click.option("--mean", type=Numbers(), metavar="R,G,B", help="Subtracted from pixels scaled to 0..1."),
-    click.option("--std", type=Numbers(), metavar="R,G,B", help="Divides the pixels after --mean."),
+    click.option("--size", type=_size, metavar="N|HxW", help="Image size, where the model leaves it open."),
+    click.option("--mean", type=_numbers, metavar="R,G,B", help="Subtracted from pixels scaled to 0..1."),
+    click.option("--std", type=_numbers, metavar="R,G,B", help="Divides the pixels after --mean."),
     click.option("--bgr", is_flag=True, help="Feed the channels as blue, green, red."),
     click.option("--resize", type=click.Choice(RESIZE_MODES), help="How an image reaches the model's size."),
     click.option("--tokenizer", type=_PATH, metavar="FILE", help="Text: the model's tokenizer.json."),
@@ -94,7 +85,12 @@ _OPTIONS = [
         metavar="NAME",
         help="The table column with the text; twice for pairs.",
     ),
-    click.option("--max-length", type=_COUNT, metavar="N", help="The most tokens in a text. [default: 512]"),
+    click.option(
+        "--max-length",
+        type=_COUNT,
+        metavar="N",
+        help="Cut texts to N tokens. [default: the tokenizer's own limit, or 512]",
+    ),
     click.option("--sample-rate", type=_COUNT, metavar="HZ", help="Audio: the rate that the model expects."),
     click.option("--window", type=_COUNT, metavar="N", help="Cut recordings into pieces of N audio samples."),
     click.option("--hop", type=_COUNT, metavar="N", help="Start a piece every N audio samples. [default: --window]"),

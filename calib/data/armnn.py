@@ -1,0 +1,62 @@
+"""ArmnnQuantizer's list: rows of `pass id, binding id, path` with no header."""
+
+import re
+from pathlib import Path
+
+from calib.config import suggest
+from calib.data.bundles import Bundle
+from calib.data.delimited import split_rows
+from calib.data.listing import suffix
+from calib.data.source import Request, decoding
+from calib.errors import InputError
+
+_ROW = re.compile(rb'^(?:\xef\xbb\xbf)?[ "]*\d+[ "]*([,;\t])[^,;\t\r\n]+\1(.*[./\\][^\W\d]\w*)[ ",;\t]*$')
+
+
+def is_armnn_list(path: Path) -> bool:
+    """Whether one of the first rows is a number, a binding and a file name, with no three-column header above it."""
+    if suffix(path.name) not in ("csv", "tsv"):
+        return False
+    with decoding(path, "text"), path.open("rb") as file:
+        lines = file.read(8192).splitlines()
+    for line in lines[:10]:
+        if _ROW.match(line):
+            return True
+        if sum(bool(cell.strip()) for cell in re.split(rb"[,;\t]", line)) >= 3:
+            break
+    return False
+
+
+def armnn_bundles(path: Path, request: Request) -> list[Bundle]:
+    """Rows with one pass id form a sample, and samples come in the order of their ids."""
+    passes: dict[int, dict[str, str]] = {}
+    rows = split_rows(path)
+    for index, line in enumerate(rows.lines):
+        cells = [cell.strip() for cell in rows.cells(index) if cell.strip()]
+        if not passes and len(cells) < 3 and not cells[0].isdecimal():
+            continue  # a title
+        where = f"{path}:{line}"
+        if len(cells) != 3 or not cells[0].isdecimal():
+            raise InputError(where, "is not a row of `pass id, binding id, path`", "Correct or remove it.")
+        files, name = passes.setdefault(int(cells[0]), {}), _input_name(cells[1], request, where)
+        if name in files:
+            raise InputError(where, f"pass {cells[0]} already has a tensor for {name}", "Give each sample its own id.")
+        files[name] = str(_locate(cells[2], path.parent).absolute())
+    return [Bundle(f"{path.name}[{number}]", files) for number, files in sorted(passes.items())]
+
+
+def _input_name(binding: str, request: Request, where: str) -> str:
+    names = [spec.name for spec in request.inputs]
+    if binding in names:
+        return binding
+    if binding.isdecimal() and int(binding) < len(names):
+        return names[int(binding)]
+    fix = f"Use an input's name, or its index from 0 to {len(names) - 1}. {suggest(binding, names)}"
+    raise InputError(where, f"the model has no input {binding!r}", fix)
+
+
+def _locate(file: str, folder: Path) -> Path:
+    """Beside the list, or else from the working directory. A missing file fails when its sample is read."""
+    relative = Path(file.replace("\\", "/"))
+    with decoding(file, "a path"):
+        return relative if relative.exists() and not (folder / relative).exists() else folder / relative

@@ -1,0 +1,102 @@
+"""Samples from WAV and FLAC files, for models that take a waveform."""
+
+import functools
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calib.data.listing import Listing
+from calib.data.signature import TensorSpec
+from calib.data.source import Pieces, Request, Source, check_size, decoding
+from calib.errors import InputError, import_extra
+
+# libsndfile reads what is left of a cut WAV file, and only notes the difference in its log.
+_CUT_SHORT = re.compile(r"^data *: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_UNKNOWN_LENGTH = 0x7FFF0000  # programs that write to a pipe put about this much, or more, in the header
+
+
+def read_audio(listing: Listing, request: Request) -> Source:
+    options, spec = request.options, request.only_input(listing.folder, "audio")
+    time_axis, channels = _layout(spec)
+    rate = options.sample_rate
+    if rate is None:
+        fix = "Pass the rate that the model was trained on, such as --sample-rate 16000."
+        raise InputError(listing.folder, "holds audio, and the model does not say at what rate it listens", fix)
+    window = options.window or spec.fixed(time_axis)
+    if window is None and (options.state or options.hop):
+        fix = "Pass --window with the number of audio samples in one step."
+        raise InputError(listing.folder, f"{spec} does not say how long a step is", fix)
+    paths = [listing.folder / file for file in listing.files]
+
+    @functools.lru_cache(maxsize=4 if window else 0)
+    def waveform(file: int) -> NDArray[np.float32]:
+        return _decode(paths[file], rate, channels)
+
+    def arrays(wave: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
+        """From [time, channels] to the input's axes."""
+        shaped = (wave if time_axis == -2 else wave.T)[None]
+        shaped = shaped.reshape(shaped.shape[-(2 if spec.shape is None else len(spec.shape)) :])
+        return {spec.name: np.rint(shaped * 2**15).clip(-(2**15), 2**15 - 1) if spec.dtype == np.int16 else shaped}
+
+    if window is None:
+        return Source(listing.folder, listing.files, lambda file: arrays(waveform(file)))
+
+    check_size("--window", 4 * window * channels)
+    hop, counts = options.hop or window, [0] * len(paths)
+    for file, path in enumerate(paths):
+        with request.skipping():
+            counts[file] = math.ceil(_length(path, rate) / hop)
+    pieces = Pieces.indexed(listing.files, counts)
+
+    def read(index: int) -> dict[str, NDArray[Any]]:
+        # What a piece shares with the one before is its context, so the first piece starts with silence.
+        file, step = pieces.locate(index)
+        start = step * hop - max(0, window - hop)
+        part = waveform(file)[max(0, start) : start + window]
+        piece = np.zeros((window, channels), np.float32)
+        piece[max(0, -start) :][: len(part)] = part
+        return arrays(piece)
+
+    return Source(listing.folder, pieces, read)
+
+
+def _layout(spec: TensorSpec) -> tuple[int, int]:
+    """The time axis and the number of channels."""
+    rank = 2 if spec.shape is None else len(spec.shape)
+    if spec.dtype.kind == "f" or spec.dtype == np.int16:
+        if rank in (1, 2):
+            return -1, 1
+        for time_axis, channels in ((-1, spec.fixed(-2)), (-2, spec.fixed(-1))):
+            if rank == 3 and channels in (1, 2):
+                return time_axis, channels
+    fix = "Compute its features, such as a spectrogram, in a --loader function."
+    raise InputError(spec.name, f"the model takes {spec}, which is not a waveform", fix)
+
+
+def _length(path: Path, rate: int) -> int:
+    """The number of audio samples at `rate`, from the header alone."""
+    soundfile = import_extra("soundfile", "audio")
+    with decoding(path, "a WAV or FLAC file"), path.open("rb") as file:
+        info = soundfile.info(file)
+    cut = _CUT_SHORT.search(info.extra_info)
+    if cut and int(cut[2]) < int(cut[1]) < _UNKNOWN_LENGTH:
+        cause = f"truncated: its header promises {int(cut[1]):,} bytes of sound, and {int(cut[2]):,} follow"
+        raise InputError(path, cause, "Copy it again, or pass --skip-bad.")
+    if not info.frames:
+        raise InputError(path, "holds no sound", "Remove it, or pass --skip-bad.")
+    length: int = max(1, round(info.frames * rate / info.samplerate))
+    check_size(path, 4 * info.channels * max(length, info.frames))
+    return length
+
+
+def _decode(path: Path, rate: int, channels: int) -> NDArray[np.float32]:
+    _length(path, rate)
+    with decoding(path, "a WAV or FLAC file"), path.open("rb") as file:
+        wave, own_rate = import_extra("soundfile", "audio").read(file, dtype="float32", always_2d=True)
+    if wave.shape[1] != channels:
+        wave = wave.mean(axis=1, keepdims=True).repeat(channels, axis=1)
+    return np.asarray(wave if own_rate == rate else import_extra("soxr", "audio").resample(wave, own_rate, rate))

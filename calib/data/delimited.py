@@ -1,0 +1,94 @@
+"""Splitting CSV and TSV text into rows and cells."""
+
+import csv
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from calib.data.listing import suffix
+from calib.data.source import MAX_SAMPLE_BYTES, read_text
+from calib.errors import InputError
+
+_SNIFFED_LINES = 100
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quoted: bool = True
+
+    def rows(self, lines: Sequence[str], *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+        """Each row with the number of its last line."""
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        reader = csv.reader(
+            (line + "\n" for line in lines),
+            delimiter=self.delimiter,
+            quoting=quoting,
+            strict=strict,
+            skipinitialspace=self.delimiter != "\t",
+        )
+        return ((reader.line_num, cells) for cells in reader)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows that are not empty. Cells are split on demand, so a large table takes little more than its text."""
+
+    text: Sequence[str]
+    dialect: Dialect
+    lines: Sequence[int]
+    """The line on which each row starts, counting from 1."""
+    last_lines: Sequence[int]
+
+    def cells(self, index: int) -> list[str]:
+        return next(self.dialect.rows(self.text[self.lines[index] - 1 : self.last_lines[index]]))[1]
+
+
+def split_rows(path: Path, delimiters: str = ",;\t|") -> Rows:
+    csv.field_size_limit(MAX_SAMPLE_BYTES - 1)  # the default refuses a long document in one cell
+    text = read_text(path).split("\n")
+    candidates = "\t" + delimiters if suffix(path.name) == "tsv" else delimiters
+    delimiter = max(candidates, key=lambda candidate: _regularity(text[:_SNIFFED_LINES], candidate))
+    try:
+        return _index(text, Dialect(delimiter), path)
+    except InputError:
+        if delimiter != "\t":
+            raise
+        return _index(text, Dialect(delimiter, quoted=False), path)  # in most TSV files a quote is just a character
+
+
+def extent(cells: Sequence[str]) -> int:
+    """The number of cells up to the last that is filled."""
+    return next((index + 1 for index in reversed(range(len(cells))) if cells[index].strip()), 0)
+
+
+def _regularity(lines: Sequence[str], delimiter: str) -> tuple[float, bool]:
+    """The share of rows that split into the commonest width. Commas lose a tie, as they also occur in numbers."""
+    rows = Dialect(delimiter, quoted=delimiter != "\t").rows(lines, strict=False)
+    widths = [len(cells) for _, cells in rows if extent(cells)]
+    counts = Counter(width for width in widths if width > 1)
+    if delimiter == "\t":  # tabs do not occur by chance, so ragged rows count too
+        share = counts.total() / max(1, len(widths))
+    else:
+        share = max(counts.values(), default=0) / max(1, len(widths))
+    return (share, delimiter != ",") if share >= 0.5 else (0, False)
+
+
+def _index(text: Sequence[str], dialect: Dialect, path: Path) -> Rows:
+    firsts, lasts = array("q"), array("q")
+    first = 1
+    try:
+        for last, cells in dialect.rows(text):
+            if last > first and dialect.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise csv.Error("a quote swallows the next rows")
+            if extent(cells):
+                firsts.append(first)
+                lasts.append(last)
+            first = last + 1
+    except csv.Error as error:
+        fix = 'Put the whole cell in quotes, and write a quote inside it as "".'
+        raise InputError(f"{path}:{first}", f"has a stray or unclosed quote ({error})", fix) from error
+    return Rows(text, dialect, firsts, lasts)

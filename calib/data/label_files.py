@@ -1,0 +1,144 @@
+"""Reading the file that `--labels` names."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from calib.data.array_files import open_arrays
+from calib.data.conform import UNNAMED
+from calib.data.delimited import split_rows
+from calib.data.listing import suffix
+from calib.data.source import decoding, read_text
+from calib.data.table_files import Table, headed_table, open_table
+from calib.errors import InputError
+
+_INDEX = re.compile(r"[-+]?[0-9]{1,18}(\.0*)?")
+_LABEL_COLUMNS = ("label", "labels", "class", "class_id", "class_index", "target", "index")
+_NAME_COLUMNS = ("file", "filename", "file_name", "path", "image", "name", "folder")
+_FORMS = "Give rows of `file,class index`, or the class names in the model's order, one on each line."
+
+
+@dataclass(frozen=True)
+class LabelFile:
+    """One of the two is filled."""
+
+    by_name: dict[str, int] = field(default_factory=dict)
+    """Class indices by `name_key` of a file, a folder or a class name."""
+    in_order: Sequence[int] = ()
+
+
+def class_index(text: object) -> int | None:
+    word = str(text).strip()
+    return int(word.partition(".")[0]) if _INDEX.fullmatch(word) else None
+
+
+def name_key(name: str) -> str:
+    """macOS stores accents apart from their letters, and Windows writes backslashes."""
+    return unicodedata.normalize("NFC", name).strip().replace("\\", "/").removeprefix("./")
+
+
+def read_label_file(path: Path, column: str | None) -> LabelFile:
+    match suffix(path.name):
+        case "npy":
+            return _from_list(open_arrays(path)[UNNAMED].whole().ravel().tolist(), path)
+        case "json":
+            return _from_json(path)
+        case "csv" | "tsv":
+            rows = split_rows(path)
+            if all(len(rows.cells(index)) == 1 for index in range(min(len(rows.lines), 100))):
+                return _from_lines([rows.cells(index)[0] for index in range(len(rows.lines))], path)
+            return _from_table(headed_table(path, rows, [column or "", *_LABEL_COLUMNS, *_NAME_COLUMNS]), column)
+        case "jsonl" | "ndjson" | "parquet":
+            return _from_table(open_table(path), column)
+    return _from_lines(read_text(path).strip().split("\n"), path)
+
+
+def _from_lines(lines: list[str], path: Path) -> LabelFile:
+    """`file 3` on each line, or a class index on each, or a class name on each."""
+    if lines and lines[0].strip().lower() in _LABEL_COLUMNS:
+        lines = lines[1:]
+    filled = [line.strip() for line in lines if line.strip()]
+    pairs = [re.fullmatch(r"(.*?\S)[\s,;]+([0-9]+)", line) for line in filled]
+    # "class 1" and "class 2" would be class names, so a pair needs a separator or a file name.
+    if filled and all(pair and re.search(r"[.,;\t/]|^n\d{8} ", pair[0]) for pair in pairs):
+        return _from_pairs(((pair[1], pair[2], path) for pair in pairs if pair), path)
+    if len(filled) < len(lines) and any(class_index(line) is None for line in filled):
+        cause = "has an empty line among the class names, which may or may not count as a class"
+        raise InputError(
+            f"{path}:{[line.strip() for line in lines].index('') + 1}", cause, "Remove it, or name that class."
+        )
+    return _from_list(filled, path)
+
+
+def _from_list(items: Sequence[object], path: Path) -> LabelFile:
+    indices = [index for item in items if (index := class_index(item)) is not None]
+    if not items:
+        raise InputError(path, "holds no labels", _FORMS)
+    if len(indices) == len(items):
+        return LabelFile(in_order=indices)
+    meanings: dict[str, set[int]] = {}
+    for index, item in enumerate(items):
+        name = name_key(str(item))
+        synset = re.match(r"(n\d{8})\s", name)  # ImageNet's list: the folder's name, then the class in words
+        meanings.setdefault(synset[1] if synset else name, set()).add(index)
+    # A name that stands for two classes, as ImageNet's "crane" does, labels nothing.
+    return LabelFile({name: indices.pop() for name, indices in meanings.items() if len(indices) == 1})
+
+
+def _from_json(path: Path) -> LabelFile:
+    """A list, an object from names to indices or the reverse, or a Hugging Face config.json."""
+    with decoding(path, "a JSON list or object of labels"):
+        document = json.loads(read_text(path))
+        if isinstance(document, list):
+            return _from_list(document, path)
+        mapping = document.get("id2label", document)
+        if all(class_index(value) is not None for value in mapping.values()) and "id2label" not in document:
+            return _from_pairs(((name, value, path) for name, value in mapping.items()), path)
+        names = [mapping[str(index)] for index in range(len(mapping))]
+        return _from_list([name[0] if isinstance(name, list) else name for name in names], path)
+
+
+def _from_table(table: Table, column: str | None) -> LabelFile:
+    if not table.lines:
+        raise InputError(table.path, "holds no labels", _FORMS)
+    first = table.row(0)
+    numeric = [name for name in table.columns if name and class_index(first.get(name)) is not None]
+    known = [found for name in _LABEL_COLUMNS if (found := table.find(name))]
+    if column is not None:
+        label = table.column(column)
+    elif known:
+        label = next((name for name in known if name in numeric), known[0])
+    elif len(numeric) == 1 or (numeric and len(table.columns) == 2):
+        label = numeric[-1]
+    else:
+        cause = "it is not clear which column holds the class index"
+        raise InputError(table.path, cause, f"Name it with --label-column. {_FORMS}")
+    others = [name for name in table.columns if name and name != label]
+    rows = [table.row(index) for index in range(len(table.lines))]
+    if not others:
+        return _from_list([row.get(label) for row in rows], table.path)
+    names = [*filter(None, map(table.find, _NAME_COLUMNS)), *(name for name in others if name not in numeric), *others]
+    places = (f"{table.path}:{line}" for line in table.lines)
+    return _from_pairs(
+        ((str(row.get(names[0], "")), row.get(label, ""), where) for row, where in zip(rows, places, strict=True)),
+        table.path,
+    )
+
+
+def _from_pairs(pairs: Iterable[tuple[str, object, object]], path: Path) -> LabelFile:
+    """From a name, its class and where it stands."""
+    by_name: dict[str, int] = {}
+    for name, value, where in pairs:
+        index = class_index(value)
+        if index is None:
+            raise InputError(
+                where, f"{value!r} is not a class index", "Write the position of the class's score, from 0."
+            )
+        if by_name.setdefault(name_key(name), index) != index:
+            raise InputError(where, f"{name} has two classes", "Remove one.")
+    if not by_name:
+        raise InputError(path, "holds no labels", _FORMS)
+    return LabelFile(by_name)

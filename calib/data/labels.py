@@ -1,0 +1,138 @@
+"""Finding each sample's class: in a labels file, in the data itself, or in its folder's name."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calib.data.label_files import LabelFile, class_index, name_key, read_label_file
+from calib.data.signature import TensorSpec
+from calib.data.source import LABEL, Pieces, Request, counted
+from calib.errors import InputError
+
+Labeller = Callable[[int, str, Mapping[str, Any]], int | None]
+"""From a sample's position, its name and what its reader found, to its class."""
+
+
+def choose_labeller(
+    names: Sequence[str] | None, first: Mapping[str, Any], scores: Sequence[TensorSpec], request: Request
+) -> Labeller | None:
+    """None if the data has no labels. `names` is None for a stream, and `first` is its first sample as read.
+
+    Labels that nobody asked for never stop a run: where they are in doubt, there is a warning and no label.
+    """
+    options = request.options
+    sizes = [spec.fixed(1) for spec in scores]
+    classes = max(2, *(size for size in sizes if size)) if sizes and all(sizes) else None
+    if options.labels is not None:
+        file = read_label_file(options.labels, None if LABEL in first else options.label_column)
+        _check_range([*file.by_name.values(), *file.in_order], classes, options.labels)
+        if file.in_order:
+            return _in_order(file, names, options.labels)
+        if LABEL in first and name_key(str(_single(first[LABEL]))) in file.by_name:
+            return _from_data(file.by_name, classes, request, asked=True)
+        return _by_name(file, names or [], options.labels, request)
+    if options.label_column is not None:
+        if LABEL not in first:
+            raise InputError("--label-column", f"the data has no {options.label_column!r}", "Check its spelling.")
+        return _from_data({}, classes, request, asked=True)
+    if not scores:
+        return None
+    if LABEL in first:
+        labeller = _from_data({}, classes, request, asked=False)
+        return None if labeller(0, "the first sample", first) is None else labeller
+    return None if names is None or isinstance(names, Pieces) else _from_folders(names, classes, request)
+
+
+def _from_data(class_names: Mapping[str, int], classes: int | None, request: Request, *, asked: bool) -> Labeller:
+    def label(index: int, name: str, arrays: Mapping[str, Any]) -> int | None:
+        value = _single(arrays.get(LABEL, ""))
+        found = class_names.get(name_key(str(value)), class_index(int(value) if isinstance(value, bool) else value))
+        if found is not None and 0 <= found < (classes or found + 1):
+            return found
+        fix = "For class names, pass --labels with a file that lists them in the model's order."
+        if asked:
+            raise InputError(name, f"the label {str(value)[:40]!r} is not {_a_class(classes)}", fix)
+        request.warn(f"Labels that are not {_a_class(classes)} are left out of top-1. {fix}")
+        return None
+
+    return label
+
+
+def _from_folders(names: Sequence[str], classes: int | None, request: Request) -> Labeller | None:
+    folders = {name.partition("/")[0] for name in names if "/" in name}
+    if len(folders) < 2:
+        return None
+    indices = {class_index(folder) for folder in folders}
+    # Folders 1 to 9 might count from 1, and 0 to 3 might be shards. Only one for each class leaves no doubt.
+    if indices == set(range(classes or len(folders))) and all("/" in name for name in names):
+        return lambda index, name, arrays: class_index(name.partition("/")[0])
+    request.warn(
+        f"The folder names ({', '.join(sorted(folders)[:3])}...) are not used as labels, since their class indices "
+        "would be a guess. For top-1, pass --labels with the class names in the model's order."
+    )
+    return None
+
+
+def _in_order(file: LabelFile, names: Sequence[str] | None, path: Path) -> Labeller:
+    def miscount(count: str) -> InputError:
+        cause = f"has {counted(len(file.in_order), 'label')} for {count} samples"
+        return InputError(path, cause, "Give one for each sample in order, or rows of `file,class index`.")
+
+    if names is not None and len(names) != len(file.in_order):
+        raise miscount(f"{len(names):,}")
+
+    def label(index: int, name: str, arrays: Mapping[str, Any]) -> int:
+        if index >= len(file.in_order):
+            raise miscount("more")
+        return file.in_order[index]
+
+    return label
+
+
+def _by_name(file: LabelFile, names: Sequence[str], path: Path, request: Request) -> Labeller:
+    # The file may have been written from a parent folder, so the end of a path serves where it has one meaning.
+    endings: dict[str, set[int]] = {}
+    for key, found in file.by_name.items():
+        parts = key.split("/")
+        for start in range(len(parts)):
+            endings.setdefault("/".join(parts[start:]), set()).add(found)
+    known = {key: min(found) for key, found in endings.items() if len(found) == 1} | file.by_name
+
+    def label(index: int, name: str, arrays: Mapping[str, Any]) -> int:
+        found = next((known[key] for key in _keys(name) if key in known), None)
+        if found is None:
+            cause = f"has no label in {path}, whose names look like {next(iter(file.by_name), '')!r}"
+            raise InputError(name, cause, "Add a row for the file or its folder, or pass --skip-bad.")
+        return found
+
+    if not request.options.skip_bad:  # better now than after the calibration
+        for index, name in enumerate(names):
+            label(index, name, {})
+    return label
+
+
+def _keys(name: str) -> Iterator[str]:
+    """What a labels file might call this sample, the most exact first."""
+    yield name_key(name)
+    file = name_key(re.sub(r"(\[\d+\]|:\d+)$", "", name))
+    *folders, base = file.split("/")
+    yield from (file, file.rpartition(".")[0], base, "/".join(folders), *reversed(folders), base.rpartition(".")[0])
+
+
+def _single(value: Any) -> Any:
+    if isinstance(value, str) or np.size(value) != 1:
+        return value
+    return np.asarray(value).item()
+
+
+def _check_range(indices: Sequence[int], classes: int | None, path: Path) -> None:
+    for index in (min(indices, default=0), max(indices, default=0)):
+        if not 0 <= index < (classes or index + 1):
+            raise InputError(path, f"{index} is not {_a_class(classes)}", "Use this model's classes, counted from 0.")
+
+
+def _a_class(classes: int | None) -> str:
+    return f"a class index from 0 to {classes - 1}" if classes else "a class index"

@@ -1,0 +1,158 @@
+"""What every reader is given, and what it hands back."""
+
+import bisect
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, overload
+
+from calib.data.options import DataOptions
+from calib.data.signature import TensorSpec, listed
+from calib.errors import InputError
+
+MAX_SAMPLE_BYTES = 2 * 2**30
+MAX_UNPACKED_BYTES = 64 * 2**30
+
+LABEL = "\0label"
+"""The key under which a reader passes on a label that it found in the data. No input has such a name."""
+
+
+@dataclass
+class Request:
+    """One opening of one data set."""
+
+    inputs: tuple[TensorSpec, ...]
+    """All of the model's inputs, in its order."""
+    wanted: tuple[TensorSpec, ...]
+    """Those that the data must supply."""
+    options: DataOptions
+    warnings: list[str] = field(default_factory=list)
+    _skipped: set[str] = field(default_factory=set)
+    _tally_index: int = 0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        """The columns or keys that would hold a label."""
+        names = (self.options.label_column,) if self.options.label_column else ("label", "labels")
+        return tuple(name for name in names if all(name != spec.name for spec in self.inputs))
+
+    def only_input(self, subject: object, kind: str) -> TensorSpec:
+        if len(self.wanted) != 1:
+            fix = "Fix the others with --input NAME=VALUE or --state OUTPUT=INPUT, or use --loader."
+            raise InputError(subject, f"{kind} can fill one input, but the model takes {listed(self.wanted)}", fix)
+        return self.wanted[0]
+
+    def warn(self, message: str) -> None:
+        with self._lock:
+            if message not in self.warnings:
+                self.warnings.append(message)
+
+    @contextmanager
+    def skipping(self) -> Iterator[None]:
+        """With `skip_bad`, an InputError in the block is counted and listed instead of raised."""
+        try:
+            yield
+        except InputError as error:
+            if not self.options.skip_bad:
+                raise
+            self._list_skipped(error)
+
+    def _list_skipped(self, error: InputError) -> None:
+        with self._lock:
+            if error.subject in self._skipped:
+                return
+            if not self._skipped:
+                self._tally_index = len(self.warnings)
+                self.warnings.append("")
+            self._skipped.add(error.subject)
+            self.warnings[self._tally_index] = f"Skipped {counted(len(self._skipped), 'bad sample')}."
+            self.warnings.append(f"Skipped {error.subject}: {error.cause.rstrip('.')}.")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Samples as a reader finds them: arrays by name, not yet in the model's types."""
+
+    folder: Path
+    """What the names are relative to."""
+    names: Sequence[str]
+    read: Callable[[int], Mapping[str, Any]]
+
+    def recording(self, index: int) -> object:
+        """Equal for the steps of one stream: the pieces of a file, or else the files of a folder."""
+        if isinstance(self.names, Pieces):
+            return self.names.locate(index)[0]
+        return self.names[index].rpartition("/")[0]
+
+
+class Pieces(Sequence[str]):
+    """The names of samples from files that each hold several, made on demand because there may be millions."""
+
+    def __init__(self, counts: Sequence[int], name: Callable[[int, int], str]) -> None:
+        self._starts = [0, *itertools.accumulate(counts)]
+        self._name = name
+
+    @classmethod
+    def indexed(cls, files: Sequence[str], counts: Sequence[int]) -> "Pieces":
+        return cls(counts, lambda file, piece: files[file] if counts[file] == 1 else f"{files[file]}[{piece}]")
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """Which file, and which piece of it."""
+        index = range(len(self))[index]
+        file = bisect.bisect_right(self._starts, index) - 1
+        return file, index - self._starts[file]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+    def __getitem__(self, index: int | slice) -> str | list[str]:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        return self._name(*self.locate(index))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def check_size(subject: object, size: int, limit: int = MAX_SAMPLE_BYTES) -> None:
+    if size > limit:
+        cause = f"would take {size / 2**30:,.1f} GiB once read, and the limit is {limit // 2**30} GiB"
+        raise InputError(subject, cause, "Split it into smaller files.")
+
+
+@contextmanager
+def decoding(path: object, kind: str) -> Iterator[None]:
+    """Blame the file for what its decoder raises. Decoders of damaged input fail in too many ways to list."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.filename is not None:
+            raise InputError(
+                path, f"cannot be read ({error.strerror})", "Check the path and its permissions."
+            ) from error
+        if isinstance(error, UnicodeDecodeError) and error.encoding == "utf-8" and kind == "text":
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise InputError(f"{path}:{line}", "is not UTF-8 text", "Save the file as UTF-8.") from error
+        cause = f"is damaged, or is not {kind} ({' '.join(str(error).split())[:160] or type(error).__name__})"
+        raise InputError(path, cause, "Replace or remove it. For a sample, --skip-bad goes on without it.") from error
+
+
+def read_text(path: Path) -> str:
+    """The file's text, with every kind of line ending as a newline."""
+    with decoding(path, "text"):
+        check_size(path, path.stat().st_size)
+        text = path.read_text(encoding="utf-8-sig")
+    if "\0" in text:
+        raise InputError(path, "is not UTF-8 text", "Save the file as UTF-8.")
+    return text

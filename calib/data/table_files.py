@@ -1,0 +1,147 @@
+"""Table file formats, opened as named columns and rows that are read on demand."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from calib.config import suggest
+from calib.data.delimited import Rows, extent, split_rows
+from calib.data.listing import suffix
+from calib.data.source import check_size, decoding, read_text
+from calib.errors import InputError, import_extra
+
+_SEARCHED_ROWS = 100
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
+# 1,234 could be either, so only another spelling shows that commas are decimal marks.
+_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,})|\d{4,},\d+|\d+,\d+e[-+]?\d+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    columns: Sequence[str]
+    lines: Sequence[int]
+    """Where each row is: its line, or in Parquet its number, counting from 1."""
+    row: Callable[[int], Mapping[str, Any]]
+    decimal_comma: bool = False
+
+    def find(self, name: str) -> str | None:
+        """The column of that name, in any letter case."""
+        if name in self.columns:
+            return name
+        return next((column for column in self.columns if _plain(column) == _plain(name)), None)
+
+    def column(self, name: str) -> str:
+        column = self.find(name)
+        if column is None:
+            raise InputError(self.path, f"has no column {name!r}", suggest(name, self.columns))
+        if self.columns.count(column) > 1:
+            raise InputError(self.path, f"has two columns named {column!r}", "Rename one.")
+        return column
+
+
+def open_table(path: Path, expected: Collection[str] = (), *, numbered: bool = False) -> Table:
+    """`expected` are names that would mark a row as the header. If `numbered`, there is none: columns count from 1."""
+    match suffix(path.name):
+        case "parquet":
+            return _open_parquet(path)
+        case "jsonl" | "ndjson":
+            return _open_json_lines(path)
+        case "txt":
+            lines, numbers = _filled_lines(path)
+            return Table(path, ["text"], numbers, lambda index: {"text": lines[numbers[index] - 1]})
+    return headed_table(path, split_rows(path), expected, numbered=numbered)
+
+
+def headed_table(path: Path, rows: Rows, expected: Collection[str], *, numbered: bool = False) -> Table:
+    top = [rows.cells(index) for index in range(min(len(rows.lines), _SEARCHED_ROWS))]
+    if not top:
+        return Table(path, [], [], lambda index: {})
+    start, header = (0, None) if numbered else _find_header(top, {_plain(name) for name in expected})
+    width = extent(header) if header else max(map(extent, top)) if numbered else _usual_width(top)
+    columns = [cell.strip() for cell in header[:width]] if header else [str(number + 1) for number in range(width)]
+
+    def row(index: int) -> dict[str, str]:
+        cells = rows.cells(start + index)
+        where = f"{path}:{rows.lines[start + index]}"
+        if extent(cells) > width and not numbered:
+            fix = f"Put quotes around a cell that contains {rows.dialect.delimiter!r}."
+            raise InputError(where, f"has {extent(cells)} cells, but the table has {width} columns", fix)
+        if header and cells == header:
+            raise InputError(where, "repeats the header", "Remove this row.")
+        return dict(zip(columns, cells, strict=False))
+
+    decimal_comma = any(_DECIMAL_COMMA.fullmatch(cell.strip()) for cells in top[start:] for cell in cells)
+    return Table(path, columns, rows.lines[start:], row, decimal_comma)
+
+
+def _find_header(top: list[list[str]], expected: set[str]) -> tuple[int, list[str] | None]:
+    """The index of the first row of data, and the header above it if there is one. Anything higher is a title."""
+    width = _usual_width(top)
+    for index, cells in enumerate(top):
+        filled = [cell.strip() for cell in cells if cell.strip()]
+        if extent(cells) >= min(width, 2) and expected.intersection(map(_plain, filled)):
+            return index + 1, cells
+        if all(map(_NUMBER.fullmatch, filled)):
+            break
+    for index, cells in enumerate(top):
+        numbers = [bool(_NUMBER.fullmatch(cell.strip())) for cell in cells if cell.strip()]
+        if all(numbers) or extent(cells) >= width:
+            is_header = not any(numbers) or _is_pandas_header(cells, top[index + 1 :])
+            return (index + 1, cells) if is_header else (index, None)
+    return 0, None
+
+
+def _is_pandas_header(cells: list[str], below: list[list[str]]) -> bool:
+    """A frame without column names is saved under 0, 1, 2..., which differs from data that has fractions."""
+    names = cells[1:] if cells[0] == "" else cells
+    counts_up = len(names) > 1 and names == [str(number) for number in range(len(names))]
+    return counts_up and (cells[0] == "" or (bool(below) and all("." in cell for cell in below[0])))
+
+
+def _usual_width(top: list[list[str]]) -> int:
+    counts = Counter(map(extent, top))
+    return max(counts, key=lambda width: (counts[width], width))
+
+
+def _open_json_lines(path: Path) -> Table:
+    lines, numbers = _filled_lines(path)
+
+    def row(index: int) -> dict[str, Any]:
+        with decoding(f"{path}:{numbers[index]}", "one JSON value on one line"):
+            value = json.loads(lines[numbers[index] - 1])
+        return value if isinstance(value, dict) else {"value": value}
+
+    columns: dict[str, Any] = {}
+    errors = []
+    for index in range(min(len(numbers), _SEARCHED_ROWS)):
+        try:
+            columns |= row(index)
+        except InputError as error:  # it is raised again, or skipped, when the row is read as a sample
+            errors.append(error)
+    if errors and not columns:
+        raise errors[0]
+    return Table(path, list(columns), numbers, row)
+
+
+def _open_parquet(path: Path) -> Table:
+    parquet = import_extra("pyarrow.parquet", "parquet")
+    with decoding(path, "a Parquet file"), parquet.ParquetFile(path) as file:
+        groups = (file.metadata.row_group(group) for group in range(file.num_row_groups))
+        check_size(path, sum(group.total_byte_size for group in groups))
+        table = file.read()
+    columns = [name for name in table.column_names if not name.startswith("__index_level_")]
+    return Table(path, columns, range(1, len(table) + 1), lambda index: table.slice(index, 1).to_pylist()[0])
+
+
+def _filled_lines(path: Path) -> tuple[list[str], list[int]]:
+    lines = read_text(path).split("\n")
+    return lines, [number for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()

@@ -1,0 +1,144 @@
+"""Samples from tables and text files: a row, or a line, is a sample."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calib.data.conform import batched_shape, unflatten
+from calib.data.listing import Listing, suffix
+from calib.data.signature import TensorSpec, listed
+from calib.data.source import LABEL, Pieces, Request, Source, decoding
+from calib.data.table_files import Table, open_table
+from calib.errors import InputError
+
+Encoder = Callable[[Sequence[str]], Mapping[str, NDArray[Any]]]
+RowReader = Callable[[Mapping[str, Any], str], Mapping[str, Any]]
+"""From a row's cells, and its place for messages, to arrays by input name."""
+
+_TEXT_COLUMNS = ("text", "sentence")
+_INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
+
+
+def read_tables(listing: Listing, request: Request) -> Source:
+    options = request.options
+    named = [*options.text_columns, *options.columns]
+    expected = [*named, *request.label_names, *_TEXT_COLUMNS, *(spec.name for spec in request.wanted)]
+    numbered = bool(named) and all(name.isdecimal() for name in named)
+    encode = None
+    if options.tokenizer:
+        from calib.data.text import text_encoder
+
+        encode = text_encoder(options.tokenizer, request)
+
+    files, tables = [], []
+    for file in listing.files:
+        with request.skipping():
+            table = open_table(listing.folder / file, expected, numbered=numbered)
+            if not table.lines:
+                raise InputError(table.path, "holds no samples", "Give a file with a row or a line for each sample.")
+            files.append(file)
+            tables.append(table)
+    labels = [next(filter(None, map(table.find, request.label_names)), None) for table in tables]
+    readers = [
+        _row_reader(table, tables[0], label, request, encode) for table, label in zip(tables, labels, strict=True)
+    ]
+    pieces = Pieces(
+        [len(table.lines) for table in tables], lambda file, row: f"{files[file]}:{tables[file].lines[row]}"
+    )
+
+    def read(index: int) -> Mapping[str, Any]:
+        file, row = pieces.locate(index)
+        cells, label = tables[file].row(row), labels[file]
+        arrays = readers[file](cells, str(listing.folder / pieces[index]))
+        return arrays if label is None else {**arrays, LABEL: cells.get(label, "")}
+
+    return Source(listing.folder, pieces, read)
+
+
+def _row_reader(table: Table, first: Table, label: str | None, request: Request, encode: Encoder | None) -> RowReader:
+    """The first table sets the order of the features for all."""
+    options, wanted = request.options, request.wanted
+    if encode is not None:
+        texts = _text_columns(table, options.text_columns)
+        return lambda cells, where: encode([str(_filled(cells, column, where)) for column in texts])
+    if not options.columns and not options.text_columns and all(table.find(spec.name) for spec in wanted):
+        columns = {spec: table.column(spec.name) for spec in wanted}
+        return lambda cells, where: {
+            spec.name: _array(cells, [column], spec, table, where) for spec, column in columns.items()
+        }
+    takes_strings = len(wanted) == 1 and wanted[0].dtype.kind == "O"
+    if not takes_strings and (options.text_columns or any(map(table.find, _TEXT_COLUMNS))):
+        cause = f"holds text, but the model takes {listed(wanted)}"
+        raise InputError(table.path, cause, "Pass --tokenizer with the model's tokenizer.json.")
+    if len(wanted) != 1:
+        cause = f"has the columns {', '.join(table.columns[:20])}, but the model takes {listed(wanted)}"
+        raise InputError(table.path, cause, "Name a column after each input, or pass --tokenizer for text.")
+
+    spec = wanted[0]
+    others = [column for column in first.columns if column and first.find(label or "") != column]
+    features = [table.column(name) for name in options.columns or options.text_columns or others]
+    if len(features) > 1 and spec.shape is not None:
+        try:
+            unflatten(len(features), spec, table.path, options.size)
+        except InputError as error:
+            cause = f"has {len(features)} feature columns ({', '.join(features[:20])}), but the model takes {spec}"
+            raise InputError(table.path, cause, "Choose them with --column, or name the --label-column.") from error
+    return lambda cells, where: {spec.name: _array(cells, features, spec, table, where)}
+
+
+def _text_columns(table: Table, named: Sequence[str]) -> list[str]:
+    if len(named) > 2:
+        raise InputError("--text-column", f"was given {len(named)} times", "Give it once, or twice for pairs.")
+    if len(named) == 1 and suffix(table.path.name) == "txt":
+        return ["text"]
+    # Any other name may be the first sample of a table that has no header.
+    names = named or [name for name in _TEXT_COLUMNS if table.find(name)]
+    if not named and len(names) != 1:
+        fix = f"Pass --text-column with one of {', '.join(table.columns[:20])}. Without a header, count from 1."
+        raise InputError(table.path, "it is not clear which column holds the text", fix)
+    return [table.column(name) for name in names]
+
+
+def _filled(cells: Mapping[str, Any], column: str, where: str) -> Any:
+    value = cells.get(column)
+    if value is None or (isinstance(value, str) and not value.strip()):
+        raise InputError(where, f"the column {column!r} is empty", "Fill or remove the row, or pass --skip-bad.")
+    return value
+
+
+def _array(cells: Mapping[str, Any], columns: Sequence[str], spec: TensorSpec, table: Table, where: str) -> Any:
+    values = [_filled(cells, column, where) for column in columns]
+    if spec.dtype.kind != "O":
+        values = [_number(value, column, table, where) for value, column in zip(values, columns, strict=True)]
+    with decoding(where, "a row of numbers"):
+        array = np.array(values[0] if len(values) == 1 else values, object if spec.dtype.kind == "O" else None)
+    if spec.shape is None:
+        return np.atleast_2d(array)
+    if array.ndim > 1 or batched_shape(array.shape, spec) is not None:
+        return array
+    return array.reshape(unflatten(array.size, spec, where))
+
+
+def _number(value: Any, column: str, table: Table, where: str) -> Any:
+    """A cell as a number, or as the list of numbers that it spells in JSON."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().replace("\N{MINUS SIGN}", "-")
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    try:
+        if text.startswith("[") or text.lower() in ("true", "false"):
+            return json.loads(text.lower())
+        if not table.decimal_comma:
+            return float(text)
+        if "." not in text:
+            return float(text.replace(",", "."))
+    except ValueError:
+        pass
+    mark = "comma, as elsewhere in this table" if table.decimal_comma else "point"
+    fix = f"Write it with a decimal {mark} and no thousands separator or unit, or choose other columns with --column."
+    raise InputError(where, f"{value[:40]!r} in the column {column!r} is not a plain number", fix)
