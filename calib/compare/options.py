@@ -16,9 +16,9 @@ class CompareOptions:
     """The output that labels are checked against. The default is the first with one answer for a sample."""
     metric: str | None = None
     """`file.py:function`, a function from an iterator of `Prediction` to a number."""
-    layers: str = "default"
-    """How much work the per-layer analysis gets: one of LAYER_DEPTHS."""
+    layers: str | None = None
+    """How much work the per-layer analysis gets: one of LAYER_DEPTHS. None leaves that to the command."""
 
     def __post_init__(self) -> None:
-        if self.layers not in LAYER_DEPTHS:
+        if self.layers is not None and self.layers not in LAYER_DEPTHS:
             raise InputError("--layers", f"{self.layers!r} is not a depth", f"Choose from {', '.join(LAYER_DEPTHS)}.")

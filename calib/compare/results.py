@@ -85,6 +85,8 @@ class Accuracy:
     """Points of top-1 lost. The interval is for the paired difference."""
     drop_low: float
     drop_high: float
+    changed: int
+    """The samples that only one of the models got right."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,8 @@ class QuantizedPort:
 @dataclass(frozen=True)
 class KernelUse:
     op_type: str
+    multiplies: bool
+    """A convolution or a matrix product."""
     integer: bool
     nodes: int
     time_ms: float
@@ -136,8 +140,6 @@ class KernelUse:
 class LayerComparison:
     name: str
     op_type: str
-    multiplies: bool
-    """A convolution or a matrix product, as against another op whose result is quantized."""
     form: str
     reason: str
     kernel: str | None = None
@@ -152,6 +154,8 @@ class LayerComparison:
     """The outputs' SQNR if this layer alone erred."""
     rank: int | None = None
     """1 does the most harm."""
+    measured_with: str | None = None
+    """A later layer whose figures include this one's error, when this one's result could not be read."""
 
 
 @dataclass(frozen=True)
@@ -174,6 +178,12 @@ class Comparison:
     @property
     def shrink(self) -> float:
         return self.float_model.bytes / self.quantized_model.bytes
+
+    @property
+    def integer_layers(self) -> tuple[int, int]:
+        """The convolutions and matrix products that ran in integers, and all that ran."""
+        products = [use for use in self.kernels if use.multiplies]
+        return sum(use.nodes for use in products if use.integer), sum(use.nodes for use in products)
 
     @property
     def ranked_layers(self) -> list[LayerComparison]:

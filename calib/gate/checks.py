@@ -77,10 +77,9 @@ def _asked_for(output: OutputComparison, limits: OutputThresholds) -> Iterator[C
 
 
 def _defaults(output: OutputComparison) -> Iterator[Check]:
-    if output.discrete and output.sqnr_db is not None and output.agreement and output.agreement.percent < 100:
-        if output.sqnr_db >= _ROUNDING_DB:
-            yield bounded("sqnr", output.name, output.sqnr_db, _ROUNDING_DB, " dB")
-            return
+    if output.discrete and output.max_error and output.sqnr_db is not None and output.sqnr_db >= _ROUNDING_DB:
+        yield bounded("sqnr", output.name, output.sqnr_db, _ROUNDING_DB, " dB")
+        return
     if not output.discrete and output.sqnr_db is not None:
         yield bounded("sqnr", output.name, output.sqnr_db, DEFAULT_SQNR, " dB")
     kind, rate = ("agreement", output.agreement) if output.discrete else ("clear agreement", output.clear_agreement)

@@ -1,0 +1,207 @@
+"""Following a sample through both models, layer by layer."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from calib.compare.difference import set_aside_non_finite
+from calib.compare.encodings import MOVERS, count_saturated, dequantize, quantize, written_encoding
+from calib.compare.layers.matching import Match, Probe
+from calib.compare.results import Encoding
+from calib.graph.walk import input_of, name_of, values_read
+from calib.runtime.stages import StagedModel, Values
+
+Array = NDArray[Any]
+
+
+@dataclass
+class Energies:
+    """Sums over samples for one probe."""
+
+    signal: float = 0.0
+    accumulated_error: float = 0.0
+    own_error: float = 0.0
+    saturated: dict[str, tuple[int, int]] = field(default_factory=dict)
+    size: int = 0
+
+    def __add__(self, other: "Energies") -> "Energies":
+        counts = dict(self.saturated)
+        for name, (at_end, total) in other.saturated.items():
+            before = counts.get(name, (0, 0))
+            counts[name] = before[0] + at_end, before[1] + total
+        errors = self.accumulated_error + other.accumulated_error, self.own_error + other.own_error
+        return Energies(self.signal + other.signal, *errors, counts, max(self.size, other.size))
+
+
+@dataclass(frozen=True)
+class Step:
+    """The state at one probe. It is valid until the next step is drawn."""
+
+    index: int
+    energies: Energies
+    resume: Callable[[], Values] | None
+    """Gives the float model's outputs with this layer's own error, and no other, added."""
+
+
+class Tracer:
+    """Four runs go side by side, so that only the tensors in use are alive.
+
+    Two are the models as they are. In the other two every probed result is put back to its float value, as far as
+    its encoding can hold it. Both then see the same healthy inputs at each layer, so their difference is that layer's.
+    """
+
+    def __init__(self, reference: ir.Model, candidate: ir.Model, matches: Sequence[Match], provider: str) -> None:
+        self._probes = [match.probe for match in matches if match.probe]
+        self._watched = [_quantized_tensors(match) for match in matches if match.probe]
+        hooks = {name_of(probe.got) for probe in self._probes}.union(*self._watched)
+        _keep_groups_together(candidate.graph, [probe.got for probe in self._probes])
+        self._reference = StagedModel(
+            reference, {name_of(probe.wanted) for probe in self._probes}, hooks_per_stage=1, provider=provider
+        )
+        self._candidate = StagedModel(
+            candidate, hooks, hooks_per_stage=1, provider=provider, may_cross=_not_dequantized
+        )
+
+    def float_outputs(self, feed: Mapping[str, Any]) -> tuple[Values, list[int]]:
+        """The outputs, and the number of values at each probe."""
+        run = _Run(self._reference, feed)
+        sizes = [np.size(run.advance_to(name_of(probe.wanted))) for probe in self._probes]
+        return run.outputs(), sizes
+
+    def steps(self, feed: Mapping[str, Any], quantized_feed: Mapping[str, Any], *, free: bool = True) -> Iterator[Step]:
+        """`free` adds the run that shows the accumulated error."""
+        clean, forced = _Run(self._reference, feed), _Run(self._candidate, quantized_feed)
+        rounded = _Run(self._reference, feed) if any(probe.encoding for probe in self._probes) else clean
+        drifting = _Run(self._candidate, quantized_feed) if free else forced
+        for index, (probe, watched) in enumerate(zip(self._probes, self._watched, strict=True)):
+            wanted_name, got_name = name_of(probe.wanted), name_of(probe.got)
+            wanted, expected = clean.advance_to(wanted_name), rounded.advance_to(wanted_name)
+            raw, drifted = forced.advance_to(got_name, watched), drifting.advance_to(got_name)
+            if not _comparable(probe, wanted, expected, raw, drifted):
+                continue
+            got, drifted = (dequantize(x, probe.encoding) if probe.encoding else x for x in (raw, drifted))
+            signal, accumulated = _energies(wanted, drifted)
+            counts = {name: forced.saturated[name] for name in watched if name in forced.saturated}
+            energies = Energies(signal, accumulated, _energies(expected, got)[1], counts, wanted.size)
+            yield Step(index, energies, clean.resumer(wanted_name, got, expected))
+            if probe.encoding:
+                integers = quantize(wanted, probe.encoding)
+                forced.replace(got_name, integers)
+                rounded.replace(wanted_name, dequantize(integers, probe.encoding).astype(wanted.dtype, copy=False))
+            else:
+                forced.replace(got_name, wanted.astype(raw.dtype, copy=False))
+                rounded.replace(wanted_name, wanted)
+
+
+class _Run:
+    """One pass through a staged model, which stops wherever it is asked to."""
+
+    def __init__(self, model: StagedModel, feed: Mapping[str, Any]) -> None:
+        self._model, self._values, self._done = model, dict(feed), 0
+        self._stage_of = {name: index for index, stage in enumerate(model.stages) for name in stage.hooks}
+        self.saturated: dict[str, tuple[int, int]] = {}
+
+    def advance_to(self, name: str, watched: Mapping[str, Encoding] | None = None) -> Any:
+        """The tensor, or None if the run is already past it."""
+        while self._done <= self._stage_of.get(name, -1):
+            stage = self._model.stages[self._done]
+            self._values = stage.run(self._live())
+            self._done += 1
+            for hook in stage.hooks:
+                if watched and hook in watched:
+                    self.saturated[hook] = count_saturated(self._values[hook], watched[hook]), self._values[hook].size
+        return self._values.get(name)
+
+    def replace(self, name: str, value: Array) -> None:
+        self._values[name] = value
+
+    def outputs(self) -> Values:
+        return self._model.finish(self._live(), self._done)
+
+    def resumer(self, name: str, got: Array, expected: Array) -> Callable[[], Values] | None:
+        live, done = self._live(), self._done
+        if name not in live:
+            return None
+
+        def resume() -> Values:
+            with np.errstate(invalid="ignore", over="ignore"):
+                error = np.nan_to_num(got - expected, nan=0, posinf=0, neginf=0)
+                return self._model.finish({**live, name: np.asarray(live[name] + error, live[name].dtype)}, done)
+
+        return resume
+
+    def _live(self) -> Values:
+        return self._model.stages[self._done - 1].carry(self._values) if self._done else self._values
+
+
+def _comparable(probe: Probe, wanted: Any, *others: Any) -> bool:
+    """A name can survive in a quantized graph with another meaning."""
+    if not all(isinstance(array, np.ndarray) and array.shape == np.shape(wanted) for array in (wanted, *others)):
+        return False
+    return bool(wanted.dtype.kind == "f" and (others[-1].dtype.kind == "f") == (probe.encoding is None))
+
+
+def _energies(wanted: Array, got: Array) -> tuple[float, float]:
+    def sums(wanted: Array, got: Array, dtype: type) -> tuple[float, float]:
+        signal: Array = wanted.astype(dtype, copy=False).ravel()
+        error = signal - got.ravel()
+        return float(np.einsum("i,i", signal, signal)), float(np.einsum("i,i", error, error))
+
+    with np.errstate(invalid="ignore", over="ignore"):
+        quick = sums(wanted, got, np.float32)
+        if np.isfinite(quick).all():
+            return quick
+        wanted, got, _, invalid = set_aside_non_finite(wanted, got)
+        signal, error = sums(wanted, got, np.float64)
+    return signal, (np.inf if invalid else error)
+
+
+def _quantized_tensors(match: Match) -> dict[str, Encoding]:
+    """The activations that a layer reads or writes with fixed parameters."""
+    assert match.probe is not None
+    found = {name_of(match.probe.got): match.probe.encoding} if match.probe.encoding else {}
+    for value in match.twin.inputs if match.twin else ():
+        while value and (node := value.producer()) and node.op_type in MOVERS | {"DequantizeLinear"}:
+            value = input_of(node, 0)
+        node = value.producer() if value else None
+        is_activation = node is not None and node.op_type == "QuantizeLinear" and not _reads_constant(node)
+        if value and is_activation and (encoding := written_encoding(value)):
+            found[name_of(value)] = encoding
+    return found
+
+
+def _reads_constant(node: ir.Node) -> bool:
+    source = input_of(node, 0)
+    return source is not None and source.is_initializer()
+
+
+def _not_dequantized(value: ir.Value) -> bool:
+    node = value.producer()
+    return node is None or node.op_type != "DequantizeLinear" or value.is_graph_output() or not value.uses()
+
+
+def _keep_groups_together(graph: ir.Graph, results: Sequence[ir.Value]) -> None:
+    """Reorder so that no cut parts a layer from its DequantizeLinear, which would swap its integer kernel for float."""
+    for node in [node for node in graph if node.op_type == "DequantizeLinear"]:
+        shared = node.outputs[0]
+        uses = [use for use in shared.uses() if use.node.graph is graph]
+        for count, (reader, position) in enumerate(uses if shared.is_graph_output() else uses[1:]):
+            copy = ir.Node(node.domain, node.op_type, node.inputs, node.attributes.values())
+            copy.outputs[0].name = f"{shared.name} (reader {count})"
+            graph.insert_after(node, copy)
+            reader.replace_input_with(position, copy.outputs[0])
+    ordered: dict[ir.Node, None] = {}
+    for last in [*(value.producer() for value in results), *graph]:
+        pending = [last] if last else []
+        while pending:
+            node = pending[-1]
+            sources = (value.producer() for value in values_read(node)) if node not in ordered else ()
+            if waiting := [source for source in sources if source and source not in ordered]:
+                pending += reversed(waiting)
+            else:
+                ordered[pending.pop()] = None
+    graph.extend(ordered)

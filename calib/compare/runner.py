@@ -1,0 +1,56 @@
+"""One of the two models, loaded when it is first needed."""
+
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from calib.compare.interface import convert_ports
+from calib.compare.results import QuantizedPort
+from calib.data.dataset import Sample
+from calib.errors import InputError
+from calib.runtime.session import PackedModel, RuntimeRefusal, Session, session_options
+
+# Shared by all runners, so that a runner can be pickled and two models never load at once.
+_LOADING = threading.Lock()
+
+
+@dataclass
+class Runner:
+    """It takes and gives real values, also where the model's own inputs and outputs are quantized."""
+
+    source: Path | PackedModel
+    shown_path: Path
+    provider: str
+    ports: tuple[QuantizedPort, ...] = ()
+    frugal: bool = False
+    """Save memory at some cost in speed."""
+    _session: Session | None = field(default=None, init=False)
+
+    def session(self, profile_prefix: Path | None = None) -> Session:
+        with _LOADING:
+            if self._session is None:
+                options = session_options()
+                if self.frugal:
+                    options.add_session_config_entry("session.disable_prepacking", "1")
+                if profile_prefix:
+                    options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
+                try:
+                    self._session = Session(self.source, options, self.provider)
+                except RuntimeRefusal as error:
+                    cause = f"ONNX Runtime cannot load it: {error}"
+                    raise InputError(self.shown_path, cause, "Give a model that it runs.") from error
+            return self._session
+
+    def close(self) -> None:
+        self._session = None
+
+    def feed(self, sample: Sample) -> dict[str, Any]:
+        return convert_ports(sample.feed, self.ports, "input")
+
+    def __call__(self, sample: Sample) -> dict[str, Any]:
+        try:
+            return convert_ports(self.session().run(self.feed(sample)), self.ports, "output")
+        except RuntimeRefusal as error:
+            cause = f"{self.shown_path} cannot run this sample: {error}"
+            raise InputError(sample.name, cause, "Check the sample against `calib inspect` of that model.") from error

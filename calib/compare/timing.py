@@ -1,0 +1,81 @@
+"""Latency, and which kernels ran."""
+
+import json
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from calib.compare.results import KernelUse
+from calib.compare.runner import Runner
+from calib.data.dataset import Sample
+
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 200
+
+
+@dataclass(frozen=True)
+class KernelRun:
+    node: str
+    """Its name in the graph as ONNX Runtime optimized it."""
+    op_type: str
+    time_ms: float
+
+
+def multiplies(op_type: str) -> bool:
+    return any(word in op_type for word in ("Conv", "MatMul", "Gemm", "Attention", "LSTM", "GRU"))
+
+
+def is_integer(op_type: str) -> bool:
+    starts = ("QLinear", "QGemm", "QAttention", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulNBits")
+    return op_type.startswith(starts) or "Integer" in op_type
+
+
+def profile_kernels(runner: Runner, sample: Sample) -> list[KernelRun]:
+    """Load the model and see what runs. The session stays loaded, with profiling off."""
+    runner.close()
+    with tempfile.TemporaryDirectory(prefix="calib-") as folder:
+        session = runner.session(Path(folder) / "profile")
+        try:
+            for _ in range(2):
+                runner(sample)
+        finally:
+            profile = Path(session.native.end_profiling())
+        events = json.loads(profile.read_text(encoding="utf-8"), strict=False)
+    warm = max((event["ts"] for event in events if event["name"] == "model_run"), default=0)
+    times: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for event in events:
+        if event["cat"] == "Node" and event["ts"] >= warm and event["name"].endswith("_kernel_time"):
+            times[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]] += event["dur"] / 1000
+    return [KernelRun(node, op_type, time_ms) for (node, op_type), time_ms in times.items()]
+
+
+def kernel_uses(runs: Sequence[KernelRun]) -> tuple[KernelUse, ...]:
+    """Totals by op type, the slowest first."""
+    times: defaultdict[str, list[float]] = defaultdict(list)
+    for run in runs:
+        times[run.op_type].append(run.time_ms)
+    uses = (KernelUse(op, multiplies(op), is_integer(op), len(each), sum(each)) for op, each in times.items())
+    return tuple(sorted(uses, key=lambda use: -use.time_ms))
+
+
+def time_in_turns(runners: Sequence[Runner], samples: Sequence[Sample], seconds: float) -> list[list[float]]:
+    """Each runner's times in milliseconds. Taking turns lets a busy machine slow them all alike."""
+    feeds = [[runner.feed(sample) for sample in samples] for runner in runners]
+    sessions = [runner.session() for runner in runners]
+    times: list[list[float]] = [[] for _ in runners]
+    deadline = time.perf_counter() + seconds
+    for turn in range(_MOST_ROUNDS):
+        if turn >= _LEAST_ROUNDS and time.perf_counter() > deadline:
+            break
+        for session, own_feeds, own_times in zip(sessions, feeds, times, strict=True):
+            start = time.perf_counter()
+            session.run(own_feeds[turn % len(samples)])
+            own_times.append(1000 * (time.perf_counter() - start))
+    return times
+
+
+def speedup(before: Sequence[float], after: Sequence[float]) -> float:
+    return statistics.median(slow / fast for slow, fast in zip(before, after, strict=False))

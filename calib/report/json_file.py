@@ -1,0 +1,30 @@
+"""The report as strict JSON."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from calib.report.report import Report
+from calib.report.version import FORMAT, VERSION
+
+
+def to_json(report: Report) -> str:
+    document = {"format": FORMAT, "version": VERSION, "passed": report.passed, **plain_data(report)}
+    return json.dumps(document, allow_nan=False) + "\n"
+
+
+def plain_data(value: Any) -> Any:
+    """Only what JSON can hold. A number that is not finite becomes null."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, tuple | list):
+        return [plain_data(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): plain_data(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        return {field.name: plain_data(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return plain_data(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,55 @@
+"""The report for a pull request comment or a job summary."""
+
+import re
+from collections.abc import Sequence
+
+from calib.report import wording
+from calib.report.report import Report
+
+_ROWS, _LAYERS, _REMARKS, _LONGEST = 10, 5, 6, 400
+
+
+def to_markdown(report: Report) -> str:
+    comparison = report.comparison
+    models = f"{_text(comparison.quantized_model.path)} against {_text(comparison.float_model.path)}"
+    checks = sorted(report.checks, key=lambda check: check.passed)
+    blocks = [
+        f"## {'✅' if report.passed else '❌'} calib: {wording.verdict(report)} {wording.basis(report)}",
+        models,
+        _table(
+            ("Figure", "Change", "Float to quantized"), [(f.label, f.value, f.detail) for f in wording.figures(report)]
+        ),
+        _table(wording.OUTPUT_COLUMNS, [wording.output_row(output) for output in wording.outputs_by_concern(report)]),
+        _table(("Check", "Result", "Detail"), [(c.name, "pass" if c.passed else "FAIL", c.detail) for c in checks]),
+        _table(("Integer port", "Parameters"), [(p.name, wording.encoding(p.encoding)) for p in comparison.ports]),
+        _table(wording.LAYER_COLUMNS, [wording.layer_row(layer) for layer in comparison.ranked_layers[:_LAYERS]]),
+        _text(comparison.layers_note),
+    ]
+    if remarks := wording.remarks(report):
+        blocks += ["### Notes", "\n".join(f"- {_text(remark)}" for remark in remarks[:_REMARKS])]
+        blocks += [f"And {len(remarks) - _REMARKS} more."] * (len(remarks) > _REMARKS)
+    if report.next_steps:
+        steps = (f"- {_text(step.text)} {_code(step.command)}".rstrip() for step in report.next_steps)
+        blocks += ["### Next steps", "\n".join(steps)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return ""
+    lines = [columns, ["---"] * len(columns), *([_text(cell) for cell in row] for row in rows[:_ROWS])]
+    more = f"\n\nAnd {len(rows) - _ROWS} more." if len(rows) > _ROWS else ""
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + more
+
+
+def _text(text: str) -> str:
+    text = wording.printable(text if len(text) <= _LONGEST else text[:_LONGEST] + "...")
+    # An underscore inside a word is no emphasis. A hyphen, plus or number starts a list only at the start.
+    escaped = re.sub(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|^[-+](?=\s)", r"\\\g<0>", text)
+    return re.sub(r"^(\d+)([.)]\s)", r"\1\\\2", escaped)
+
+
+def _code(text: str) -> str:
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    padding = " " * ("`" in text)
+    return text and f"{fence}{padding}{wording.printable(text)}{padding}{fence}"

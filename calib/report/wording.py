@@ -1,0 +1,115 @@
+"""Figures as words, the same in every format."""
+
+from dataclasses import dataclass
+
+from calib.compare.results import EXACT_DB, Encoding, LayerComparison, OutputComparison, Rate
+from calib.report.report import Report
+
+MISSING = "-"
+OUTPUT_COLUMNS = ("Output", "SQNR", "Cosine", "Max error", "Agreement (95% CI)")
+LAYER_COLUMNS = ("Most harmful layers", "Form", "Kernel", "Own error", "Harm")
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str
+    detail: str
+
+
+def printable(text: object) -> str:
+    """Control characters as escapes: no format may pass them on, and XML cannot hold them."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def verdict(report: Report) -> str:
+    return "PASSED" if report.passed else "FAILED"
+
+
+def basis(report: Report) -> str:
+    """How many checks, and on which samples."""
+    count, total = report.comparison.samples, len(report.checks)
+    checks = f"all {total} checks" if report.passed else f"{len(report.failures)} of {total} checks"
+    checks = "its one check" if total == 1 else checks
+    return f"{checks}, on {count:,} {report.measured_on} sample{'s' * (count != 1)}"
+
+
+def figures(report: Report) -> list[Figure]:
+    """The headline figures, float first."""
+    comparison = report.comparison
+    before, after = comparison.float_model, comparison.quantized_model
+    integer, total = comparison.integer_layers
+    times = f"{significant(before.latency_ms)} ms to {significant(after.latency_ms)} ms on one thread"
+    found = [
+        Figure("Size", ratio(comparison.shrink, "smaller", "larger"), f"{size(before.bytes)} to {size(after.bytes)}"),
+        Figure("Latency", ratio(comparison.speedup, "faster", "slower"), times),
+        Figure("Integer kernels", f"{integer} of {total}", "convolutions and matrix products"),
+    ]
+    if accuracy := comparison.accuracy:
+        detail = f"{accuracy.float_top1.percent:.1f}% to {rate(accuracy.quantized_top1)}"
+        found.append(Figure("Top-1", f"{0.0 - accuracy.drop:+.2f} points", detail))
+        if (top5 := accuracy.float_top5) and (new := accuracy.quantized_top5):
+            change = f"{new.percent - top5.percent:+.2f} points"
+            found.append(Figure("Top-5", change, f"{top5.percent:.1f}% to {rate(new)}"))
+    if metric := comparison.metric:
+        detail = f"against {significant(metric.float_value, 5)} in float"
+        found.append(Figure(metric.name, significant(metric.quantized_value, 5), detail))
+    return found
+
+
+def output_row(output: OutputComparison) -> tuple[str, ...]:
+    cosine = MISSING if output.cosine is None else f"{output.cosine:.5f}"
+    return output.name, decibels(output.sqnr_db), cosine, significant(output.max_error), rate(output.agreement)
+
+
+def layer_row(layer: LayerComparison) -> tuple[str, ...]:
+    return layer.name, layer.form, layer.kernel or MISSING, decibels(layer.own_sqnr_db), decibels(layer.harm_sqnr_db)
+
+
+def outputs_by_concern(report: Report) -> list[OutputComparison]:
+    failed = {check.output for check in report.failures}
+    return sorted(report.comparison.outputs, key=lambda output: output.name not in failed)
+
+
+def remarks(report: Report) -> list[str]:
+    """Warnings, then doubts about checks, then what the quantizer noted."""
+    found = [*report.warnings, *(f"{check.name}: {check.caveat}" for check in report.checks if check.caveat)]
+    if record := report.quantization:
+        if record.outliers:
+            found.append(f"Outliers, kept from setting the ranges: {', '.join(record.outliers[:10])}")
+            found[-1] += f" and {len(record.outliers) - 10} more." if len(record.outliers) > 10 else "."
+        found += record.notes
+    return found
+
+
+def encoding(found: Encoding) -> str:
+    if len(found.scale) > 1:
+        return f"{found.dtype}, {len(found.scale)} scales along axis {found.axis}"
+    return f"{found.dtype}, scale {found.scale[0]:.9g}, zero point {found.zero_point[0]}"
+
+
+def decibels(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    return "exact" if value >= EXACT_DB else "no signal" if value <= -EXACT_DB else f"{value:.1f} dB"
+
+
+def rate(found: Rate | None) -> str:
+    return MISSING if found is None else f"{found.percent:.1f}% ({found.low:.1f}-{found.high:.1f})"
+
+
+def significant(value: float | None, digits: int = 3) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:,.0f}" if 10**digits - 0.5 <= abs(value) < 1e7 else f"{value:.{digits}g}"
+
+
+def ratio(value: float, more: str, less: str) -> str:
+    return f"{value:.2f}x {more}" if value >= 1 else f"{1 / value:.2f}x {less}"
+
+
+def size(count: int) -> str:
+    for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if count >= unit:
+            return f"{significant(count / unit)} {name}"
+    return f"{count} bytes"

@@ -1,0 +1,171 @@
+"""From two model files and samples to a report with a verdict."""
+
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from calib.compare.metric import load_metric
+from calib.compare.models import compare_models
+from calib.compare.options import CompareOptions
+from calib.compare.results import Comparison
+from calib.config import suggest
+from calib.data.dataset import Dataset
+from calib.data.open import DataSource, open_dataset
+from calib.data.options import DataOptions
+from calib.errors import InputError
+from calib.files import check_outputs
+from calib.gate.baseline import read_baseline
+from calib.gate.thresholds import Thresholds, flag_of
+from calib.gate.verdict import run_gate
+from calib.graph.files import load_model, model_files
+from calib.graph.walk import name_of
+from calib.progress import Progress, silent
+from calib.record import QuantizationRecord
+from calib.report.advice import advise
+from calib.report.files import check_report_paths, write_report
+from calib.report.json_file import plain_data
+from calib.report.report import Report
+from calib.runtime.machine import Machine
+from calib.runtime.session import resolve_provider
+
+_TIMING_SECONDS, _GATED_TIMING_SECONDS = 0.25, 2.0
+
+
+def compare(
+    float_model: str | Path,
+    quantized: str | Path,
+    data: DataSource,
+    *,
+    thresholds: Thresholds | None = None,
+    options: CompareOptions | None = None,
+    data_options: DataOptions | None = None,
+    machine: Machine | None = None,
+    reports: Iterable[str | Path] = (),
+    progress: Progress = silent,
+) -> Report:
+    """Compare a quantized model from any tool with its float model, gate it, and write the `reports`.
+
+    `data` is a path, or any iterable of feeds. A failed gate raises nothing: see `Report.passed`.
+    """
+    float_model, quantized, paths = Path(float_model), Path(quantized), [Path(path) for path in reports]
+    thresholds, data_options, machine = thresholds or Thresholds(), data_options or DataOptions(), machine or Machine()
+    options = options or CompareOptions()
+    options = replace(options, layers=options.layers or "thorough")
+    check_report_paths(paths)
+    resolve_provider(machine.provider)
+    graph = load_model(float_model)
+    source = Path(data) if isinstance(data, str | Path) else None
+    others = [source, thresholds.baseline, data_options.labels, data_options.tokenizer, data_options.preprocess]
+    inputs = [*model_files(float_model, graph), *model_files(quantized), *(Path(path) for path in others if path)]
+    check_outputs(paths, inputs)
+    samples = open_dataset(data, float_model, data_options, graph=graph)
+    preflight(graph, samples, thresholds, options)
+    del graph
+    report = verify(
+        float_model,
+        quantized,
+        samples,
+        thresholds=thresholds,
+        options=options,
+        machine=machine,
+        progress=progress,
+        measured_on="evaluation",
+        settings=plain_data({"data": source, "data_options": data_options}),
+    )
+    for path in paths:
+        write_report(report, path)
+    return report
+
+
+def preflight(float_graph: ir.Model, samples: Dataset, thresholds: Thresholds, options: CompareOptions) -> None:
+    """Refuse, before any long work, a gate that could not be applied."""
+    outputs = {name_of(value): value for value in float_graph.graph.outputs}
+    for name in [*thresholds.outputs, *filter(None, [options.label_output])]:
+        if name not in outputs:
+            raise InputError(name, "the model has no output of this name", suggest(name, outputs))
+    if all(name in thresholds.outputs and thresholds.outputs[name].ignore for name in outputs):
+        raise InputError("--ignore-output", "it names every output", "Leave at least one in the gate.")
+    axis, shapes = options.argmax_axis, [value.shape for value in outputs.values()]
+    if axis != -1 and all(shape is not None and not -len(shape) <= axis < len(shape) for shape in shapes):
+        shown = ", ".join(f"{name} is {value.shape}" for name, value in outputs.items())
+        raise InputError("--argmax-axis", f"no output has an axis {axis} ({shown})", "Give the axis of the classes.")
+    if thresholds.max_drop is not None and not samples.labelled:
+        fix = "Give them with --labels, a label column or class folders, or gate with --min-agreement."
+        raise InputError("--max-drop", "the samples to measure on have no labels", fix)
+    if options.metric:
+        load_metric(options.metric)
+    for limit in ("metric_bound", "max_metric_loss"):
+        if getattr(thresholds, limit) is not None and not options.metric:
+            raise InputError(flag_of(limit), "there is no metric to apply it to", "Add --metric FILE.py:FUNCTION.")
+    if thresholds.baseline:
+        read_baseline(Path(thresholds.baseline))
+
+
+def verify(
+    float_model: Path,
+    quantized: Path,
+    samples: Dataset,
+    *,
+    thresholds: Thresholds,
+    options: CompareOptions,
+    machine: Machine,
+    progress: Progress = silent,
+    record: QuantizationRecord | None = None,
+    measured_on: str,
+    settings: Mapping[str, object],
+    warnings: Sequence[str] = (),
+    shown_path: Path | None = None,
+) -> Report:
+    """Measure the written file, and judge it. `shown_path` is its final name, if it is still staged."""
+    baseline = read_baseline(Path(thresholds.baseline)) if thresholds.baseline else None
+    seconds = _TIMING_SECONDS if thresholds.min_speedup is None else _GATED_TIMING_SECONDS
+    comparison = compare_models(
+        float_model, quantized, samples, options, machine, progress, shown_path=shown_path, timing_seconds=seconds
+    )
+    if record:
+        comparison = _with_reasons(comparison, record)
+    checks = run_gate(comparison, thresholds, baseline, record.failure if record else None)
+    remarks = [*warnings, *samples.warnings, *comparison.warnings]
+    if measured_on == "calibration":
+        remarks.insert(0, "This was measured on calibration data, so the model may do worse on other data.")
+    if baseline and baseline.samples_sha256 != comparison.samples_sha256:
+        remarks.append("The baseline was measured on other samples, so a difference may come from the data.")
+    return Report(
+        checks=checks,
+        next_steps=advise(comparison, checks, record, measured_on),
+        warnings=tuple(dict.fromkeys(remarks)),
+        measured_on=measured_on,
+        comparison=comparison,
+        quantization=record,
+        thresholds=thresholds,
+        options=options,
+        settings=settings,
+        environment=_environment(machine),
+    )
+
+
+def _with_reasons(comparison: Comparison, record: QuantizationRecord) -> Comparison:
+    """The graph shows a layer's form, but only the quantizer knows why."""
+    decided = {layer.name: layer for layer in record.layers}
+    layers = [
+        replace(layer, form=known.form, reason=known.reason) if (known := decided.get(layer.name)) else layer
+        for layer in comparison.layers
+    ]
+    return replace(comparison, layers=tuple(layers))
+
+
+def _environment(machine: Machine) -> dict[str, str]:
+    return {
+        "calib": metadata.version("onnx-calib"),
+        "onnxruntime": ort.__version__,
+        **{name: metadata.version(name) for name in ("onnx", "numpy")},
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "provider": resolve_provider(machine.provider),
+        "threads": str(machine.threads),
+    }

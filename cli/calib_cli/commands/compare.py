@@ -1,0 +1,56 @@
+"""`calib compare`."""
+
+from pathlib import Path
+
+import click
+
+from calib.compare.options import CompareOptions
+from calib.data.options import DataOptions
+from calib.gate.thresholds import Thresholds
+from calib.runtime.machine import Machine
+from calib_cli.config_flag import config_flag
+from calib_cli.data_flags import data_flags
+from calib_cli.gate_flags import gate_flags
+from calib_cli.machine_flags import machine_flags
+from calib_cli.summary import show_report
+from calib_cli.terminal import make_console, progress_display
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command()
+@click.argument("float_model", metavar="FLOAT", type=_PATH)
+@click.argument("quantized", type=_PATH)
+@click.option("--data", type=_PATH, metavar="PATH", help="The samples to compare on: a folder or a file.")
+@gate_flags
+@data_flags
+@machine_flags
+@config_flag
+def compare(
+    float_model: Path,
+    quantized: Path,
+    data: Path | None,
+    thresholds: Thresholds,
+    compare_options: CompareOptions,
+    reports: tuple[Path, ...],
+    data_options: DataOptions,
+    machine: Machine,
+) -> None:
+    """Report on a model from any quantizer, and gate it."""
+    from calib import verify
+
+    with progress_display() as progress:
+        report = verify.compare(
+            float_model,
+            quantized,
+            data,
+            thresholds=thresholds,
+            options=compare_options,
+            data_options=data_options,
+            machine=machine,
+            reports=reports,
+            progress=progress,
+        )
+    show_report(make_console(), report)
+    if not report.passed:
+        click.get_current_context().exit(1)

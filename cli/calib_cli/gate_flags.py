@@ -1,0 +1,107 @@
+"""The flags of the comparison, the gate and the reports."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from calib.compare.options import LAYER_DEPTHS, CompareOptions
+from calib.gate.thresholds import OutputThresholds, Thresholds
+
+_PER_OUTPUT = ("min_sqnr", "min_cosine", "min_agreement")
+_PLAIN = (
+    "max_drop",
+    "min_speedup",
+    "max_size",
+    "baseline",
+    "metric_bound",
+    "max_metric_loss",
+    "metric_lower_is_better",
+)
+
+
+class Limit(click.ParamType[tuple[str | None, float]]):
+    name = "limit"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str | None, float]:
+        # The last equals sign, since a name may hold others.
+        output, equals, number = str(value).rpartition("=")
+        try:
+            return (output if equals else None), float(number.removesuffix("%"))
+        except ValueError:
+            self.fail(f"{value!r} is neither a number nor OUTPUT=NUMBER.", param, ctx)
+
+
+class ByteCount(click.ParamType[int]):
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmg])(i?))?b?", str(value).lower())
+        if match is None:
+            self.fail(f"{value!r} is not a size such as 500000, 12MB or 1.5GiB.", param, ctx)
+        return round(float(match[1]) * int((1024 if match[3] else 1000) ** " kmg".index(match[2] or " ")))
+
+
+def _limit(flag: str, unit: str, text: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return click.option(flag, type=Limit(), multiple=True, metavar=f"[OUTPUT=]{unit}", help=text)
+
+
+_PATH = click.Path(path_type=Path)
+_OPTIONS = [
+    click.option(
+        "--report", type=_PATH, multiple=True, metavar="FILE", help="Write a .html, .json, .md or .xml report."
+    ),
+    _limit("--min-sqnr", "DB", "Gate: the least signal-to-noise ratio, for all outputs or one."),
+    _limit("--min-cosine", "X", "Gate: the least cosine similarity."),
+    _limit("--min-agreement", "PERCENT", "Gate: the least share of decisions that match the float model's."),
+    click.option("--max-drop", type=float, metavar="POINTS", help="Gate: the most top-1 accuracy to lose."),
+    click.option("--min-speedup", type=float, metavar="X", help="Gate: how many times faster than float."),
+    click.option("--max-size", type=ByteCount(), metavar="SIZE", help="Gate: the largest model, as in 12MB."),
+    click.option("--baseline", type=_PATH, metavar="FILE", help="Gate: fail on a regression from this JSON report."),
+    click.option("--ignore-output", multiple=True, metavar="OUTPUT", help="Keep an output out of the gate."),
+    click.option("--metric", metavar="FILE.py:FUNCTION", help="Gate on a measure of your own."),
+    click.option("--metric-bound", type=float, metavar="X", help="Gate: the worst value that the metric may have."),
+    click.option("--max-metric-loss", type=float, metavar="X", help="Gate: its most loss. [default: 1% of float's]"),
+    click.option("--metric-lower-is-better", is_flag=True, help="The metric counts errors."),
+    click.option("--argmax-axis", type=int, default=-1, metavar="N", help="The axis of the classes. [default: -1]"),
+    click.option("--argmin", is_flag=True, help="The lowest value wins, as with distances."),
+    click.option("--label-output", metavar="OUTPUT", help="The output that labels are checked against."),
+    click.option("--layers", type=click.Choice(LAYER_DEPTHS), help="How much work goes into tracing the error."),
+]
+
+
+def gate_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the flags, and hand the command `thresholds`, `compare_options` and `reports`."""
+
+    @functools.wraps(command)
+    def gathered(*args: Any, report: tuple[Path, ...], layers: str | None, **flags: Any) -> Any:
+        thresholds = _thresholds(click.get_current_context(), flags)
+        given = {name: flags.pop(name) for name in ("argmax_axis", "argmin", "label_output", "metric")}
+        options = CompareOptions(**given, layers=layers)
+        return command(*args, thresholds=thresholds, compare_options=options, reports=report, **flags)
+
+    for option in reversed(_OPTIONS):
+        gathered = option(gathered)
+    return gathered
+
+
+def _thresholds(ctx: click.Context, flags: dict[str, Any]) -> Thresholds:
+    tables = ctx.meta.get("calib.outputs") or {}
+    outputs = {name: OutputThresholds.from_table(name, table) for name, table in tables.items()}
+    shared = {name: flags.pop(name) for name in _PLAIN}
+    for field in _PER_OUTPUT:
+        limits = dict(flags.pop(field))
+        shared[field] = limits.pop(None, None)
+        if shared[field] is not None and ctx.get_parameter_source(field) is ParameterSource.COMMANDLINE:
+            # A flag wins over the settings file, also over its tables.
+            outputs = {name: replace(own, **{field: None}) for name, own in outputs.items()}  # type: ignore[arg-type]
+        for name, limit in limits.items():
+            outputs[name] = replace(outputs.get(name, OutputThresholds()), **{field: limit})
+    for name in flags.pop("ignore_output"):
+        outputs[name] = OutputThresholds(ignore=True)
+    return Thresholds(**shared, outputs=outputs)
