@@ -1,0 +1,48 @@
+import shlex
+from pathlib import Path
+
+import onnx
+import onnx.parser
+import pytest
+
+from calib.data.options import DataOptions
+from calib.overview import Port, overview
+
+CNN = Path(__file__).parents[1] / "sample_models" / "cnn"
+
+
+def test_the_sample_cnn_and_its_data():
+    found = overview(CNN / "model.onnx", CNN / "data", DataOptions(limit=20, labels=CNN / "labels.csv"))
+
+    assert found.inputs == (Port("image", "float32[batch, 3, 32, 32]"),)
+    assert [layer.op_type for layer in found.layers] == ["Conv"] * 4 + ["Gemm"]
+    assert found.layers[0].weights == 32 * 3 * 3 * 3 + 32
+    assert found.data.count == 20 and found.data.first_samples[0].label in range(5)
+    (image,) = found.data.first_samples[0].arrays
+    assert image.type == "float32[1, 3, 32, 32]" and 0 <= image.range[0] < image.mean < image.range[1] <= 1
+    assert shlex.split(found.command)[3:] == f"--data|{CNN / 'data'}|--limit|20|--labels|{CNN / 'labels.csv'}".split(
+        "|"
+    )
+
+
+@pytest.mark.parametrize(
+    ("inputs", "flags"),
+    [
+        ("float[N,3,8,8] x", "--data IMAGES --preprocess PRESET"),
+        ("uint8[N,H,W,3] x", "--data IMAGES --size HEIGHTxWIDTH"),
+        ("int64[N,S] input_ids, float[N,2,P,4] past_key", "--data TEXTS.txt --tokenizer tokenizer.json"),
+        (
+            "float[N,T] x, float[2,N,8] state, int64 sr",
+            "--data RECORDINGS --sample-rate HZ --window SAMPLES --input sr=VALUE --state stateN=state",
+        ),
+        ("float[N,9] x", "--data DATA"),
+        ("seq(float[1]) x", "--data DATA"),
+    ],
+)
+def test_the_command_to_start_from(inputs, flags, tmp_path):
+    text = f'<ir_version: 10, opset_import: ["": 21]> g ({inputs}) => (float stateN) {{ stateN = Constant<value_float=0.0>() }}'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "my model.onnx")
+
+    command = overview(tmp_path / "my model.onnx").command
+
+    assert shlex.split(command) == ["calib", "run", str(tmp_path / "my model.onnx"), *flags.split()]
