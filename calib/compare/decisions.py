@@ -1,5 +1,6 @@
-"""Which class an output picks."""
+"""Which class an output picks, and what a changed pick is likely to cost."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,29 @@ from numpy.typing import NDArray
 
 from calib.compare.options import CompareOptions
 
-# A winner is clear when its lead over the runner-up is this share of its lead over the average class.
-_CLEAR_LEAD = 0.2
+Rows = NDArray[np.float64]
+
+# Features and coordinates trade places at gaps below this share of the winner's lead over the average.
+_NEAR_TIE = 0.1
+# Read as logits, an embedding gives its largest entry less probability than this.
+_LEAST_CONFIDENCE = 0.1
+_MASKED = -9e3
+_SAMPLED_ROWS = 8
 
 
-def score_rows(array: NDArray[Any], options: CompareOptions) -> NDArray[np.float64] | None:
+@dataclass(frozen=True)
+class Decisions:
+    """In one sample."""
+
+    count: int = 0
+    agreed: int = 0
+    regret: float = 0.0
+    """The probability that the float model gave its own picks, less what it gave the quantized model's."""
+    scores: str | None = None
+    """What the values look like: "probabilities", "logits" or neither."""
+
+
+def score_rows(array: NDArray[Any], options: CompareOptions) -> Rows | None:
     """One row for each decision, in which the highest wins. None if the axis offers no choice."""
     axis = options.argmax_axis
     if not -array.ndim <= axis < array.ndim or array.shape[axis] < 2 or array.dtype.kind not in "fiu":
@@ -20,23 +39,42 @@ def score_rows(array: NDArray[Any], options: CompareOptions) -> NDArray[np.float
     return -rows if options.argmin else rows
 
 
-def count_agreement(wanted: NDArray[np.float64], got: NDArray[np.float64]) -> tuple[tuple[int, int], tuple[int, int]]:
-    """Hits and trials among all rows, then among those with a clear winner. The first index wins a tie."""
-    rows, winners = np.arange(len(wanted)), wanted.argmax(1)
-    same = winners == got.argmax(1)
-    best, others = wanted[rows, winners], wanted.copy()
-    others[rows, winners] = -np.inf
-    with np.errstate(invalid="ignore", over="ignore"):
-        average = wanted.mean(1)
-        if not np.isfinite(average).all():
-            finite = np.isfinite(wanted)
-            average = wanted.sum(1, where=finite) / finite.sum(1)
-        clear = best - others.max(1) > _CLEAR_LEAD * np.abs(best - average)
-    return (int(same.sum()), len(same)), (int(same[clear].sum()), int(clear.sum()))
+def compare_decisions(wanted: NDArray[Any], got: NDArray[Any], options: CompareOptions) -> Decisions:
+    """The first index wins a tie."""
+    rows, quantized_rows = score_rows(wanted, options), score_rows(got, options)
+    if rows is None or quantized_rows is None:
+        return Decisions()
+    picks = quantized_rows.argmax(1)
+    changed = rows.argmax(1) != picks
+    with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
+        scores = _kind_of_scores(rows, is_width=wanted.ndim > 3 and options.argmax_axis == -1)
+        regret = _regret(rows[changed], picks[changed], scores) if changed.any() else 0.0
+    return Decisions(len(rows), int(np.sum(~changed)), regret, scores)
 
 
 def place_of(label: int, scores: NDArray[np.float64]) -> int:
-    """How many classes beat the label. A NaN loses to all."""
-    if np.isnan(scores[label]):
-        return len(scores)
+    """How many classes beat the label. A NaN beats it, and loses to all."""
     return int(np.sum(~(scores[:label] < scores[label])) + np.sum(~(scores[label + 1 :] <= scores[label])))
+
+
+def _kind_of_scores(rows: Rows, *, is_width: bool) -> str | None:
+    some = rows[:: -(-len(rows) // _SAMPLED_ROWS)]
+    if some.min() >= 0 and np.abs(some.sum(1) - 1).max() < 0.01:
+        return "probabilities"
+    return "logits" if not is_width and _softmax(some).max(1).mean() >= _LEAST_CONFIDENCE else None
+
+
+def _regret(rows: Rows, picks: NDArray[np.intp], scores: str | None) -> float:
+    """If the float model's confidence is right, this is the number of correct answers lost."""
+    chances, places = rows if scores == "probabilities" else _softmax(rows), np.arange(len(rows))
+    lost = chances.max(1) - chances[places, picks]
+    if scores != "probabilities":
+        best, unmasked = rows.max(1), rows > _MASKED
+        average = rows.sum(1, where=unmasked) / unmasked.sum(1)
+        lost = lost[best - rows[places, picks] > _NEAR_TIE * (best - average)]
+    return float(np.nansum(np.minimum(lost, 1)))
+
+
+def _softmax(rows: Rows) -> Rows:
+    powers = np.exp(rows - rows.max(1, keepdims=True))
+    return np.asarray(powers / powers.sum(1, keepdims=True))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.compare.decisions import count_agreement, score_rows
+from calib.compare.decisions import Decisions, compare_decisions
 from calib.compare.options import CompareOptions
 from calib.compare.slices import Floats, SliceTally, tally_slices
 from calib.compare.values import as_array
@@ -30,9 +30,9 @@ class Difference:
     error: float = 0.0
     quantized_energy: float = 0.0
     max_error: float = 0.0
-    probabilities: bool = True
-    agreement: tuple[int, int] = (0, 0)
-    clear_agreement: tuple[int, int] = (0, 0)
+    fractions: bool = True
+    """Whether the float values all lie from 0 to 1."""
+    decisions: Decisions = field(default_factory=Decisions)
     slices: SliceTally | None = None
     points: list[tuple[float, float]] = field(default_factory=list)
 
@@ -45,15 +45,12 @@ def find_difference(float_value: Any, quantized_value: Any, options: CompareOpti
     if not wanted.size:
         return found
     if found.discrete:
-        found = replace(found, agreement=(int(np.sum(wanted == got)), wanted.size))
+        found = replace(found, decisions=Decisions(wanted.size, int(np.sum(wanted == got))))
     if not {wanted.dtype.kind, got.dtype.kind} <= set("fiub"):
         return found
     wanted, got = (np.atleast_1d(array).astype(np.float64) for array in (wanted, got))
-    if not found.discrete and (rows := score_rows(wanted, options)) is not None:
-        got_rows = score_rows(got, options)
-        assert got_rows is not None
-        agreement, clear_agreement = count_agreement(rows, got_rows)
-        found = replace(found, agreement=agreement, clear_agreement=clear_agreement)
+    if not found.discrete:
+        found = replace(found, decisions=compare_decisions(wanted, got, options))
     return _with_errors(found, wanted, got)
 
 
@@ -83,7 +80,7 @@ def _with_errors(found: Difference, wanted: Floats, got: Floats) -> Difference:
             error=float(error.sum()),
             quantized_energy=float(np.einsum("i,i", got.ravel(), got.ravel())),
             max_error=float(abs(wanted.flat[worst] - got.flat[worst])),
-            probabilities=bool(low >= 0 and high <= 1 + 1e-3),
+            fractions=bool(low >= 0 and high <= 1 + 1e-3),
             slices=None if found.discrete else tally_slices(signal, error, float(max(-low, high))),
             points=[(float(wanted.flat[i]), float(got.flat[i])) for i in _plotted(signal, worst)],
         )

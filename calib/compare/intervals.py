@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from calib.compare.results import EXACT_DB, Rate
 
 _Z = 1.959964  # two-sided 95%
@@ -32,6 +35,12 @@ def trials_needed(share: float, bound: float) -> int | None:
     return math.ceil(_Z**2 * bound * (1 - bound) / (share - bound) ** 2)
 
 
+def surprise(share: ArrayLike, chance: float) -> NDArray[np.float64]:
+    """Chernoff's exponent: n trials of this chance reach `share` with a probability under exp(-n * surprise)."""
+    high = np.clip(share, chance, 1 - 1e-12)
+    return np.asarray(high * np.log(high / chance) + (1 - high) * np.log((1 - high) / (1 - chance)))
+
+
 def paired_interval(lost: int, gained: int, trials: int) -> tuple[float, float]:
     """An interval for (lost - gained) / trials: Bonett and Price's, which adds one to each kind of change."""
     down, up = (lost + 1) / (trials + 2), (gained + 1) / (trials + 2)
@@ -39,18 +48,23 @@ def paired_interval(lost: int, gained: int, trials: int) -> tuple[float, float]:
     return max(-1.0, down - up - half), min(1.0, down - up + half)
 
 
+def paired_trials_needed(variance: float, gap: float) -> int:
+    """The trials after which `paired_interval` reaches no further than `gap`, given one trial's variance."""
+    return math.ceil(_Z**2 * (variance + math.sqrt(variance**2 + 8 * gap**2 / _Z**2)) / (2 * gap**2))
+
+
 @dataclass
 class RateTally:
     """Hits among trials that come in groups, a group for each sample."""
 
     groups: int = 0
-    hits: int = 0
+    hits: float = 0
     trials: int = 0
-    _hits_squared: int = 0
+    _hits_squared: float = 0
     _trials_squared: int = 0
-    _crossed: int = 0
+    _crossed: float = 0
 
-    def add(self, hits: int, trials: int) -> None:
+    def add(self, hits: float, trials: int) -> None:
         self.groups += trials > 0
         self.hits += hits
         self.trials += trials
@@ -71,7 +85,7 @@ class RateTally:
         if self.groups < 2 or hits in (0, trials):
             return float(self.groups)
         scatter = self._hits_squared * trials**2 - 2 * self._crossed * hits * trials + self._trials_squared * hits**2
-        if scatter == 0:
+        if scatter <= 0:
             return float(trials)
         estimate = hits * (trials - hits) * trials**2 / scatter * (self.groups - 1) / self.groups
         return float(min(trials, max(self.groups, estimate)))

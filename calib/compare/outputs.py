@@ -1,7 +1,7 @@
 """Each output's error over a stream of samples."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -33,8 +33,9 @@ class OutputTally:
         self._first: Difference | None = None
         self._samples = self._values = 0
         self._signal = self._error = self._quantized_energy = self._max_error = 0.0
-        self._probabilities = True
-        self._agreement, self._clear_agreement = RateTally(), RateTally()
+        self._fractions = True
+        self._agreement, self._regret = RateTally(), RateTally()
+        self._scores: Counter[str | None] = Counter()
         self._faults: dict[str, Fault] = {}
         self._slices: SliceTally | None = None
         self._table = SampleTable()
@@ -51,9 +52,11 @@ class OutputTally:
         self._error += found.error
         self._quantized_energy += found.quantized_energy
         self._max_error = max(self._max_error, found.max_error)
-        self._probabilities &= found.probabilities
-        self._agreement.add(*found.agreement)
-        self._clear_agreement.add(*found.clear_agreement)
+        self._fractions &= found.fractions
+        if found.decisions.count:
+            self._agreement.add(found.decisions.agreed, found.decisions.count)
+            self._regret.add(found.decisions.regret, found.decisions.count)
+            self._scores[found.decisions.scores] += 1
         if found.fault:
             kind, detail = found.fault
             fault = self._faults.get(kind, Fault(kind, 0, sample, detail))
@@ -65,7 +68,8 @@ class OutputTally:
 
     def result(self, name: str) -> OutputComparison:
         assert self._first is not None
-        worst_samples, lost_samples = self._table.worst(probabilities=self._probabilities)
+        worst_samples, lost_samples = self._table.worst(fractions=self._fractions)
+        scores = max(self._scores, key=self._scores.__getitem__, default=None)
         return OutputComparison(
             name=name,
             dtype=self._first.dtype,
@@ -77,9 +81,10 @@ class OutputTally:
             cosine=self._cosine() if self._values else None,
             max_error=self._max_error if self._values else None,
             agreement=self._agreement.rate(),
-            clear_agreement=self._clear_agreement.rate(),
+            scores=scores,
+            estimated_drop=self._regret.rate() if scores else None,
             faults=tuple(self._faults.values()),
-            slices=weakest_slices(self._slices or {}, one_unit=self._probabilities),
+            slices=weakest_slices(self._slices or {}, one_unit=self._fractions),
             worst_samples=worst_samples,
             lost_samples=lost_samples,
             points=tuple(point for points in self._points for point in points),

@@ -63,8 +63,10 @@ class OutputComparison:
     cosine: float | None
     max_error: float | None
     agreement: Rate | None
-    clear_agreement: Rate | None
-    """Agreement where the float model's winner had a clear lead."""
+    scores: str | None
+    """Whether the values look like "probabilities" or "logits" of classes."""
+    estimated_drop: Rate | None
+    """For such scores, the points of top-1 accuracy that the changed answers cost, by the float model's confidence."""
     faults: tuple[Fault, ...]
     slices: tuple[SliceComparison, ...]
     """The weakest, lost ones first."""

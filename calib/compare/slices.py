@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.compare.intervals import decibels
+from calib.compare.intervals import decibels, surprise
 from calib.compare.results import SliceComparison
 
 Floats = NDArray[np.float64]
@@ -100,11 +100,9 @@ def _candidates(tally: AxisTally, one_unit: bool) -> Iterator[tuple[NDArray[np.i
 
 
 def _beyond_chance(tally: AxisTally) -> NDArray[np.bool_]:
-    """Whether each slice drowns more often than the unluckiest of so many healthy ones would, by Chernoff's bound."""
-    share = np.clip(tally.drowned / np.maximum(tally.alive, 1), _CHANCE_OF_DROWNING, 1 - 1e-12)
-    surprise = share * np.log(share / _CHANCE_OF_DROWNING)
-    surprise += (1 - share) * np.log((1 - share) / (1 - _CHANCE_OF_DROWNING))
-    return np.asarray(tally.alive * surprise > math.log(len(share) / _FALSE_ALARMS))
+    """Whether each slice drowns more often than the unluckiest of so many healthy ones would."""
+    evidence = tally.alive * surprise(tally.drowned / np.maximum(tally.alive, 1), _CHANCE_OF_DROWNING)
+    return evidence > math.log(len(evidence) / _FALSE_ALARMS)
 
 
 def _smaller_quantities(tally: AxisTally) -> Iterator[NDArray[np.intp]]:

@@ -25,19 +25,19 @@ class SampleTable:
         self._names.append(name)
         self._rows.extend((values, signal / values, error / values, error / max_error**2 if error else 0))
 
-    def worst(self, *, probabilities: bool) -> tuple[tuple[SampleComparison, ...], int]:
-        """The worst few, and how many of all are lost."""
+    def worst(self, *, fractions: bool) -> tuple[tuple[SampleComparison, ...], int]:
+        """The worst few, and how many of all are lost. `fractions`, such as probabilities, may rightly be near zero."""
         if not self._names:
             return (), 0
         values, signal, error, erring_values = np.array(self._rows).reshape(-1, 4).T
         typical = float(np.median(signal))
-        speaks_for_itself = (values >= _MANY) & (signal > _SILENT * typical) & (not probabilities)
-        reference = np.where(speaks_for_itself, signal, np.maximum(signal, signal.mean() if probabilities else typical))
+        speaks_for_itself = (values >= _MANY) & (signal > _SILENT * typical) & (not fractions)
+        reference = np.where(speaks_for_itself, signal, np.maximum(signal, signal.mean() if fractions else typical))
         sqnr = np.array([decibels(*pair) for pair in zip(reference.tolist(), error.tolist(), strict=True)])
         median = float(np.median(sqnr))
         stands_out = sqnr < median - (10 + 60 / values)
         lost = (sqnr < DROWNED_DB) & (stands_out | (median < DROWNED_DB)) & (reference > 0)
-        if probabilities:
+        if fractions:
             lost &= erring_values >= _MANY
         order = np.lexsort((sqnr, ~lost))[:_LISTED]
         return tuple(SampleComparison(self._names[i], float(sqnr[i]), bool(lost[i])) for i in order), int(lost.sum())

@@ -1,6 +1,6 @@
 """One line of a verdict."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,12 @@ def bounded(
         digits += 1
     detail = f"{measured:,.{digits}f}{unit}, needs at {'most' if upper else 'least'} {round(limit, 6):,.10g}{unit}"
     return Check(*named(kind, output), passed, detail, measured, limit)
+
+
+def doubted(check: Check, low: float, high: float, unit: str, needed: int | None) -> Check:
+    """The check with a caveat that its confidence interval is too wide, and how many samples would narrow it."""
+    cure = f"about {needed:,} samples would settle it" if needed else "no number of samples settles this limit"
+    return replace(check, caveat=f"the 95% interval is {low:.1f} to {high:.1f}{unit}; {cure}.", samples_needed=needed)
 
 
 def uncomputable(kind: str, output: str | None, limit: float | None, reason: str) -> Check:

@@ -4,15 +4,18 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from calib.compare.intervals import trials_needed
+from calib.compare.intervals import surprise, trials_needed
 from calib.compare.results import OutputComparison, Rate
-from calib.gate.check import Check, bounded, named, uncomputable
+from calib.gate.check import Check, bounded, doubted, named, uncomputable
 from calib.gate.thresholds import OutputThresholds, Thresholds
 
-DEFAULT_SQNR = 10.0
-"""An error with a tenth of the signal's energy."""
-DEFAULT_AGREEMENT = 95.0
-_DEFAULT_COSINE = math.sqrt(1 - 10 ** (-DEFAULT_SQNR / 10))
+# An error with a tenth of the signal's energy. In probabilities, one changed answer in twenty makes as much.
+_DEFAULT_SQNR, _PROBABILITY_SQNR = 10.0, 6.0
+_DEFAULT_AGREEMENT = 95.0
+# In points of accuracy. The limit lies halfway between what any team accepts and what none does.
+_HEALTHY_DROP, _DEFAULT_DROP, _BROKEN_DROP = 1.0, 2.0, 3.0
+_ENOUGH_EVIDENCE = -math.log(0.05)
+_DEFAULT_COSINE = math.sqrt(1 - 10 ** (-_DEFAULT_SQNR / 10))
 # Integers this close are amounts, such as pixels, that were rounded the other way.
 _ROUNDING_DB = 30.0
 
@@ -46,7 +49,7 @@ def _limits(output: OutputComparison, thresholds: Thresholds, any_real: bool) ->
 
 
 def _is_strict(limits: OutputThresholds) -> bool:
-    return (limits.min_sqnr or 0) >= DEFAULT_SQNR or (limits.min_cosine or 0) >= _DEFAULT_COSINE
+    return (limits.min_sqnr or 0) >= _DEFAULT_SQNR or (limits.min_cosine or 0) >= _DEFAULT_COSINE
 
 
 def _valid(output: OutputComparison) -> Check:
@@ -73,35 +76,47 @@ def _asked_for(output: OutputComparison, limits: OutputThresholds) -> Iterator[C
         reason = f"its shape {list(output.shape)} offers no choice on --argmax-axis; use --min-agreement NAME=PERCENT"
         yield uncomputable("agreement", output.name, limits.min_agreement, reason)
     else:
-        yield _rate("agreement", output, output.agreement, limits.min_agreement)
+        yield _agreement(output, output.agreement, limits.min_agreement)
 
 
 def _defaults(output: OutputComparison) -> Iterator[Check]:
+    """Nobody chose these limits, so a rate fails only when the samples rule out bad luck."""
     if output.discrete and output.max_error and output.sqnr_db is not None and output.sqnr_db >= _ROUNDING_DB:
         yield bounded("sqnr", output.name, output.sqnr_db, _ROUNDING_DB, " dB")
-        return
-    if not output.discrete and output.sqnr_db is not None:
-        yield bounded("sqnr", output.name, output.sqnr_db, DEFAULT_SQNR, " dB")
-    kind, rate = ("agreement", output.agreement) if output.discrete else ("clear agreement", output.clear_agreement)
-    if rate is not None:
-        # Nobody chose this limit, so it fails only on evidence.
-        check = _rate(kind, output, rate, DEFAULT_AGREEMENT)
-        if not check.passed and rate.high >= DEFAULT_AGREEMENT:
-            detail = f"{rate.percent:.1f}%, but {DEFAULT_AGREEMENT:g}% is within its confidence interval"
-            check = replace(check, passed=True, detail=detail)
-        yield check
+    elif output.discrete and (rate := output.agreement):
+        check = _agreement(output, rate, _DEFAULT_AGREEMENT)
+        yield _excused(check) if rate.high >= _DEFAULT_AGREEMENT else check
+    elif output.sqnr_db is not None:
+        limit = _PROBABILITY_SQNR if output.scores == "probabilities" else _DEFAULT_SQNR
+        yield bounded("sqnr", output.name, output.sqnr_db, limit, " dB")
+    if drop := output.estimated_drop:
+        check = bounded("estimated drop", output.name, drop.percent, _DEFAULT_DROP, " points", upper=True)
+        evidence = float(surprise(drop.percent / 100, _HEALTHY_DROP / 100))
+        if check.passed:
+            yield _doubted(check, output, drop, " points") if drop.high > _BROKEN_DROP else check
+        elif drop.independent * evidence < _ENOUGH_EVIDENCE:
+            needed = math.ceil(_ENOUGH_EVIDENCE / evidence * output.samples / drop.independent)
+            yield _excused(doubted(check, drop.low, drop.high, " points", needed))
+        else:
+            yield check
 
 
-def _rate(kind: str, output: OutputComparison, rate: Rate, limit: float) -> Check:
-    check = bounded(kind, output.name, rate.percent, limit, "%")
-    if not rate.low < limit <= rate.high:
+def _agreement(output: OutputComparison, rate: Rate, limit: float) -> Check:
+    check = bounded("agreement", output.name, rate.percent, limit, "%")
+    return _doubted(check, output, rate, "%") if rate.low < limit <= rate.high else check
+
+
+def _doubted(check: Check, output: OutputComparison, rate: Rate, unit: str) -> Check:
+    assert check.limit is not None
+    trials = trials_needed(rate.percent / 100, check.limit / 100)
+    needed = trials and max(output.samples + 1, math.ceil(trials * output.samples / rate.independent))
+    return doubted(check, rate.low, rate.high, unit, needed)
+
+
+def _excused(check: Check) -> Check:
+    if check.passed:
         return check
-    caveat = f"The 95% interval is {rate.low:.1f}% to {rate.high:.1f}%"
-    trials = trials_needed(rate.percent / 100, limit / 100)
-    if trials is None:
-        return replace(check, caveat=f"{caveat}, and at this rate no number of samples would settle it.")
-    needed = max(output.samples + 1, math.ceil(trials * output.samples / rate.independent))
-    return replace(check, caveat=f"{caveat}: about {needed:,} samples would settle it.", samples_needed=needed)
+    return replace(check, passed=True, detail=f"{check.detail}, but so few samples cannot rule out chance")
 
 
 def _slices(output: OutputComparison) -> Check:

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
-from calib.compare.intervals import trials_needed
+from calib.compare.intervals import paired_trials_needed
 from calib.compare.results import Accuracy, Comparison, MetricResult
 from calib.gate.baseline import Baseline, check_baseline
-from calib.gate.check import Check, bounded, named, uncomputable
+from calib.gate.check import Check, bounded, doubted, named, uncomputable
 from calib.gate.checks import check_outputs
 from calib.gate.thresholds import Thresholds
 
@@ -43,16 +42,15 @@ def _drop(accuracy: Accuracy | None, limit: float) -> Check:
     check = bounded("top-1 drop", None, accuracy.drop, limit, " points", digits=2, upper=True)
     if not accuracy.drop_low <= limit < accuracy.drop_high:
         return check
-    caveat = f"The 95% interval is {accuracy.drop_low:.1f} to {accuracy.drop_high:.1f} points"
+    return doubted(check, accuracy.drop_low, accuracy.drop_high, " points", _samples_needed(accuracy, limit))
+
+
+def _samples_needed(accuracy: Accuracy, limit: float) -> int | None:
+    samples, gap = accuracy.float_top1.count, abs(limit - accuracy.drop) / 100
     if math.isclose(accuracy.drop, limit):
-        return replace(check, caveat=f"{caveat}, and at this rate no number of samples would settle it.")
-    samples, gap = accuracy.float_top1.count, abs(limit - accuracy.drop)
-    if accuracy.changed:
-        needed = math.ceil(samples * ((accuracy.drop_high - accuracy.drop_low) / 2 / gap) ** 2)
-    else:
-        needed = trials_needed(0, gap / 100) or 0
-    needed = max(samples + 1, needed)
-    return replace(check, caveat=f"{caveat}: about {needed:,} samples would settle it.", samples_needed=needed)
+        return None
+    variance = accuracy.changed / samples - (accuracy.drop / 100) ** 2
+    return max(samples + 1, paired_trials_needed(variance, gap))
 
 
 def _metric(metric: MetricResult, thresholds: Thresholds) -> Iterator[Check]:

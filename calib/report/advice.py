@@ -28,12 +28,17 @@ def advise(
         steps.append(NextStep("Choose each layer's form for size.", ("--optimize", "size")))
     if measured_on == "calibration":
         steps.append(NextStep("Measure on samples that calibration did not see.", ("--eval", "DIR")))
-    elif needed := max((check.samples_needed or 0 for check in checks), default=0):
+    elif needed := max((check.samples_needed or 0 for check in checks if _is_close(check)), default=0):
         flags = ("--eval", "DIR") if record else ()
         steps.append(NextStep(f"Measure on about {needed:,} samples, to be sure of the verdict.", flags))
     if not failed and (culprits := _culprits(comparison)):
         steps.append(_exclusion("For more accuracy, keep", culprits, comparison))
     return tuple(steps)
+
+
+def _is_close(check: Check) -> bool:
+    """With few samples the default estimate is always in some doubt, which a note tells well enough."""
+    return check.kind != "estimated drop" or (check.measured or 0) > (check.limit or 0)
 
 
 def _for_accuracy(comparison: Comparison, record: QuantizationRecord | None) -> Iterator[NextStep]:

@@ -5,12 +5,18 @@ from pathlib import Path
 
 from calib.errors import InputError
 from calib.files import write_text
+from calib.report.html import to_html
 from calib.report.json_file import to_json
 from calib.report.junit import to_junit
 from calib.report.markdown import to_markdown
 from calib.report.report import Report
 
-_FORMATS: dict[str, Callable[[Report], str]] = {".json": to_json, ".md": to_markdown, ".xml": to_junit}
+_FORMATS: dict[str, Callable[[Report], str]] = {
+    ".html": to_html,
+    ".json": to_json,
+    ".md": to_markdown,
+    ".xml": to_junit,
+}
 
 
 def check_report_paths(paths: Iterable[Path]) -> None:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from calib.compare.results import EXACT_DB, Encoding, LayerComparison, OutputComparison, Rate
+from calib.record import QuantizationRecord
 from calib.report.report import Report
 
+_OUTLIERS = 10
 MISSING = "-"
 OUTPUT_COLUMNS = ("Output", "SQNR", "Cosine", "Max error", "Agreement (95% CI)")
 LAYER_COLUMNS = ("Most harmful layers", "Form", "Kernel", "Own error", "Harm")
@@ -73,13 +75,14 @@ def outputs_by_concern(report: Report) -> list[OutputComparison]:
 
 def remarks(report: Report) -> list[str]:
     """Warnings, then doubts about checks, then what the quantizer noted."""
-    found = [*report.warnings, *(f"{check.name}: {check.caveat}" for check in report.checks if check.caveat)]
-    if record := report.quantization:
-        if record.outliers:
-            found.append(f"Outliers, kept from setting the ranges: {', '.join(record.outliers[:10])}")
-            found[-1] += f" and {len(record.outliers) - 10} more." if len(record.outliers) > 10 else "."
-        found += record.notes
-    return found
+    doubts = [f"Few samples for {check.name}: {check.caveat}" for check in report.checks if check.caveat]
+    return [*report.warnings, *doubts, *(quantizer_notes(report.quantization) if report.quantization else [])]
+
+
+def quantizer_notes(record: QuantizationRecord) -> list[str]:
+    more = f" and {len(record.outliers) - _OUTLIERS} more" if len(record.outliers) > _OUTLIERS else ""
+    outliers = f"Outliers, kept from setting the ranges: {', '.join(record.outliers[:_OUTLIERS])}{more}."
+    return [outliers, *record.notes] if record.outliers else list(record.notes)
 
 
 def encoding(found: Encoding) -> str:
@@ -96,6 +99,12 @@ def decibels(value: float | None) -> str:
 
 def rate(found: Rate | None) -> str:
     return MISSING if found is None else f"{found.percent:.1f}% ({found.low:.1f}-{found.high:.1f})"
+
+
+def share(fraction: float | None) -> str:
+    if fraction is None:
+        return MISSING
+    return "<0.01%" if 0 < fraction < 1e-4 else f"{fraction:.2%}"
 
 
 def significant(value: float | None, digits: int = 3) -> str:

@@ -1,0 +1,148 @@
+"use strict";
+const data = JSON.parse(document.getElementById("charts").textContent);
+const MARGIN = { left: 52, right: 12, top: 14, bottom: 36 };
+// Layers that add no error would otherwise flatten the rest of the chart.
+const HIGHEST_DB = 70;
+
+function extent(values) {
+  const finite = values.filter(Number.isFinite);
+  const [low, high] = finite.length ? [Math.min(...finite), Math.max(...finite)] : [0, 1];
+  const pad = (high - low) * 0.04 || Math.abs(high) * 0.1 || 1;
+  return [low - pad, high + pad];
+}
+
+function ticks([low, high], count, least = 0) {
+  const rough = (high - low) / count;
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const step = Math.max(least, power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.99));
+  const first = Math.ceil(low / step);
+  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, index) => (first + index) * step);
+}
+
+function short(value) {
+  const size = Math.abs(value);
+  return size && (size >= 1e5 || size < 1e-3) ? Number(value.toPrecision(3)).toExponential() : String(Number(value.toPrecision(5)));
+}
+
+// Draws the axes, and returns the scales with a function that adds a shape.
+function frame(host, across, up) {
+  const { clientWidth: width, clientHeight: height } = host;
+  const svg = document.createElementNS("http://www.w3.org/2000/svg", "svg");
+  svg.setAttribute("width", width);
+  svg.setAttribute("height", height);
+  host.replaceChildren(svg);
+  const add = (tag, attributes, text) => {
+    const shape = svg.appendChild(document.createElementNS(svg.namespaceURI, tag));
+    for (const [name, value] of Object.entries(attributes)) shape.setAttribute(name, value);
+    if (text !== undefined) shape.textContent = text;
+    return shape;
+  };
+  const [left, right, top, bottom] = [MARGIN.left, width - MARGIN.right, MARGIN.top, height - MARGIN.bottom];
+  const scale = ([low, high], from, to) => (value) => from + ((value - low) / (high - low)) * (to - from);
+  const [x, y] = [scale(across.range, left, right), scale(up.range, bottom, top)];
+  for (const value of ticks(up.range, 5, up.least)) {
+    add("line", { class: "grid", x1: left, x2: right, y1: y(value), y2: y(value) });
+    add("text", { x: left - 6, y: y(value) + 4, "text-anchor": "end" }, (up.format ?? short)(value));
+  }
+  for (const value of ticks(across.range, Math.max(2, width / 80), across.least)) {
+    add("text", { x: x(value), y: bottom + 15, "text-anchor": "middle" }, short(value));
+  }
+  add("text", { x: (left + right) / 2, y: height - 5, "text-anchor": "middle" }, across.title);
+  add("text", { transform: `translate(10 ${(top + bottom) / 2}) rotate(-90)`, "text-anchor": "middle" }, up.title);
+  const box = (kind, x1, x2, y1, y2) => add("rect", { class: kind, x: x1, y: y1, width: Math.max(1, x2 - x1), height: Math.max(1, y2 - y1) });
+  return { add, box, x, y, left, right, top, bottom };
+}
+
+function drawOutput(host) {
+  const points = data.outputs[host.dataset.output].filter((point) => point.every(Number.isFinite));
+  const range = extent(points.flat());
+  const { add, x, y } = frame(host, { range, title: "float" }, { range, title: "quantized" });
+  add("line", { class: "guide", x1: x(range[0]), y1: y(range[0]), x2: x(range[1]), y2: y(range[1]) });
+  for (const [wanted, got] of points) add("circle", { class: "point", cx: x(wanted), cy: y(got), r: 2.2 });
+}
+
+let layerShown = -1;
+
+function drawDepth(host) {
+  const capped = (decibels) => Math.max(-20, Math.min(HIGHEST_DB, decibels));
+  const layers = data.layers.map(([name, own, accumulated, rank]) => ({ name, own, accumulated, rank }));
+  const range = extent(layers.flatMap((layer) => [capped(layer.own), capped(layer.accumulated)]));
+  const across = { range: [0.5, layers.length + 0.5], least: 1, title: "measured layers, first to last" };
+  const { add, x, y, left, right, top, bottom } = frame(host, across, { range, title: "SQNR in dB (higher is better)" });
+  const cursor = add("line", { class: "guide", y1: top, y2: bottom, visibility: "hidden" });
+  add("polyline", { class: "trace", points: layers.map((layer, i) => `${x(i + 1)},${y(capped(layer.accumulated))}`).join(" ") });
+  layers.forEach(({ own, rank }, index) => {
+    const [cx, cy, isTop] = [x(index + 1), y(capped(own)), rank !== null && rank <= 3];
+    add("circle", { class: isTop ? "top" : "own", cx, cy, r: isTop ? 5 : layers.length > 100 ? 2 : 3 });
+    if (isTop) add("text", { class: "top", x: cx + 8, y: cy + 4 }, rank);
+  });
+  const show = (index) => {
+    layerShown = Math.max(0, Math.min(layers.length - 1, index));
+    const { name, own, accumulated } = layers[layerShown];
+    const words = (decibels) => (decibels >= 200 ? "exact" : `${decibels.toFixed(1)} dB`);
+    for (const end of ["x1", "x2"]) cursor.setAttribute(end, x(layerShown + 1));
+    cursor.removeAttribute("visibility");
+    document.getElementById("depth-readout").textContent = `${name}: own ${words(own)}, accumulated ${words(accumulated)}`;
+  };
+  host.onpointermove = host.onpointerdown = (event) => {
+    show(Math.floor(((event.clientX - host.getBoundingClientRect().left - left) / (right - left)) * layers.length));
+  };
+  host.onkeydown = (event) => {
+    const target = { ArrowLeft: layerShown - 1, ArrowRight: layerShown + 1, Home: 0, End: layers.length }[event.key];
+    if (target === undefined) return;
+    event.preventDefault();
+    show(target);
+  };
+}
+
+let tensorShown = 0;
+
+function drawHistogram(host) {
+  const { histogram, observed, range } = data.tensors[tensorShown];
+  const across = { range: extent([...observed, ...range]), title: "value" };
+  const format = (power) => (power < 0 ? "" : power < 4 ? String(10 ** power) : `1e${power}`);
+  const up = { range: [-0.4, Math.log10(Math.max(10, ...histogram)) + 0.1], least: 1, format, title: "count" };
+  const { box, x, y, top, bottom } = frame(host, across, up);
+  box("band", x(range[0]), x(range[1]), top, bottom);
+  const width = (observed[1] - observed[0]) / histogram.length;
+  histogram.forEach((count, index) => {
+    const [from, to] = [observed[0] + index * width, observed[0] + (index + 1) * width];
+    const clipped = (from + to) / 2 < range[0] || (from + to) / 2 > range[1];
+    if (count) box(clipped ? "top" : "kept", x(from), x(to) - 1, y(Math.log10(count)), bottom);
+  });
+}
+
+function drawBatches(host) {
+  const { batch, min, max, range } = data.tensors[tensorShown];
+  const across = { range: [(batch[0] ?? 0) - 0.6, (batch.at(-1) ?? 0) + 0.6], least: 1, title: "batch" };
+  const { add, box, x, y, left, right } = frame(host, across, { range: extent([...min, ...max, ...range]), title: "value" });
+  box("band", left, right, y(range[1]), y(range[0]));
+  const half = Math.min(8, ((right - left) / Math.max(1, batch.length)) * 0.33);
+  batch.forEach((number, index) => {
+    const [low, high, from, to] = [min[index], max[index], x(number) - half, x(number) + half];
+    const bars = [box("kept", from, to, y(high), y(low))];
+    if (y(range[1]) - y(high) > 1) bars.push(box("top", from, to, y(high), y(Math.max(low, range[1]))));
+    if (y(low) - y(range[0]) > 1) bars.push(box("top", from, to, y(Math.min(high, range[0])), y(low)));
+    for (const bar of bars) bar.append(add("title", {}, `${data.batches[number] ?? number}: ${low} to ${high}`));
+  });
+}
+
+function showTensor(index) {
+  tensorShown = index;
+  document.getElementById("tensor-name").textContent = data.tensors[index].name;
+  document.getElementById("tensor-parameters").textContent = data.tensors[index].parameters;
+  for (const button of document.querySelectorAll("[data-tensor]")) {
+    button.setAttribute("aria-pressed", Number(button.dataset.tensor) === index);
+  }
+  drawHistogram(document.getElementById("histogram"));
+  drawBatches(document.getElementById("batches"));
+}
+
+function drawAll() {
+  document.querySelectorAll("[data-output]").forEach(drawOutput);
+  document.querySelectorAll("#depth-chart").forEach(drawDepth);
+  if (data.tensors.length) showTensor(tensorShown);
+}
+
+drawAll();
+addEventListener("resize", drawAll);
