@@ -63,6 +63,12 @@ class Editor:
     def op(self, graph: ir.Graph, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.node(graph, op_type, inputs, **attributes).outputs[0]
 
+    def reduce(self, graph: ir.Graph, op_type: str, value: ir.Value, axes: list[int]) -> ir.Value:
+        """A ReduceMin or ReduceMax that keeps the rank. Its axes became an input at opset 18."""
+        if self.model.opset_imports[""] < 18:
+            return self.op(graph, op_type, value, axes=axes)
+        return self.op(graph, op_type, value, self.constant("axes", np.array(axes, np.int64)))
+
     def hand_over(self, old: ir.Value, new: ir.Value, keep: Iterable[ir.Node] = ()) -> None:
         """`new` takes the name and the readers of `old`, apart from those in `keep`."""
         kept = set(keep)

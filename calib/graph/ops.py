@@ -74,6 +74,12 @@ OPS = {
     "Clip": OpSpec(Role.CLAMP),
 }
 
+ANY_LAYOUT = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish"}
+    | {"Erf", "Gelu", "Elu", "Mish", "Softplus", "Concat", "Resize", "MaxPool", "AveragePool", "GlobalAveragePool"}
+)
+"""Ops that run in whichever memory layout the convolutions around them use."""
+
 
 def role_of(node: ir.Node | None) -> Role | None:
     spec = OPS.get(op_of(node))

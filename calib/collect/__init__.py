@@ -1,0 +1,1 @@
+"""One pass over the samples, to `Statistics`."""

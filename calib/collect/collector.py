@@ -1,0 +1,127 @@
+"""One pass over the samples, on local threads or on a cluster."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from calib.collect.batches import Group, can_stack, feed_bytes, read_groups, stack, windows
+from calib.collect.observer import Observer, Tally
+from calib.collect.statistics import Origin, Statistics, combine
+from calib.data.dataset import Dataset
+from calib.errors import InputError
+from calib.graph.topology import Topology
+from calib.progress import Progress, silent
+from calib.runtime.cluster import map_job
+from calib.runtime.machine import Machine
+from calib.runtime.session import RuntimeRefusal
+from calib.runtime.workers import map_threads
+
+CHECKPOINT_SECONDS = 10.0
+STAGE = "Collecting statistics"
+# A task for a cluster is large enough to outweigh its statistics, and small enough to share out and to redo.
+_TASK_BYTES, _TASK_BATCHES = 1 << 22, 64
+
+
+def collect_statistics(
+    topology: Topology,
+    origin: Origin,
+    samples: Dataset,
+    machine: Machine,
+    *,
+    batch_size: int = 1,
+    shard: tuple[int, int] = (0, 1),
+    earlier: Statistics | None = None,
+    checkpoint: Callable[[Statistics], None] | None = None,
+    progress: Progress = silent,
+) -> Statistics:
+    """Statistics of one shard of the samples. What `earlier` holds is kept, and not run again."""
+    if batch_size < 1:
+        raise InputError("--batch-size", f"{batch_size} is not a number of samples", "Give 1 or more.")
+    observer = Observer(topology, origin, machine.provider)
+    if batch_size > 1 and not (can_stack(topology.model) and _stacks(observer, samples, batch_size)):
+        samples.warnings.append("The model takes no stacked samples, so --batch-size has no effect.")
+        batch_size = 1
+    done = {batch.position for batch in earlier.batches} if earlier else set()
+    runs = [run for run in windows(len(samples), batch_size)[shard[0] :: shard[1]] if done.isdisjoint(run)]
+    total = earlier or Tally(observer).statistics()
+    pending = _counted(read_groups(samples, runs), len(runs), progress)
+    spread = _on_threads if machine.scheduler is None else _on_cluster
+    for parts in spread(observer, pending, machine, checkpoint is not None):
+        total = combine([total, *parts])
+        if checkpoint is not None:
+            checkpoint(total)
+    return total
+
+
+def _stacks(observer: Observer, samples: Dataset, batch_size: int) -> bool:
+    """A model can declare an open batch axis and still fix it inside."""
+    sample = next(iter(samples))
+    if not all(array.ndim for array in sample.feed.values()):
+        return False
+    try:
+        observer.staged().finish(stack([(0, sample)] * min(batch_size, 3)))
+    except RuntimeRefusal:
+        return False
+    return True
+
+
+def _counted(items: Iterable[list[Group]], total: int, progress: Progress) -> Iterator[list[Group]]:
+    for done, item in enumerate(items):
+        progress(STAGE, done, total)
+        yield item
+
+
+def _on_threads(
+    observer: Observer, pending: Iterator[list[Group]], machine: Machine, pauses: bool
+) -> Iterator[Sequence[Statistics]]:
+    """Each thread runs whole batches on one core, so the result does not depend on how many there are."""
+    tallies: dict[int, Tally] = {}
+
+    def observe(groups: list[Group]) -> None:
+        thread = threading.get_ident()
+        if thread not in tallies:
+            tallies[thread] = Tally(observer)
+        tallies[thread].observe(groups)
+
+    def until(deadline: float) -> Iterator[list[Group]]:
+        for groups in pending:
+            yield groups
+            if pauses and time.monotonic() > deadline:
+                return
+
+    seconds = CHECKPOINT_SECONDS
+    while sum(1 for _ in map_threads(observe, until(time.monotonic() + seconds), machine.threads)):
+        paused_at = time.monotonic()
+        yield [tallies.pop(thread).statistics() for thread in list(tallies)]
+        seconds = _next_interval(paused_at)
+
+
+def _on_cluster(
+    observer: Observer, pending: Iterator[list[Group]], machine: Machine, pauses: bool
+) -> Iterator[Sequence[Statistics]]:
+    total: Statistics | None = None
+    deadline = time.monotonic() + CHECKPOINT_SECONDS
+    for part in map_job(observer, _tasks(pending), machine):
+        total = combine([total, part]) if total else part
+        if time.monotonic() > deadline:
+            paused_at = time.monotonic()
+            yield [total]
+            total, deadline = None, time.monotonic() + _next_interval(paused_at)
+    if total:
+        yield [total]
+
+
+def _next_interval(paused_at: float) -> float:
+    """Saving gets slower as the table grows, and must stay a small share of the time."""
+    return max(CHECKPOINT_SECONDS, 30 * (time.monotonic() - paused_at))
+
+
+def _tasks(pending: Iterator[list[Group]]) -> Iterator[list[Group]]:
+    task: list[Group] = []
+    for groups in pending:
+        task += groups
+        if len(task) >= _TASK_BATCHES or feed_bytes(task) >= _TASK_BYTES:
+            yield task
+            task = []
+    if task:
+        yield task

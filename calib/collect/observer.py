@@ -1,0 +1,88 @@
+"""Running batches through the hooked model."""
+
+import threading
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from calib.collect.accumulator import Accumulator
+from calib.collect.batches import Group, describe, stack
+from calib.collect.statistics import Batch, Origin, Statistics, in_order
+from calib.collect.subgraphs import expose_inner_tensors
+from calib.data.dataset import Feed
+from calib.graph.topology import Topology
+from calib.graph.walk import name_of
+from calib.prepare.prepared import refused_sample
+from calib.runtime.session import RuntimeRefusal, pack, unpack
+from calib.runtime.stages import StagedModel
+
+
+class Observer:
+    """The hooked model. Called with batches it returns their statistics, which makes it a job for a cluster."""
+
+    def __init__(self, topology: Topology, origin: Origin, provider: str) -> None:
+        self.origin, self._provider = origin, provider
+        self.layouts = {name: topology.channels.get(value) for name, value in topology.hooks.items()}
+        self._model = topology.model
+        self._hooks = {name: name for name in self.layouts}
+        inner = [name for name, value in topology.hooks.items() if value.graph is not topology.model.graph]
+        if inner:
+            self._model = topology.model.clone()
+            self._hooks = expose_inner_tensors(self._model, self.layouts)
+            self.layouts |= {name: replace(layout, axis=-1) for name in inner if (layout := self.layouts[name])}
+        self._inputs = [name for value in self._model.graph.inputs if (name := name_of(value)) in self._hooks]
+        self._staged: StagedModel | None = None
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": pack(self._model), "_staged": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        model: ir.Model = unpack(state["_model"])
+        vars(self).update(state, _model=model, _lock=threading.Lock())
+
+    def __call__(self, groups: Iterable[Group]) -> Statistics:
+        tally = Tally(self)
+        tally.observe(groups)
+        return tally.statistics()
+
+    def staged(self) -> StagedModel:
+        with self._lock:
+            if self._staged is None:
+                self._staged = StagedModel(self._model, self._hooks, provider=self._provider)
+            return self._staged
+
+    def run(self, feed: Feed, accumulator: Accumulator) -> None:
+        for name in self._inputs:
+            accumulator.add(name, feed[name])
+        for stage, values in self.staged().steps(feed):
+            for name in stage.hooks:
+                accumulator.add(self._hooks[name], values[name])
+
+
+class Tally:
+    """One thread's share of a pass."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._accumulator = Accumulator(observer.layouts)
+        self._batches: list[Batch] = []
+        self._ranges: list[NDArray[np.float32]] = []
+
+    def observe(self, groups: Iterable[Group]) -> None:
+        for group in groups:
+            batch = describe(group)
+            try:
+                self._observer.run(stack(group), self._accumulator)
+            except RuntimeRefusal as refusal:
+                raise refused_sample(batch.name, refusal) from refusal
+            self._batches.append(batch)
+            self._ranges.append(self._accumulator.end_batch())
+
+    def statistics(self) -> Statistics:
+        table = np.array(self._ranges, np.float32).reshape(len(self._batches), len(self._observer.layouts), 2)
+        return in_order(Statistics(self._observer.origin, self._accumulator.totals(), tuple(self._batches), table))

@@ -1,0 +1,205 @@
+"""Finding the layers of a prepared graph, and how each holds its weights."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from calib.graph.ops import OPS, Role, role_of
+from calib.graph.walk import attribute, constant, input_of, name_of, op_of, operand, other_operand, sole_reader, stored
+
+# Smaller tables are look-ups, such as anchors or class weights, that are read for their exact values.
+_LEAST_TABLE_COLUMNS, _LEAST_TABLE_ELEMENTS = 8, 1024
+
+
+class Kind(Enum):
+    CONV = auto()
+    CONV_TRANSPOSE = auto()
+    LINEAR = auto()
+    """Rows times a constant matrix."""
+    PRODUCT = auto()
+    """Any other matrix product: of two activations, or with a weight that is on the left or not 2-D."""
+    TABLE = auto()
+    RECURRENT = auto()
+
+
+@dataclass(frozen=True)
+class Weight:
+    index: int
+    """Which input of the node it is."""
+    source: ir.Value
+    transposed: bool
+    """Whether the node reads `source` through a Transpose."""
+    axis: int | None
+    """The axis of `source` that can have a scale for each index."""
+
+    @property
+    def array(self) -> NDArray[Any]:
+        array = constant(self.source)
+        assert array is not None
+        return array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        assert self.source.const_value is not None
+        return self.source.const_value.shape.numpy()
+
+    @property
+    def dtype(self) -> ir.DataType:
+        assert self.source.const_value is not None
+        return self.source.const_value.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    node: ir.Node
+    kind: Kind
+    weights: tuple[Weight, ...]
+    activations: tuple[int, ...]
+    """The inputs of the node that an integer kernel would take as integers."""
+    bias: ir.Value | None
+    """A constant with one number for each output channel."""
+    bias_add: ir.Node | None
+    """The node that adds it, where that is not the layer's own."""
+    obstacle: str | None
+    """Why the layer can only stay as it is."""
+
+    @property
+    def name(self) -> str:
+        return name_of(self.node)
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        return [operand(self.node, index) for index in self.activations]
+
+    @property
+    def result(self) -> ir.Value:
+        return (self.bias_add or self.node).outputs[0]
+
+    @property
+    def groups(self) -> int:
+        return int(attribute(self.node, "group", 1))
+
+    @property
+    def is_depthwise(self) -> bool:
+        is_grouped = self.kind is Kind.CONV and bool(self.weights) and self.groups > 1
+        return is_grouped and self.input_channels == self.output_channels == self.groups
+
+    @property
+    def takes_bias(self) -> bool:
+        """Whether it has a constant bias, or could be given one at no cost."""
+        if self.kind not in (Kind.CONV, Kind.LINEAR):
+            return False
+        return self.bias is not None or (op_of(self.node) != "MatMul" and input_of(self.node, 2) is None)
+
+    @property
+    def input_channels(self) -> int:
+        """For a CONV or LINEAR layer, as is `output_channels`."""
+        weight = self.weights[0]
+        return weight.shape[1 - (weight.axis or 0)] * self.groups
+
+    @property
+    def output_channels(self) -> int:
+        return self.weights[0].shape[self.weights[0].axis or 0]
+
+
+def find_layers(model: ir.Model) -> list[Layer]:
+    found = (_as_layer(node) for node in model.graph.all_nodes() if role_of(node) is Role.LAYER)
+    return [layer for layer in found if layer is not None]
+
+
+def _as_layer(node: ir.Node) -> Layer | None:
+    spec = OPS[op_of(node)]
+    weights = tuple(weight for index in spec.weights if (weight := _as_weight(node, index)))
+    kind = _kind(node, weights)
+    if kind is Kind.TABLE and not (weights and _is_table(weights[0])):
+        return None
+    positions = {weight.index for weight in weights}
+    activations = tuple(index for index in range(spec.data_inputs or 0) if index not in positions)
+    obstacle = _obstacle(node, kind, weights, activations)
+    bias, bias_add = (None, None) if obstacle else _bias(node, kind, weights)
+    return Layer(node, kind, weights, activations, bias, bias_add, obstacle)
+
+
+def _as_weight(node: ir.Node, index: int) -> Weight | None:
+    source = operand(node, index)
+    turn = source.producer()
+    transposed = turn is not None and op_of(turn) == "Transpose" and tuple(attribute(turn, "perm", (1, 0))) == (1, 0)
+    if turn is not None and transposed:
+        source = operand(turn, 0)
+    tensor = stored(source)
+    if tensor is None or (transposed and len(tensor.shape) != 2):
+        return None
+    axis = _channel_axis(node, index, len(tensor.shape))
+    return Weight(index, source, transposed, 1 - axis if transposed and axis is not None else axis)
+
+
+def _channel_axis(node: ir.Node, index: int, rank: int) -> int | None:
+    match node.op_type:
+        case "Conv":
+            return 0
+        case "Gather":
+            return int(attribute(node, "axis", 0)) % max(rank, 1)
+        case "Gemm":
+            return index ^ int(bool(attribute(node, "transB" if index else "transA")))
+        case "MatMul":
+            return rank - 2 + index if rank > 1 else None
+    return 1
+
+
+def _kind(node: ir.Node, weights: tuple[Weight, ...]) -> Kind:
+    if node.op_type in ("MatMul", "Gemm"):
+        is_linear = len(weights) == 1 and weights[0].index == 1 and len(weights[0].shape) == 2
+        return Kind.LINEAR if is_linear else Kind.PRODUCT
+    kinds = {"Conv": Kind.CONV, "ConvTranspose": Kind.CONV_TRANSPOSE, "Gather": Kind.TABLE}
+    return kinds.get(node.op_type, Kind.RECURRENT)
+
+
+def _is_table(weight: Weight) -> bool:
+    if len(weight.shape) != 2 or weight.transposed or weight.dtype != ir.DataType.FLOAT:
+        return False
+    return weight.axis == 0 and weight.shape[1] >= _LEAST_TABLE_COLUMNS and weight.size >= _LEAST_TABLE_ELEMENTS
+
+
+def _obstacle(node: ir.Node, kind: Kind, weights: tuple[Weight, ...], activations: tuple[int, ...]) -> str | None:
+    if any(_is_stored_narrow(operand(node, index)) for index in OPS[op_of(node)].weights):
+        return "it is already quantized"
+    if not weights and kind is not Kind.PRODUCT:
+        return "its weights are computed at run time"
+    if kind is Kind.PRODUCT and not activations:
+        return "both of its operands are constants"
+    if any(not weight.size for weight in weights):
+        return "its weights are empty"
+    dtypes = {weight.dtype for weight in weights} or {value.dtype for value in (*node.inputs, *node.outputs) if value}
+    if ir.DataType.FLOAT not in dtypes:
+        known = next((dtype for dtype in dtypes if dtype is not None), None)
+        return "its type is not known" if known is None else f"it computes in {known.name.lower()}, not float32"
+    return None
+
+
+def _is_stored_narrow(value: ir.Value) -> bool:
+    """Whether a value is integers turned back into floats, as by this or another quantizer."""
+    while (node := value.producer()) is not None and op_of(node) in ("Mul", "Sub", "Transpose", "Reshape"):
+        value = operand(node, 0)
+    if node is not None and op_of(node) == "Cast":
+        tensor = stored(node.inputs[0])
+        return tensor is not None and tensor.dtype.is_integer()
+    return node is not None and node.op_type == "DequantizeLinear"
+
+
+def _bias(node: ir.Node, kind: Kind, weights: tuple[Weight, ...]) -> tuple[ir.Value | None, ir.Node | None]:
+    if kind not in (Kind.CONV, Kind.LINEAR):
+        return None, None
+    add = sole_reader(node.outputs[0]) if node.op_type == "MatMul" else None
+    bias = other_operand(add, node.outputs[0]) if add is not None and op_of(add) == "Add" else input_of(node, 2)
+    tensor = stored(bias)
+    if tensor is None or tensor.shape.numpy() != (weights[0].shape[weights[0].axis or 0],):
+        return None, None
+    return bias, add

@@ -1,0 +1,80 @@
+"""Error-compensated rounding, after GPTQ (Frantar et al., 2022).
+
+Columns are rounded in turn, and each one's error is made up for by the columns after it, as far as their inputs
+correlate with its own. Only correlations within bands of neighbouring columns are used: that keeps the cost linear
+in a layer's size, lets all bands advance together, and needs few samples.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calib.numerics.weights import PAIR_LIMIT, Floats, Grid
+
+_WIDEST_BAND = 288
+_LAZY_COLUMNS = 32
+_DAMPING = 0.03
+_ROWS_AT_ONCE = 2048
+
+
+def band_width(columns: int, unit: int) -> int:
+    """The width that covers `columns` with the least padding. It is even, and a multiple of `unit` if that fits."""
+    unit = unit if unit <= _WIDEST_BAND and unit % 2 == 0 else 2
+    units = -(-columns // unit)
+    bands = -(-units // (_WIDEST_BAND // unit))
+    return -(-units // bands) * unit
+
+
+def into_bands(matrix: NDArray[np.generic], width: int, fill: float = 0) -> Floats:
+    """[row, column] to [band, column in the band, row]."""
+    banded = np.full((-(-matrix.shape[1] // width) * width, len(matrix)), fill, np.float32)
+    banded[: matrix.shape[1]] = matrix.T
+    return banded.reshape(-1, width, len(matrix))
+
+
+def second_moments(inputs: Floats, width: int) -> Floats:
+    """For each band, the sum over the rows of `inputs` of the products of its columns."""
+    banded = into_bands(inputs, width)
+    return banded @ banded.transpose(0, 2, 1)
+
+
+def round_compensated(rows: Floats, grid: Grid, moments: Floats) -> NDArray[np.int8]:
+    spill = _spill(moments)
+    codes = np.empty(rows.shape, np.int8)
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = slice(start, start + _ROWS_AT_ONCE)
+        codes[part] = _round_rows(rows[part], grid, part, spill)
+    return codes
+
+
+def _spill(moments: Floats) -> Floats:
+    """[band, i, j]: the share of column j's rounding error that the later column i takes on."""
+    hessian = moments.astype(np.float64)
+    diagonal = np.einsum("bii->bi", hessian)
+    # Each column is damped by its own energy too, or one loud input would switch off the compensation of the rest.
+    diagonal += _DAMPING * (diagonal + np.median(diagonal[diagonal > 0]) if diagonal.any() else 1)
+    lower = np.linalg.cholesky(np.linalg.inv(hessian))
+    spill: Floats = (lower / np.einsum("bii->bi", lower)[:, None, :]).astype(np.float32)
+    return spill
+
+
+def _round_rows(rows: Floats, grid: Grid, part: slice, spill: Floats) -> NDArray[np.int8]:
+    width, columns = spill.shape[1], rows.shape[1]
+    weights = into_bands(rows, width)
+    scales, zeros = (
+        np.broadcast_to(table[part].T.astype(np.float32), weights.shape)
+        if table.shape[1] == 1
+        else into_bands(grid.spread(table[part], columns), width, fill=1)
+        for table in (grid.scales, grid.zero_points)
+    )
+    codes, errors = np.empty_like(weights), np.empty_like(weights)
+    for start in range(0, width, _LAZY_COLUMNS):
+        stop = min(start + _LAZY_COLUMNS, width)
+        weights[:, start:stop] -= spill[:, start:stop, :start] @ errors[:, :start]
+        for column in range(start, stop):
+            wanted = weights[:, column] - (spill[:, column, None, start:column] @ errors[:, start:column])[:, 0]
+            code = np.clip(np.rint(wanted / scales[:, column]) + zeros[:, column], grid.low, grid.high)
+            if grid.paired and column % 2:
+                code = np.clip(code, -PAIR_LIMIT - codes[:, column - 1], PAIR_LIMIT - codes[:, column - 1])
+            codes[:, column] = code
+            errors[:, column] = wanted - (code - zeros[:, column]) * scales[:, column]
+    return codes.reshape(-1, len(rows))[:columns].T.astype(np.int8)

@@ -1,0 +1,101 @@
+"""What the user asks of a quantization. Whatever is set binds the search."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from calib.config import suggest
+from calib.errors import InputError
+
+CHOICES: dict[str, tuple[str, ...]] = {
+    "method": ("minmax", "percentile", "entropy", "mse"),
+    "effort": ("fast", "default", "max"),
+    "optimize": ("speed", "size", "coverage"),
+    "activations": ("auto", "static", "dynamic", "per-sample"),
+    "scheme": ("qasymmu8", "qasymms8", "qsymms8", "qsymm16", "qasymmu16"),
+    "weights": ("int8", "int4"),
+    "io": ("float", "quantized"),
+    "target": ("cpu", "arm", "openvino", "tensorrt", "qnn"),
+}
+BLOCK_SIZES = (16, 32, 64, 128, 256)
+"""Those that ONNX Runtime's MatMulNBits has kernels for."""
+
+
+def _check(settings: Any, subject: str = "") -> None:
+    """Refuse a value that is not on offer, and bring choices to lower case."""
+    for item in fields(settings):
+        value, flag = getattr(settings, item.name), subject or "--" + item.name.replace("_", "-")
+        if value is not None and item.name in CHOICES:
+            if str(value).lower() not in CHOICES[item.name]:
+                raise InputError(flag, f"{item.name} cannot be {value!r}", f"Choose from {', '.join(CHOICES[item.name])}.")
+            object.__setattr__(settings, item.name, value.lower())
+        elif value is not None and item.name == "block_size" and not (isinstance(value, int) and value in BLOCK_SIZES):
+            raise InputError(flag, f"a block cannot hold {value!r} weights", f"Choose from {BLOCK_SIZES}.")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Settings for the layers that `match` names. For each setting, the last rule that has it wins."""
+
+    match: str
+    """A node name, a pattern with * and ?, or an op type."""
+    exclude: bool | None = None
+    method: str | None = None
+    activations: str | None = None
+    scheme: str | None = None
+    weights: str | None = None
+    block_size: int | None = None
+    per_tensor: bool | None = None
+
+    def __post_init__(self) -> None:
+        _check(self, f"the rule for {self.match!r}")
+
+    @classmethod
+    def from_table(cls, table: Mapping[str, Any], source: object) -> "Rule":
+        """From a `[[rules]]` table of a settings file."""
+        values = {key.replace("-", "_"): value for key, value in table.items()}
+        known = [item.name for item in fields(cls)]
+        for key in sorted(values.keys() - known):
+            raise InputError(source, f"a rule has the unknown key {key!r}", suggest(key, known))
+        if not isinstance(values.get("match"), str):
+            raise InputError(source, "a rule says nothing of its layers", 'Give it `match = "PATTERN or op type"`.')
+        for key in ("exclude", "per_tensor"):
+            if not isinstance(values.get(key, False), bool):
+                raise InputError(source, f"a rule's {key} is {values[key]!r}", "Set it to true or false.")
+        try:
+            return cls(**values)
+        except InputError as error:
+            raise InputError(source, f"in {error.subject}, {error.cause}", error.fix) from error
+
+
+@dataclass(frozen=True)
+class Options:
+    method: str | None = None
+    """How ranges are chosen. By default the search picks."""
+    exclude: Sequence[str] = ()
+    """Node names, patterns or op types to keep in float."""
+    effort: str = "default"
+    optimize: str | None = None
+    """By default `speed`, or `coverage` where the target or the format makes a CPU's speed beside the point."""
+    activations: str = "auto"
+    scheme: str | None = None
+    """By default the target's first."""
+    weights: str = "int8"
+    block_size: int | None = None
+    """For int4. The default is 32."""
+    per_tensor: bool = False
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict, hash=False)
+    io: str = "float"
+    target: str = "cpu"
+    rules: Sequence[Rule] = ()
+
+    def __post_init__(self) -> None:
+        _check(self)
+        if isinstance(self.exclude, str):
+            object.__setattr__(self, "exclude", (self.exclude,))
+        for name, (low, high) in self.ranges.items():
+            if not (low <= high and math.isfinite(low) and math.isfinite(high) and max(-low, high) < 3.4e38):
+                raise InputError("--range", f"{low:g} to {high:g} for {name!r} is not a range", "Give finite MIN:MAX.")
+        if self.block_size and "int4" not in (self.weights, *(rule.weights for rule in self.rules)):
+            raise InputError("--block-size", "only int4 weights have blocks", "Add --weights int4, or leave it out.")

@@ -1,0 +1,91 @@
+"""Evening out a tensor's channels before they share one scale.
+
+Between two convolutions this is known as channel equalization, and before a matrix product as SmoothQuant. Quiet
+channels get finer steps, and the weights that read them get coarser ones. The strength is the one with the least
+expected noise in those layers' results.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calib.graph.layers import Layer
+from calib.graph.rows import as_rows, by_column
+from calib.numerics.schemes import Range, Scheme
+from calib.plan.model import GAIN_STEPS_PER_OCTAVE, Balance
+
+Vector = NDArray[np.float64]
+
+# Never 1: what is left over is the headroom of a channel that the samples happened to leave quiet.
+_STRENGTHS = (0.3, 0.5, 0.65, 0.8)
+_QUIETEST_SHARE_OF_MEDIAN = 0.25
+_LEAST_NOISE_SAVED = 10 ** (1.5 / 10)
+_SAMPLED_ROWS = 64
+_ZERO_POSITIONS = np.linspace(0.02, 0.98, 25)[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class NoiseModel:
+    """The error that rounding adds to a layer's result, from a sample of its output channels."""
+
+    layer: Layer
+    weights: NDArray[np.float32]
+    groups: NDArray[np.intp]
+
+    @classmethod
+    def of(cls, layer: Layer) -> "NoiseModel":
+        weight, count = layer.weights[0], layer.output_channels
+        chosen = np.arange(0, count, -(-count // (count if layer.groups > 1 else _SAMPLED_ROWS)))
+        sampled = np.take(weight.array, chosen, axis=weight.axis)
+        return cls(layer, np.abs(as_rows(layer, weight, sampled)), chosen // (count // layer.groups))
+
+    def through(self, per_channel: Vector) -> float:
+        """The energy in the result of independent inputs with these energies."""
+        return float(np.sum(np.square(self.weights, dtype=np.float64) * self._columns(per_channel)))
+
+    def of_weights(self, energies: Vector, gains: Vector, per_tensor: bool) -> float:
+        steps = (self.weights * self._columns(gains)).max(1) / 127
+        inputs = by_column(self.layer, energies / gains**2).sum(1)[self.groups]
+        return float(np.sum((steps.max() if per_tensor else steps) ** 2 * inputs) / 12)
+
+    def _columns(self, per_channel: Vector) -> Vector:
+        columns = by_column(self.layer, per_channel)
+        return columns if len(columns) == 1 else columns[self.groups]
+
+
+def choose_balance(
+    lows: Vector, highs: Vector, variances: Vector, readers: Sequence[NoiseModel], scheme: Scheme, per_tensor: bool
+) -> Balance | None:
+    """None where no gains would save enough noise to be worth a multiplication."""
+    widths = _widths(lows, highs, scheme)
+    if not widths.any():
+        return None
+    shares = np.maximum(widths, _QUIETEST_SHARE_OF_MEDIAN * np.median(widths[widths > 0])) / widths.max()
+
+    def balanced(strength: float) -> Balance:
+        steps = np.floor(np.log2(shares) * -strength * GAIN_STEPS_PER_OCTAVE).astype(np.int16)
+        gains = Balance(steps, Range(0, 0)).gains
+        return Balance(steps, Range(float((lows / gains).min()), float((highs / gains).max())))
+
+    def noise(balance: Balance) -> float:
+        gains = balance.gains.astype(np.float64)
+        rounding = (scheme.parameters(balance.range).scale * gains) ** 2 / 12
+        if not readers:
+            return float(rounding.mean())
+        return sum(model.through(rounding) + model.of_weights(variances, gains, per_tensor) for model in readers)
+
+    candidates = [balanced(strength) for strength in (0, *_STRENGTHS)]
+    noises = [noise(candidate) for candidate in candidates]
+    best = int(np.argmin(noises))
+    return candidates[best] if noises[best] * _LEAST_NOISE_SAVED < noises[0] else None
+
+
+def _widths(lows: Vector, highs: Vector, scheme: Scheme) -> Vector:
+    """The range that each channel needs, when zero must stand at the same place in all of them."""
+    if scheme.symmetric or not lows.any() or not highs.any():
+        return np.maximum(-lows, highs)
+    options = np.maximum(-lows / _ZERO_POSITIONS, highs / (1 - _ZERO_POSITIONS))
+    best: Vector = options[np.argmin(np.square(options).sum(1))]
+    return best

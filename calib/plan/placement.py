@@ -1,0 +1,101 @@
+"""Where the quantizers go. It follows from the layers' forms, so a plan does not store it."""
+
+import onnx_ir as ir
+
+from calib.graph.layers import Kind, Layer
+from calib.graph.ops import Role, data_inputs, role_of
+from calib.graph.topology import Topology, connector_outputs, input_layout, is_float_tensor, joining_nodes, past_clamp
+from calib.graph.walk import name_of, op_of, operand
+from calib.numerics.schemes import SCHEMES, Parameters, Range, Scheme
+from calib.plan.model import Balance, Form, Plan
+from calib.targets.table import TARGETS
+
+
+class Placement:
+    def __init__(self, topology: Topology, plan: Plan) -> None:
+        self.topology, self.plan, self.target = topology, plan, TARGETS[plan.target]
+        self.integer_layers = {layer for layer in topology.multiplying if self.form(layer).is_integer}
+        static = [layer for layer in topology.multiplying if self.form(layer) is Form.STATIC]
+        graph = topology.model.graph
+        ports = [value for value in (*graph.inputs, *graph.outputs) if plan.quantized_io and is_float_tensor(value)]
+        self.ports = [value for value in dict.fromkeys(ports) if name_of(value) in plan.tensors]
+        """The model's inputs and outputs that become integers."""
+        self.made = dict.fromkeys(self.ports, SCHEMES[plan.scheme])
+        """The tensors that exist only as integers, such as those that integer kernels write."""
+        for layer in static:
+            if layer.kind in self.target.quantized_outputs:
+                self.made[past_clamp(layer.result)] = self.scheme(layer)
+        self.reads = [(layer.node, index, self.scheme(layer)) for layer in static for index in layer.activations]
+        """The inputs of nodes that take integers."""
+        candidates = (node for node in topology.connectors if self.target.joins_regions and self._may_join(node))
+        wanted = {value for layer in static for value in layer.inputs}
+        self.connectors = {node: self._join(node) for node in joining_nodes(candidates, set(self.made), wanted)}
+        for node, scheme in self.connectors.items():
+            self.reads += [(node, index, scheme) for index in range(len(data_inputs(node)))]
+        tensors = [*(value for layer in topology.multiplying for value in layer.inputs if layer in self.integer_layers), *self.made]
+        self.balances = {value: balance for value in tensors if (balance := self._usable_balance(value))}
+
+    def form(self, layer: Layer) -> Form:
+        decided = self.plan.layers.get(layer.name)
+        return decided.form if decided else Form.FLOAT
+
+    def scheme(self, layer: Layer) -> Scheme:
+        return SCHEMES[self.plan.layers[layer.name].scheme]
+
+    def quantized(self) -> dict[ir.Value, Scheme]:
+        """Each tensor that has static parameters."""
+        return {operand(node, index): scheme for node, index, scheme in self.reads} | self.made
+
+    def source(self, value: ir.Value) -> ir.Value:
+        """The tensor whose range `value` is quantized over."""
+        while (node := value.producer()) and node in self.connectors and role_of(node) is Role.PASS_THROUGH:
+            value = data_inputs(node)[0]
+        return value
+
+    def parameters(self, value: ir.Value, scheme: Scheme) -> Parameters:
+        source = self.source(value)
+        if self.target.sixteen_bit_sigmoid and scheme.bits == 16 and op_of(source.producer()) == "Sigmoid":
+            return Parameters(scheme, 2.0**-16, 0)
+        low, high = (self.balances.get(value) or self.plan.tensors[name_of(source)]).range
+        return scheme.parameters(Range(low, max(high, min(low, 0) + self.target.least_range) if high > low else high))
+
+    def _may_join(self, node: ir.Node) -> bool:
+        has_range = role_of(node) is Role.PASS_THROUGH or name_of(past_clamp(node.outputs[0])) in self.plan.tensors
+        nodes = (node, past_clamp(node.outputs[0]).producer() or node)
+        return has_range and self.plan.excluded.isdisjoint(map(name_of, nodes))
+
+    def _join(self, node: ir.Node) -> Scheme:
+        scheme = max((self.made[value] for value in data_inputs(node) if value in self.made), key=lambda s: s.bits)
+        self.made |= dict.fromkeys(connector_outputs(node), scheme)
+        return scheme
+
+    def _usable_balance(self, value: ir.Value) -> Balance | None:
+        """Gains need weights to go into, on each side where the tensor is an integer."""
+        tensor = self.plan.tensors.get(name_of(value))
+        layout = self.topology.channels.get(value)
+        if tensor is None or tensor.balance is None or layout is None or layout.axis != tensor.axis:
+            return None
+        if value in self.ports:
+            return None
+        if value in self.made and not can_emit_gains(self.topology, value):
+            return None
+        if any(node in self.connectors for node in value.consumers()):
+            return None
+        readers = (layer for layer in self.topology.readers.get(value, ()) if layer in self.integer_layers)
+        return tensor.balance if all(can_absorb_gains(self.topology, layer) for layer in readers) else None
+
+
+def can_absorb_gains(topology: Topology, layer: Layer) -> bool:
+    """Whether a gain for each channel of a layer's input can be multiplied into its weights."""
+    if layer.kind not in (Kind.CONV, Kind.LINEAR) or len(topology.sharers[layer.weights[0].source]) > 1:
+        return False
+    return topology.channels.get(layer.inputs[0]) == input_layout(layer)
+
+
+def can_emit_gains(topology: Topology, value: ir.Value) -> bool:
+    """Whether the layer that writes a tensor can divide each of its channels by a gain."""
+    layer = topology.writers.get(value)
+    if layer is None or not layer.takes_bias or len(topology.sharers[layer.weights[0].source]) > 1:
+        return False
+    same_axis = topology.channels[value].axis == (1 if layer.kind is Kind.CONV else -1)
+    return same_axis and (value is layer.result or op_of(value.producer()) == "Relu")

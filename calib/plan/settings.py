@@ -1,0 +1,98 @@
+"""What the options and rules ask of each layer."""
+
+from dataclasses import dataclass, fields, replace
+from fnmatch import fnmatchcase
+
+import onnx_ir as ir
+
+from calib.config import suggest
+from calib.errors import InputError
+from calib.graph.layers import Layer
+from calib.graph.topology import Topology
+from calib.graph.walk import name_of
+from calib.options import Options, Rule
+from calib.plan.model import Form
+from calib.targets.table import TARGETS, Target
+
+DEFAULT_BLOCK_SIZE = 32
+
+
+@dataclass(frozen=True)
+class LayerSettings:
+    exclude: bool
+    method: str | None
+    activations: str
+    scheme: str | None
+    weights: str
+    block_size: int
+    per_tensor: bool
+    rules: tuple[Rule, ...] = ()
+    """Those that matched."""
+
+    def ruled(self, key: str) -> Rule | None:
+        """The rule that a setting comes from."""
+        return next((rule for rule in reversed(self.rules) if getattr(rule, key) is not None), None)
+
+
+def matches(pattern: str, node: ir.Node) -> bool:
+    name = name_of(node)
+    return pattern == name or pattern.lower() == node.op_type.lower() or fnmatchcase(name, pattern)
+
+
+def check_for_target(options: Options) -> None:
+    """Refuse what the target does not accept."""
+    target = TARGETS[options.target]
+    for asked in (options, *options.rules):
+        where = f"the rule for {asked.match!r}" if isinstance(asked, Rule) else None
+        offers = {"scheme": target.schemes, "weights": target.weights, "activations": _activations(target)}
+        for key, offered in offers.items():
+            if (value := getattr(asked, key)) is not None and value not in offered:
+                cause = f"the target {target.name} does not accept {value}"
+                raise InputError(where or f"--{key}", cause, f"Choose from {', '.join(offered)}.")
+    if options.activations in (Form.DYNAMIC, Form.PER_SAMPLE) and options.scheme not in (None, "qasymmu8"):
+        cause = f"{options.activations} activations are always qasymmu8"
+        raise InputError("--scheme", cause, "Leave it out, or use --activations static.")
+
+
+def _activations(target: Target) -> tuple[str, ...]:
+    return ("auto", *(form.value for form in Form if form.is_integer and form in target.forms))
+
+
+class Settings:
+    def __init__(self, topology: Topology, options: Options) -> None:
+        check_for_target(options)
+        self.options, self.target = options, TARGETS[options.target]
+        self.scheme = options.scheme or self.target.schemes[0]
+        nodes = list(topology.model.graph.all_nodes())
+        rules = [*options.rules, *(Rule(pattern, exclude=True) for pattern in options.exclude)]
+        block_size = options.block_size or DEFAULT_BLOCK_SIZE
+        base = LayerSettings(False, options.method, options.activations, options.scheme, options.weights, block_size, options.per_tensor)
+        by_node = {node: _apply(base, [rule for rule in rules if matches(rule.match, node)]) for node in nodes}
+        self.layers: dict[Layer, LayerSettings] = {layer: by_node[layer.node] for layer in topology.layers}
+        layer_nodes = {layer.node for layer in topology.layers}
+        self.excluded = frozenset(name_of(n) for n, found in by_node.items() if found.exclude and n not in layer_nodes)
+        used = {rule for node, found in by_node.items() for rule in found.rules if node in layer_nodes or rule.exclude}
+        names = [*(layer.name for layer in topology.layers), *dict.fromkeys(node.op_type for node in nodes)]
+        self.notes = [
+            f"{'The rule for' if rule in options.rules else '--exclude'} {rule.match!r} matches nothing. "
+            + suggest(rule.match, names)
+            for rule in rules
+            if rule not in used
+        ]
+
+    def per_tensor(self, layer: Layer) -> bool:
+        return self.layers[layer].per_tensor or (layer.node.op_type == "MatMul" and not self.target.per_channel_matmul)
+
+    @property
+    def optimize(self) -> str:
+        """Whoever asks for a format or a target wants it used, even where this runtime's CPU kernels are slower."""
+        options = self.options
+        is_plain = options.target == "cpu" and self.scheme == "qasymmu8" and options.activations in ("auto", "static")
+        return options.optimize or ("speed" if is_plain else "coverage")
+
+
+def _apply(settings: LayerSettings, rules: list[Rule]) -> LayerSettings:
+    for rule in rules:
+        given = {item.name: getattr(rule, item.name) for item in fields(rule) if item.name != "match"}
+        settings = replace(settings, **{key: value for key, value in given.items() if value is not None})
+    return replace(settings, rules=tuple(rules)) if rules else settings

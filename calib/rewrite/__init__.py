@@ -1,0 +1,1 @@
+"""Turning a plan into a standard ONNX model. Nothing here decides anything."""

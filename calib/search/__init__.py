@@ -1,0 +1,1 @@
+"""Finding the fastest plan that meets a budget, by running candidates."""

@@ -1,0 +1,120 @@
+"""One number for how far a candidate's outputs are from the float model's: noise over signal, at its worst.
+
+It must suit logits, probabilities, embeddings, masks and regressions without knowing which it has. So an output is
+looked at in each way that can hide an error from the others: as it is, without the offset that a softmax ignores,
+and with its small values apart from large ones in other units.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Outputs = Mapping[str, Any]
+Array = NDArray[np.float32]
+
+BROKEN = 1e3
+"""The noise of an output with a new NaN, or another shape."""
+_LEAST_ROW = 16
+_UNIT_GAP = 20
+_LEAST_SHARE_OF_SLICES = 0.1
+# One changed answer in a hundred counts as much as noise at 30 dB.
+_NOISE_PER_DISAGREEMENT = 0.1
+
+
+class NoiseMeter:
+    def __init__(self, expected: Sequence[Outputs], ignored: frozenset[str] = frozenset()) -> None:
+        names = [name for name in expected[0] if name not in ignored]
+        meters = {name: _OutputMeter([_flat(outputs[name]) for outputs in expected]) for name in names}
+        # Labels and counts follow from the real values beside them, which change more smoothly.
+        self._meters = {name: meter for name, meter in meters.items() if meter.is_real} or meters
+
+    def noise(self, actual: Sequence[Outputs]) -> float:
+        """For the first of the expected samples, or for all."""
+        return sum(meter.noise([_flat(outputs[name]) for outputs in actual]) for name, meter in self._meters.items()) / len(self._meters)
+
+    def worst(self, actual: Sequence[Outputs]) -> float:
+        return max(meter.noise([_flat(outputs[name]) for outputs in actual]) for name, meter in self._meters.items())
+
+
+class _OutputMeter:
+    def __init__(self, expected: list[NDArray[Any]]) -> None:
+        self._expected = expected
+        self.is_real = expected[0].dtype.kind == "f"
+        if not self.is_real:
+            return
+        self._finite = [_finite(array) for array in expected]
+        self._small = _small_slices(self._finite)
+        self._signals = np.mean([list(self._energies(array)) for array in self._finite], axis=0)
+        sizes, totals = sum(array.size for array in self._finite), sum(array.sum(dtype=float) for array in self._finite)
+        # A large constant level is no information either, though one sample cannot show that.
+        if sizes >= _LEAST_ROW:
+            self._signals[0] = max(self._signals[0] - totals**2 / sizes / len(expected), self._signals[0] / 1e3)
+
+    def noise(self, actual: list[NDArray[Any]]) -> float:
+        pairs = [(index, got) for index, got in enumerate(actual) if got.shape == self._expected[index].shape]
+        # Detections and the like may come and go at a threshold.
+        reshaped = _NOISE_PER_DISAGREEMENT * (1 - len(pairs) / len(actual))
+        if not pairs:
+            return BROKEN
+        if not self.is_real:
+            changed = sum(np.count_nonzero(got != self._expected[index]) for index, got in pairs)
+            return reshaped + _NOISE_PER_DISAGREEMENT * changed / max(1, sum(got.size for _, got in pairs))
+        errors = np.mean([list(self._energies(self._error(index, got))) for index, got in pairs], axis=0)
+        if not np.isfinite(errors).all():
+            return BROKEN
+        ratios = [error / signal for error, signal in zip(errors, self._signals, strict=True) if signal > 0]
+        return reshaped + min(BROKEN, float(max(ratios, default=errors[0])))
+
+    def _error(self, index: int, got: NDArray[Any]) -> Array:
+        finite, expected = self._finite[index], self._expected[index]
+        with np.errstate(all="ignore"):
+            error: Array = got.astype(np.float32, copy=False) - finite
+        return error if finite is expected else np.where(finite == expected, error, np.float32(0))
+
+    def _energies(self, array: Array) -> Iterator[float]:
+        total = _energy(array)
+        yield total
+        is_row = array.ndim > 1 and array.shape[-1] >= _LEAST_ROW
+        with np.errstate(all="ignore"):
+            yield _energy(array - array.mean(-1, keepdims=True)) if is_row and array.size else 0.0
+        for axis, chosen in self._small:
+            yield _energy(np.compress(chosen, array, axis))
+
+
+def _energy(array: Array) -> float:
+    flat = array.ravel()
+    return float(np.einsum("i,i", flat, flat, dtype=np.float64))
+
+
+def _finite(array: NDArray[Any]) -> Array:
+    """The same object where nothing had to be changed. Masks count as zero."""
+    plain = np.abs(array.astype(np.float32, copy=False)) < 1e30
+    return array if array.dtype == np.float32 and plain.all() else np.where(plain, array, 0).astype(np.float32)
+
+
+def _small_slices(arrays: list[Array]) -> list[tuple[int, NDArray[np.bool_]]]:
+    """For each axis with a wide gap between the sizes of its slices, the ones under the gap."""
+    rank, found = arrays[0].ndim, []
+    if any(array.ndim != rank for array in arrays) or max(np.abs(array).max(initial=0) for array in arrays) <= 1:
+        return []
+    for axis in range(1, rank):
+        if len({array.shape[axis] for array in arrays}) > 1:
+            continue
+        others = tuple(other for other in range(rank) if other != axis)
+        peaks = np.max([np.abs(array).max(others, initial=0) for array in arrays], axis=0)
+        ordered = np.sort(peaks[peaks > 0])
+        gaps = np.flatnonzero(ordered[1:] >= _UNIT_GAP * ordered[:-1])
+        if gaps.size and gaps[-1] + 1 >= _LEAST_SHARE_OF_SLICES * len(ordered):
+            found.append((axis, peaks <= ordered[gaps[-1]]))
+    return found
+
+
+def _flat(value: Any) -> NDArray[Any]:
+    """Any output as one array. A sequence or a map gives its values in order."""
+    if isinstance(value, Mapping):
+        return np.array([*value.values()])
+    if isinstance(value, list):
+        return np.concatenate([_flat(item).ravel() for item in value]) if value else np.zeros(0, np.float32)
+    return np.zeros(0, np.float32) if value is None else np.asarray(value)

@@ -1,0 +1,1 @@
+"""Where a model will run, and what it accepts."""
