@@ -81,7 +81,7 @@ class Overview:
 
 def overview(model: Path, data: Path | None = None, options: DataOptions | None = None) -> Overview:
     graph, options = load_model(model), options or DataOptions()
-    nodes = [node for body in (graph.graph, *graph.functions.values()) for node in body.all_nodes()]
+    nodes = [*graph.graph.all_nodes(), *(node for body in graph.functions.values() for node in body.all_nodes())]
     has_data = data is not None or options.loader is not None
     flags = _given_flags(data, options) if has_data else _likely_flags(graph)
     return Overview(

@@ -40,7 +40,8 @@ def test_the_sample_cnn_and_its_data():
     ],
 )
 def test_the_command_to_start_from(inputs, flags, tmp_path):
-    text = f'<ir_version: 10, opset_import: ["": 21]> g ({inputs}) => (float stateN) {{ stateN = Constant<value_float=0.0>() }}'
+    graph = f"g ({inputs}) => (float stateN) {{ stateN = Constant<value_float=0.0>() }}"
+    text = f'<ir_version: 10, opset_import: ["": 21]> {graph}'
     onnx.save(onnx.parser.parse_model(text), tmp_path / "my model.onnx")
 
     command = overview(tmp_path / "my model.onnx").command

@@ -10,20 +10,19 @@ from calib.data.listing import suffix
 from calib.data.source import Request, decoding
 from calib.errors import InputError
 
-_ROW = re.compile(rb'^(?:\xef\xbb\xbf)?[ "]*\d+[ "]*([,;\t])[^,;\t\r\n]+\1(.*[./\\][^\W\d]\w*)[ ",;\t]*$')
+_FILE_NAME = re.compile(r"[^,;\t]*\.[a-zA-Z]{2,11}")
 
 
 def is_armnn_list(path: Path) -> bool:
-    """Whether one of the first rows is a number, a binding and a file name, with no three-column header above it."""
+    """Whether the first row of three cells ends in the name of a file, which no header and no number does."""
     if suffix(path.name) not in ("csv", "tsv"):
         return False
-    with decoding(path, "text"), path.open("rb") as file:
-        lines = file.read(8192).splitlines()
-    for line in lines[:10]:
-        if _ROW.match(line):
-            return True
-        if sum(bool(cell.strip()) for cell in re.split(rb"[,;\t]", line)) >= 3:
-            break
+    with decoding(path, "text"), path.open(encoding="utf-8-sig", errors="replace") as file:
+        for line in file.read(8192).splitlines():
+            cells = [cell.strip('" ') for cell in re.split("[,;\t]", line, maxsplit=2)]
+            if len(cells) == 3 and (name := cells[2].strip('" ,;\t')) and not _is_header(cells):
+                may_be_path = cells[0].isdecimal() and len(name) < 256 and name.isprintable()
+                return bool(_FILE_NAME.fullmatch(name)) or (may_be_path and _locate(name, path.parent).is_file())
     return False
 
 
@@ -33,8 +32,8 @@ def armnn_bundles(path: Path, request: Request) -> list[Bundle]:
     rows = split_rows(path)
     for index, line in enumerate(rows.lines):
         cells = [cell.strip() for cell in rows.cells(index) if cell.strip()]
-        if not passes and len(cells) < 3 and not cells[0].isdecimal():
-            continue  # a title
+        if not passes and not cells[0].isdecimal() and (len(cells) < 3 or _is_header(cells)):
+            continue  # a title or a header
         where = f"{path}:{line}"
         if len(cells) != 3 or not cells[0].isdecimal():
             raise InputError(where, "is not a row of `pass id, binding id, path`", "Correct or remove it.")
@@ -43,6 +42,10 @@ def armnn_bundles(path: Path, request: Request) -> list[Bundle]:
             raise InputError(where, f"pass {cells[0]} already has a tensor for {name}", "Give each sample its own id.")
         files[name] = str(_locate(cells[2], path.parent).absolute())
     return [Bundle(f"{path.name}[{number}]", files) for number, files in sorted(passes.items())]
+
+
+def _is_header(cells: list[str]) -> bool:
+    return cells[0].lower().startswith("pass") and cells[1].lower().startswith("binding")
 
 
 def _input_name(binding: str, request: Request, where: str) -> str:

@@ -1,14 +1,17 @@
 """Signs that the data is not what its owner meant."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 
 from calib.data.dataset import Dataset, Feed
+from calib.data.source import counted
 
 FEW_SAMPLES = 16
 MAX_CHECKED_SAMPLES = 1024
-MAX_CHECKED_BYTES = 128 * 2**20
+MAX_CHECKED_BYTES = 80 * 2**20
 """For each set. Past either limit, an evenly spaced part of the set is checked."""
+_SEARCHED_NAMES = 200_000
 
 
 def likely_mistakes(calibration: Dataset, evaluation: Dataset | None = None) -> list[str]:
@@ -16,7 +19,7 @@ def likely_mistakes(calibration: Dataset, evaluation: Dataset | None = None) -> 
     seen, constant, checked = _survey(calibration, ())
     found = []
     if len(calibration) < FEW_SAMPLES:
-        count = f"{len(calibration)} calibration sample{'' if len(calibration) == 1 else 's'}"
+        count = counted(len(calibration), "calibration sample")
         found.append(f"Only {count}: the ranges may be too narrow for real data. Use 100 or more.")
     copies = [names for names in seen.values() if len(names) > 1]
     if copies:
@@ -49,8 +52,8 @@ def _survey(dataset: Dataset, suspects: Sequence[str]) -> tuple[dict[bytes, list
     size = max(1, sum(array.nbytes for array in first.feed.values()))
     count = min(len(dataset), MAX_CHECKED_SAMPLES, max(2, MAX_CHECKED_BYTES // size))
     # A copied file usually keeps its name, so namesakes are read first.
-    namesakes = set(suspects)
-    chosen = [index for index, name in enumerate(dataset.names) if name in namesakes][: count // 2] if suspects else []
+    namesakes, searched = set(suspects), itertools.islice(dataset.names, _SEARCHED_NAMES if suspects else 0)
+    chosen = [index for index, name in enumerate(searched) if name in namesakes][: count // 2]
     spaced = count if count == len(dataset) else count - len(chosen)
     chosen += (index * len(dataset) // spaced for index in range(spaced))
     names: dict[bytes, list[str]] = {}
@@ -66,7 +69,7 @@ def _digest(feed: Feed) -> bytes:
     digest = hashlib.sha1(usedforsecurity=False)
     for name, array in sorted(feed.items()):
         digest.update(f"{name}{array.shape}".encode())
-        digest.update(repr(array.tolist()).encode() if array.dtype.kind == "O" else array.tobytes())
+        digest.update(repr(array.tolist()).encode() if array.dtype.kind == "O" else array.ravel().view("u1").data)
     return digest.digest()
 
 

@@ -15,7 +15,6 @@ from calib.data.source import decoding, read_text
 from calib.data.table_files import Table, headed_table, open_table
 from calib.errors import InputError
 
-_INDEX = re.compile(r"[-+]?[0-9]{1,18}(\.0*)?")
 _LABEL_COLUMNS = ("label", "labels", "class", "class_id", "class_index", "target", "index")
 _NAME_COLUMNS = ("file", "filename", "file_name", "path", "image", "name", "folder")
 _FORMS = "Give rows of `file,class index`, or the class names in the model's order, one on each line."
@@ -30,9 +29,13 @@ class LabelFile:
     in_order: Sequence[int] = ()
 
 
-def class_index(text: object) -> int | None:
-    word = str(text).strip()
-    return int(word.partition(".")[0]) if _INDEX.fullmatch(word) else None
+def class_index(value: object) -> int | None:
+    """The whole number that the value spells, as 3, 3.0 and 3e+00 all do."""
+    try:
+        number = float(str(value).replace("_", " "))  # to Python, 1_2 would be twelve
+    except ValueError:
+        return None
+    return int(number) if number.is_integer() else None
 
 
 def name_key(name: str) -> str:
@@ -95,8 +98,8 @@ def _from_json(path: Path) -> LabelFile:
         if isinstance(document, list):
             return _from_list(document, path)
         mapping = document.get("id2label", document)
-        if all(class_index(value) is not None for value in mapping.values()) and "id2label" not in document:
-            return _from_pairs(((name, value, path) for name, value in mapping.items()), path)
+        if "0" not in mapping or all(class_index(value) is not None for value in document.values()):
+            return _from_pairs(((name, value, f"{path}: {name}") for name, value in mapping.items()), path)
         names = [mapping[str(index)] for index in range(len(mapping))]
         return _from_list([name[0] if isinstance(name, list) else name for name in names], path)
 
@@ -138,7 +141,7 @@ def _from_pairs(pairs: Iterable[tuple[str, object, object]], path: Path) -> Labe
                 where, f"{value!r} is not a class index", "Write the position of the class's score, from 0."
             )
         if by_name.setdefault(name_key(name), index) != index:
-            raise InputError(where, f"{name} has two classes", "Remove one.")
+            raise InputError(where, f"{name!r} has two classes", "Remove one.")
     if not by_name:
         raise InputError(path, "holds no labels", _FORMS)
     return LabelFile(by_name)

@@ -1,7 +1,7 @@
 """Finding each sample's class: in a labels file, in the data itself, or in its folder's name."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +102,10 @@ def _by_name(file: LabelFile, names: Sequence[str], path: Path, request: Request
     known = {key: min(found) for key, found in endings.items() if len(found) == 1} | file.by_name
 
     def label(index: int, name: str, arrays: Mapping[str, Any]) -> int:
-        found = next((known[key] for key in _keys(name) if key in known), None)
+        paths, parts = _keys(name)
+        matches = [known[key] for key in paths if key in known]
+        # dog/1.jpg may be listed as 1.jpg, but must not take the label of cat/1.jpg.
+        found = next(iter(matches or [file.by_name[key] for key in parts if key in file.by_name]), None)
         if found is None:
             cause = f"has no label in {path}, whose names look like {next(iter(file.by_name), '')!r}"
             raise InputError(name, cause, "Add a row for the file or its folder, or pass --skip-bad.")
@@ -114,12 +117,12 @@ def _by_name(file: LabelFile, names: Sequence[str], path: Path, request: Request
     return label
 
 
-def _keys(name: str) -> Iterator[str]:
-    """What a labels file might call this sample, the most exact first."""
-    yield name_key(name)
+def _keys(name: str) -> tuple[list[str], list[str]]:
+    """What a labels file might call this sample, the most exact first: whole paths, and parts of the path."""
     file = name_key(re.sub(r"(\[\d+\]|:\d+)$", "", name))
     *folders, base = file.split("/")
-    yield from (file, file.rpartition(".")[0], base, "/".join(folders), *reversed(folders), base.rpartition(".")[0])
+    paths = [name_key(name), file, file.rpartition(".")[0]]
+    return paths, [base, "/".join(folders), *reversed(folders), base.rpartition(".")[0]]
 
 
 def _single(value: Any) -> Any:

@@ -63,7 +63,7 @@ def list_files(path: Path, request: Request, settings: Iterable[Path]) -> Listin
     if kind is None:
         cause = f"holds no samples, only other files such as {min(by_kind['other'])}" if by_kind else "holds no samples"
         raise InputError(path, cause, _FORMATS)
-    if kind != "tables" and (armnn_list := _armnn_list(path, by_kind.get("tables", []))):
+    if kind in ("arrays", "text") and (armnn_list := _armnn_list(path, by_kind.get("tables", []))):
         return Listing(path, "tables", [armnn_list])
     passed = [name for other, names in by_kind.items() if other != kind for name in names]
     if passed:

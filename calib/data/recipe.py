@@ -1,6 +1,7 @@
 """How an image is resized and normalized: from a preset or a Hugging Face config, adjusted by the options."""
 
 import json
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -145,7 +146,8 @@ def _from_config(path: Path) -> Recipe:
             if "image_mean" not in config or "image_std" not in config:
                 raise InputError(path, "has no image_mean and image_std", "Add them, or set do_normalize to false.")
             recipe = Recipe(_levels(config["image_mean"], scale), _levels(config["image_std"], scale))
-        if {len(recipe.mean), len(recipe.std)} - {1, 3} or min(recipe.std) <= 0:
+        usable = min(recipe.std) > 0 and math.isfinite(sum(recipe.mean + recipe.std))
+        if not usable or {len(recipe.mean), len(recipe.std)} - {1, 3}:
             raise InputError(
                 path, "image_mean or image_std is not usable", "Give 1 or 3 values, with image_std above 0."
             )

@@ -154,5 +154,5 @@ def read_text(path: Path) -> str:
         check_size(path, path.stat().st_size)
         text = path.read_text(encoding="utf-8-sig")
     if "\0" in text:
-        raise InputError(path, "is not UTF-8 text", "Save the file as UTF-8.")
+        raise InputError(path, "holds NUL bytes, so it is not UTF-8 text", "Save the file as UTF-8.")
     return text

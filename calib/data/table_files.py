@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from calib.config import suggest
 from calib.data.delimited import Rows, extent, split_rows
 from calib.data.listing import suffix
-from calib.data.source import check_size, decoding, read_text
+from calib.data.source import check_size, counted, decoding, read_text
 from calib.errors import InputError, import_extra
 
 _SEARCHED_ROWS = 100
@@ -34,6 +35,15 @@ class Table:
         if name in self.columns:
             return name
         return next((column for column in self.columns if _plain(column) == _plain(name)), None)
+
+    def has_numbers(self, column: str) -> bool:
+        """Whether any of the first rows has a number there."""
+        for index in range(min(len(self.lines), _SEARCHED_ROWS)):
+            with suppress(InputError):  # a damaged row speaks for itself when it is read as a sample
+                value = self.row(index).get(column)
+                if isinstance(value, int | float | list) or _NUMBER.fullmatch(str(value).strip()):
+                    return True
+        return False
 
     def column(self, name: str) -> str:
         column = self.find(name)
@@ -68,11 +78,13 @@ def headed_table(path: Path, rows: Rows, expected: Collection[str], *, numbered:
     def row(index: int) -> dict[str, str]:
         cells = rows.cells(start + index)
         where = f"{path}:{rows.lines[start + index]}"
-        if extent(cells) > width and not numbered:
-            fix = f"Put quotes around a cell that contains {rows.dialect.delimiter!r}."
-            raise InputError(where, f"has {extent(cells)} cells, but the table has {width} columns", fix)
+        if not numbered and (extent(cells) > width or len(cells) == 1 < width):
+            fix = f"Correct or remove the row. A cell that contains {rows.dialect.delimiter!r} needs quotes."
+            raise InputError(where, f"has {counted(extent(cells), 'cell')}, but the table has {width} columns", fix)
         if header and cells == header:
             raise InputError(where, "repeats the header", "Remove this row.")
+        if start + index == len(rows.lines) - 1 and width > 1 and _plain(cells[0]) in ("total", "totals"):
+            raise InputError(where, "is a row of totals, not a sample", "Remove this row.")
         return dict(zip(columns, cells, strict=False))
 
     decimal_comma = any(_DECIMAL_COMMA.fullmatch(cell.strip()) for cells in top[start:] for cell in cells)

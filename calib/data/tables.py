@@ -43,9 +43,7 @@ def read_tables(listing: Listing, request: Request) -> Source:
             files.append(file)
             tables.append(table)
     labels = [next(filter(None, map(table.find, request.label_names)), None) for table in tables]
-    readers = [
-        _row_reader(table, tables[0], label, request, encode) for table, label in zip(tables, labels, strict=True)
-    ]
+    readers = [_row_reader(table, tables[0], request, encode) for table in tables]
     pieces = Pieces(
         [len(table.lines) for table in tables], lambda file, row: f"{files[file]}:{tables[file].lines[row]}"
     )
@@ -59,7 +57,7 @@ def read_tables(listing: Listing, request: Request) -> Source:
     return Source(listing.folder, pieces, read)
 
 
-def _row_reader(table: Table, first: Table, label: str | None, request: Request, encode: Encoder | None) -> RowReader:
+def _row_reader(table: Table, first: Table, request: Request, encode: Encoder | None) -> RowReader:
     """The first table sets the order of the features for all."""
     options, wanted = request.options, request.wanted
     if encode is not None:
@@ -79,15 +77,36 @@ def _row_reader(table: Table, first: Table, label: str | None, request: Request,
         raise InputError(table.path, cause, "Name a column after each input, or pass --tokenizer for text.")
 
     spec = wanted[0]
-    others = [column for column in first.columns if column and first.find(label or "") != column]
-    features = [table.column(name) for name in options.columns or options.text_columns or others]
-    if len(features) > 1 and spec.shape is not None:
-        try:
-            unflatten(len(features), spec, table.path, options.size)
-        except InputError as error:
-            cause = f"has {len(features)} feature columns ({', '.join(features[:20])}), but the model takes {spec}"
-            raise InputError(table.path, cause, "Choose them with --column, or name the --label-column.") from error
+    features = [table.column(name) for name in options.columns or options.text_columns or _features(first, request)]
+    if not _fits(len(features), spec):
+        cause = f"has {len(features)} feature columns ({', '.join(features[:20])}), but the model takes {spec}"
+        raise InputError(table.path, cause, "Choose them with --column, or name the --label-column.")
     return lambda cells, where: {spec.name: _array(cells, features, spec, table, where)}
+
+
+def _features(table: Table, request: Request) -> list[str]:
+    """Every column but the label. Where those are too many, the model's size may single out the numeric ones."""
+    spec, labels = request.wanted[0], [table.find(name) for name in request.label_names]
+    columns = [column for column in table.columns if column and column not in labels]
+    if _fits(len(columns), spec):
+        return columns
+    numeric = [column for column in columns if table.has_numbers(column)]
+    if not _fits(len(numeric), spec):
+        return columns
+    words = ", ".join(column for column in columns if column not in numeric)
+    request.warn(f"Left out the columns of {table.path} that hold no numbers: {words}.")
+    return numeric
+
+
+def _fits(columns: int, spec: TensorSpec) -> bool:
+    """A single column may hold a list in each cell."""
+    if columns == 1 or spec.shape is None:
+        return columns > 0
+    try:
+        unflatten(columns, spec, spec.name)
+    except InputError:
+        return False
+    return True
 
 
 def _text_columns(table: Table, named: Sequence[str]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from calib.config import Settings, find_settings, read_settings
+from calib.config import Settings, find_settings, read_settings, suggest
 from calib.data.options import PRESETS
 from calib.errors import InputError
 
@@ -85,5 +85,9 @@ def _anchored(word: str, option: click.Option, flag: str, settings: Settings) ->
     if flag == "input" and word.lower().endswith(".npy"):
         name, _, file = word.partition("=")
         return f"{name}={settings.resolve(file)}"
-    is_path = isinstance(option.type, click.Path) or flag == "loader" or (flag == "preprocess" and word not in PRESETS)
+    if flag == "preprocess" and word in PRESETS:
+        return word
+    if flag == "preprocess" and not word.endswith(".json") and not (word and settings.resolve(word).is_dir()):
+        raise InputError(settings.path, f"preprocess: {word!r} is not a preset or a file", suggest(word, PRESETS))
+    is_path = isinstance(option.type, click.Path) or flag in ("loader", "preprocess")
     return str(settings.resolve(word)) if is_path else word

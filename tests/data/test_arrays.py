@@ -224,8 +224,8 @@ def test_a_missing_partner_is_an_error(model, put, folder, load):
 
 
 def test_armnn_paths_also_work_from_the_working_directory(model, put, folder, load, monkeypatch):
-    put("t.raw", "1 2\n3 4")
-    listing = put("lists/list.csv", "7,0,t.raw\n")
+    put("tensor", "1 2\n3 4")
+    listing = put("lists/list.csv", "pass id,binding id,path\n7,0,tensor\n")
     monkeypatch.chdir(folder)
 
     assert load(listing, model("float[1,4] x")).read(0).feed["x"].tolist() == [[1, 2, 3, 4]]

@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from calib.data.open import open_dataset
 from calib.data.options import DataOptions
 from calib.errors import InputError
+from calib.runtime.session import Session
 
 
 def labels(dataset):
@@ -45,9 +48,10 @@ def test_label_files(name, text, pets, put, folder, load):
     ("text", "message"),
     [
         ("file,label\na.npy,2\nc.npy,0\n", "b é.npy: has no label"),
+        ("file,label\ndog/a.npy,0\n", r"cat/a\.npy: has no label"),
         ("file,label\na.npy,3\n", "3 is not a class index from 0 to 2"),
         ("file,label\na.npy,cat\n", r"l\.csv:2: 'cat' is not a class index"),
-        ("file,label\na.npy,1\na.npy,2\n", r"l\.csv:3: a\.npy has two classes"),
+        ("file,label\na.npy,1\na.npy,2\n", r"l\.csv:3: 'a\.npy' has two classes"),
         ("label\n1\n2\n", "2 labels for 3 samples"),
         ("", "no labels"),
     ],
@@ -99,3 +103,13 @@ def test_a_column_of_class_names_needs_their_order(model, put, load):
 
 def test_a_model_that_is_no_classifier_gets_no_labels_unasked(model, put, load):
     assert not load(put("t.csv", "a,label\n1,0\n"), model("float[N,1] x", "float[N,S,8] y")).labelled
+
+
+@pytest.mark.parametrize(("name", "right"), [("cnn", 160), ("transformer", 157)])
+def test_the_sample_models_know_their_labels(name, right, load):
+    folder = Path(__file__).parents[2] / "sample_models" / name
+    session = Session(folder / "model.onnx")
+
+    dataset = load(folder / "data", folder / "model.onnx", labels=folder / "labels.csv")
+
+    assert sum(session.run(sample.feed)["logits"].argmax() == sample.label for sample in dataset) == right

@@ -47,6 +47,13 @@ def test_parquet_with_a_column_for_each_input(model, folder, load):
     assert {name: array.tolist() for name, array in feed.items()} == {"x": [ROWS[1]], "n": [[2]], "s": ["b"]}
 
 
+def test_columns_of_words_are_left_out_when_the_rest_fit(model, put, load):
+    dataset = load(put("t.csv", "name,a,b,label\nx,1,2,2.0e+00\n"), model("float[N,2] x"))
+
+    assert dataset.read(0).feed["x"].tolist() == [[1, 2]] and dataset.read(0).label == 2
+    assert "hold no numbers: name" in dataset.warnings[0]
+
+
 def test_columns_are_chosen_and_ordered_by_name(model, put, folder, load):
     put("1.csv", "id,a,b\nx,1,2\n")
     put("2.csv", "b,a,id\n4,3,y\n")
@@ -69,6 +76,8 @@ def test_columns_are_chosen_and_ordered_by_name(model, put, folder, load):
         ("id,a,b\n1,2,3\n", r"3 feature columns \(id, a, b\)"),
         ("a,a\n1,2\n", "two columns named 'a'"),
         ('a,b\n1,"2\n3,4\n', r"t\.csv:2: has a stray or unclosed quote"),
+        ("a,b\n1,2\n1,2\nend\n", r"t\.csv:4: has 1 cell,"),
+        ("id,a,b\nx,1,2\nTotal,1,2\n", r"t\.csv:3: is a row of totals"),
         ("a,b\n", "no samples"),
         ("a,b\n1,2\n".encode("utf-16"), "not UTF-8"),
         ("text\nhello\n", "--tokenizer"),
