@@ -49,14 +49,15 @@ def quantize(real: NDArray[Any], encoding: Encoding) -> NDArray[Any]:
     """As QuantizeLinear does it: a float32 division, then ties to even."""
     scale, zero_point = _broadcast(encoding, real.ndim)
     limits = np.iinfo(encoding.dtype)
-    with np.errstate(over="ignore", invalid="ignore"):
+    with np.errstate(all="ignore"):
         steps = np.rint(real.astype(np.float32, copy=False) / scale) + zero_point
         return np.asarray(np.clip(steps, limits.min, limits.max).astype(encoding.dtype))
 
 
 def dequantize(integers: NDArray[Any], encoding: Encoding) -> NDArray[np.float32]:
     scale, zero_point = _broadcast(encoding, integers.ndim)
-    return np.asarray((integers.astype(np.float32) - zero_point) * scale)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.asarray((integers.astype(np.float32) - zero_point) * scale)
 
 
 def count_saturated(integers: NDArray[Any], encoding: Encoding) -> int:

@@ -1,6 +1,5 @@
 """The comparison of two model files."""
 
-import gc
 import hashlib
 import statistics
 from collections import defaultdict
@@ -11,6 +10,7 @@ from pathlib import Path
 from calib.compare.interface import match_interfaces
 from calib.compare.labels import LabelTally
 from calib.compare.layers.analysis import analyse_layers
+from calib.compare.memory import release_memory
 from calib.compare.metric import measure_metric
 from calib.compare.options import CompareOptions
 from calib.compare.outputs import OutputTally
@@ -61,7 +61,9 @@ def compare_models(
 ) -> Comparison:
     """Load both files as their user would, and measure. `shown_path` is the quantized model's name in messages."""
     progress("Timing both models", 0, None)
+    release_memory()
     ports, float_files, quantized_files = _read_graphs(float_model, quantized, shown_path or quantized)
+    release_memory()
     huge = _size(float_files) > _HUGE_BYTES
     reference = Runner(float_model, float_model, machine.provider, frugal=huge)
     candidate = Runner(quantized, shown_path or quantized, machine.provider, ports, frugal=huge)
@@ -104,11 +106,7 @@ def _read_graphs(
 ) -> tuple[tuple[QuantizedPort, ...], list[Path], list[Path]]:
     before, after = load_model(float_model), load_model(quantized)
     ports = match_interfaces(before.graph, after.graph, shown_path)
-    found = ports, model_files(float_model, before), model_files(quantized, after)
-    # Graphs are full of cycles, so their weights would otherwise stay in memory beside the sessions.
-    del before, after
-    gc.collect()
-    return found
+    return ports, model_files(float_model, before), model_files(quantized, after)
 
 
 def _timed_samples(samples: Dataset) -> list[Sample]:
@@ -121,21 +119,16 @@ def _timed_samples(samples: Dataset) -> list[Sample]:
 def _time(pair: ModelPair, samples: list[Sample], seconds: float) -> tuple[list[KernelRun], list[float], list[float]]:
     reference, candidate = pair.reference, pair.candidate
 
-    def warm(runner: Runner) -> Runner:
-        # An input of a new shape is slower the first time, and a sample that cannot run is named here.
-        for sample in {tuple(array.shape for array in s.feed.values()): s for s in samples}.values():
-            runner(sample)
-        return runner
-
     if reference.frugal:
         kernels = profile_kernels(candidate, samples[0])
-        (after,) = time_in_turns([warm(candidate)], samples, seconds)
+        (after,) = time_in_turns([candidate], samples, seconds)
         candidate.close()
-        (before,) = time_in_turns([warm(reference)], samples, seconds)
+        reference(samples[0])
+        (before,) = time_in_turns([reference], samples, seconds)
     else:
-        warm(reference)
+        reference(samples[0])
         kernels = profile_kernels(candidate, samples[0])
-        before, after = time_in_turns([reference, warm(candidate)], samples, seconds)
+        before, after = time_in_turns([reference, candidate], samples, seconds)
     return kernels, before, after
 
 

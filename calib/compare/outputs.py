@@ -70,6 +70,7 @@ class OutputTally:
         assert self._first is not None
         worst_samples, lost_samples = self._table.worst(fractions=self._fractions)
         scores = max(self._scores, key=self._scores.__getitem__, default=None)
+        measurable = self._values and "non-finite" not in self._faults
         return OutputComparison(
             name=name,
             dtype=self._first.dtype,
@@ -77,9 +78,9 @@ class OutputTally:
             discrete=self._first.discrete,
             samples=self._samples,
             values=self._values,
-            sqnr_db=decibels(self._signal, self._error) if self._values else None,
-            cosine=self._cosine() if self._values else None,
-            max_error=self._max_error if self._values else None,
+            sqnr_db=decibels(self._signal, self._error) if measurable else None,
+            cosine=self._cosine() if measurable else None,
+            max_error=self._max_error if measurable else None,
             agreement=self._agreement.rate(),
             scores=scores,
             estimated_drop=self._regret.rate() if scores else None,

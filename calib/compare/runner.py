@@ -1,11 +1,13 @@
 """One of the two models, loaded when it is first needed."""
 
 import threading
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from calib.compare.interface import convert_ports
+from calib.compare.memory import release_memory
 from calib.compare.results import QuantizedPort
 from calib.data.dataset import Sample
 from calib.errors import InputError
@@ -43,14 +45,21 @@ class Runner:
             return self._session
 
     def close(self) -> None:
-        self._session = None
+        if self._session is not None:
+            self._session = None
+            release_memory()
 
     def feed(self, sample: Sample) -> dict[str, Any]:
         return convert_ports(sample.feed, self.ports, "input")
 
     def __call__(self, sample: Sample) -> dict[str, Any]:
+        return convert_ports(self.timed(sample)[0], self.ports, "output")
+
+    def timed(self, sample: Sample) -> tuple[dict[str, Any], float]:
+        """The model's own outputs, and the seconds that it took."""
+        session, feed, start = self.session(), self.feed(sample), time.perf_counter()
         try:
-            return convert_ports(self.session().run(self.feed(sample)), self.ports, "output")
+            return session.run(feed), time.perf_counter() - start
         except RuntimeRefusal as error:
             cause = f"{self.shown_path} cannot run this sample: {error}"
             raise InputError(sample.name, cause, "Check the sample against `calib inspect` of that model.") from error

@@ -63,17 +63,13 @@ def kernel_uses(runs: Sequence[KernelRun]) -> tuple[KernelUse, ...]:
 
 def time_in_turns(runners: Sequence[Runner], samples: Sequence[Sample], seconds: float) -> list[list[float]]:
     """Each runner's times in milliseconds. Taking turns lets a busy machine slow them all alike."""
-    feeds = [[runner.feed(sample) for sample in samples] for runner in runners]
-    sessions = [runner.session() for runner in runners]
     times: list[list[float]] = [[] for _ in runners]
     deadline = time.perf_counter() + seconds
     for turn in range(_MOST_ROUNDS):
         if turn >= _LEAST_ROUNDS and time.perf_counter() > deadline:
             break
-        for session, own_feeds, own_times in zip(sessions, feeds, times, strict=True):
-            start = time.perf_counter()
-            session.run(own_feeds[turn % len(samples)])
-            own_times.append(1000 * (time.perf_counter() - start))
+        for runner, own_times in zip(runners, times, strict=True):
+            own_times.append(1000 * runner.timed(samples[turn % len(samples)])[1])
     return times
 
 

@@ -67,7 +67,7 @@ def _asked_for(output: OutputComparison, limits: OutputThresholds) -> Iterator[C
         ("cosine", output.cosine, limits.min_cosine, "", 4),
     ):
         if limit is not None and measured is None:
-            yield uncomputable(kind, output.name, limit, "there are no finite numbers to compare")
+            yield uncomputable(kind, output.name, limit, "it holds NaN or infinity, or no numbers at all")
         elif limit is not None and measured is not None:
             yield bounded(kind, output.name, measured, limit, unit, digits=digits)
     if limits.min_agreement is None:

@@ -21,7 +21,8 @@ def advise(
     steps: list[NextStep] = []
     if failed - _NOT_FIDELITY:
         steps += _for_accuracy(comparison, record)
-        steps.append(NextStep("Let calib search longer for a plan that fits the gate.", ("--effort", "max")))
+        who = "Let calib search longer" if record else "Quantize with calib run, which searches"
+        steps.append(NextStep(f"{who} for a plan that fits the gate.", ("--effort", "max")))
     if "speed-up" in failed:
         steps.append(NextStep("Choose each layer's form for speed.", ("--optimize", "speed")))
     if failed & {"size", "baseline size"}:

@@ -14,13 +14,14 @@ from calib_cli.terminal import plain
 
 _LINES = 22
 _WIDEST = 100
+# The most table rows, remarks and next steps, and the lines between sections. The first that fits is used.
+_LAYOUTS = ((5, 3, 3, 1), (3, 2, 2, 1), (3, 2, 2, 0), (3, 2, 1, 0), (3, 1, 1, 0), (2, 1, 1, 0), (1, 1, 1, 0))
 
 
 def show_report(console: Console, report: Report) -> None:
     """Can it ship, where did it lose accuracy, and what to try next."""
     width = min(console.width, _WIDEST)
-    # Each try shows less, until it all fits.
-    for rows, remarks, steps in ((5, 3, 3), (3, 2, 2), (2, 2, 1), (2, 1, 1), (1, 1, 1)):
+    for rows, remarks, steps, gaps in _LAYOUTS:
         sections = [
             _verdict(console, report, width, rows),
             _figures(report, width),
@@ -28,7 +29,7 @@ def show_report(console: Console, report: Report) -> None:
             _layers(report, min(rows, 3), width),
             [*_remarks(console, report, width, remarks), *_steps(console, report, width, steps)],
         ]
-        gap = [Text()] * (rows > 1)
+        gap = [Text()] * gaps
         lines = [line for section in sections if section for line in (*gap, *section)][len(gap) :]
         if len(lines) <= _LINES:
             break

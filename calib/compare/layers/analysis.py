@@ -1,54 +1,35 @@
-"""Each layer's error and its harm to the outputs, within a fixed amount of work."""
+"""Each layer's error, and its harm to the outputs."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate, islice
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-
-import onnx_ir as ir
-from onnx_ir.passes import common
 
 from calib.compare.difference import Difference, find_difference
 from calib.compare.intervals import decibels
+from calib.compare.layers.budget import DEPTHS, Budget, Depth
 from calib.compare.layers.forms import describe_layers
 from calib.compare.layers.matching import Match, match_layers
-from calib.compare.layers.tracing import Energies, Tracer
+from calib.compare.layers.tracing import Energies, Step, Tracer
+from calib.compare.memory import release_memory
 from calib.compare.options import CompareOptions
 from calib.compare.outputs import OutputTally
-from calib.compare.results import EXACT_DB, LayerComparison
+from calib.compare.results import EXACT_DB, LayerComparison, OutputComparison
 from calib.compare.runner import Runner
 from calib.compare.timing import KernelRun
 from calib.data.dataset import Dataset, Sample
 from calib.graph.files import load_model
-from calib.graph.walk import input_of, stored, subgraphs
+from calib.graph.walk import name_of, subgraphs
+from calib.prepare.normalize import normalize
 from calib.progress import Progress
 from calib.runtime.machine import Machine
-from calib.runtime.session import RuntimeRefusal
+from calib.runtime.session import RuntimeRefusal, pack, unpack
+from calib.runtime.stages import Values
 from calib.runtime.workers import map_threads
 
-
-@dataclass(frozen=True)
-class _Budget:
-    """Work is counted, never timed, so that a run can be repeated."""
-
-    samples: int
-    probes: int
-    passes: float
-    """In runs of the float model."""
-    products: float
-    """In multiplications. A small model gets this much if it is more."""
-
-
-_BUDGETS = {
-    "quick": _Budget(samples=1, probes=64, passes=9, products=0),
-    "default": _Budget(samples=8, probes=256, passes=14, products=1e10),
-    "thorough": _Budget(samples=16, probes=1024, passes=48, products=2e11),
-}
-_TRACING_PASSES = 7
-# What a stage and a value cost beside the arithmetic, in multiplications.
-_STAGE_COST, _VALUE_COST = 2e6, 100
 _NEGLIGIBLE_DB = 100.0
 _STAGE = "Tracing the error"
 
@@ -65,33 +46,34 @@ def analyse_layers(
 ) -> tuple[tuple[LayerComparison, ...], str]:
     """The layers, and a sentence on what their errors were measured on or why they were not."""
     progress(_STAGE, 0, None)
-    before, after = _load_plain(float_model), _load_plain(quantized)
+    before, after = load_model(float_model), load_model(quantized)
+    written_names = {name_of(node) for node in after.graph.all_nodes()}
+    # This also gives each layer the name that `--exclude` knows it by.
+    normalize(before)
+    normalize(after)
+    if not candidate.frugal and options.layers != "off":
+        # Sessions borrow weights that are arrays. Those in a parsed file they would copy, and the file would stay.
+        before, after = unpack(pack(before)), unpack(pack(after))
+        release_memory()
     matches = match_layers(before.graph, after.graph)
-    rows = describe_layers(matches, kernels)
+    rows = describe_layers(matches, kernels, written_names)
     if options.layers == "off":
         obstacle = "that was turned off"
     elif candidate.frugal:
         obstacle = "the two models are too large to hold together"
     elif not any(match.probe for match in matches):
         obstacle = "no layer's result has the same name in both models" if matches else "the model has no layers"
+    elif not list(islice(samples, 1)):
+        obstacle = "the samples chosen for that were skipped"
     else:
-        matches = _thinned(matches, _BUDGETS[options.layers or "default"].probes)
+        depth = DEPTHS[options.layers or "default"]
+        matches = _thinned(matches, depth.probes)
         try:
-            tracer = Tracer(before, after, matches, machine.provider)
-            return _measure(tracer, matches, rows, samples, candidate, options, machine, progress)
+            study = _Study(Tracer(before, after, matches, machine.provider), candidate, options, machine, progress)
+            return study.run(matches, rows, samples, depth)
         except RuntimeRefusal as error:
             obstacle = f"ONNX Runtime will not run the model in parts ({str(error)[:200]})"
     return tuple(rows), f"The layers' errors were not measured, because {obstacle}."
-
-
-def _load_plain(path: Path) -> ir.Model:
-    model = load_model(path)
-    if model.functions:
-        common.InlinePass()(model)
-    common.RemoveInitializersFromInputsPass()(model)
-    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    model.graph.sort()
-    return model
 
 
 def _thinned(matches: list[Match], most: int) -> list[Match]:
@@ -100,108 +82,104 @@ def _thinned(matches: list[Match], most: int) -> list[Match]:
     return [match if index in kept else replace(match, probe=None) for index, match in enumerate(matches)]
 
 
-def _measure(
-    tracer: Tracer,
-    matches: list[Match],
-    rows: list[LayerComparison],
-    samples: Dataset,
-    candidate: Runner,
-    options: CompareOptions,
-    machine: Machine,
-    progress: Progress,
-) -> tuple[tuple[LayerComparison, ...], str]:
-    places = [index for index, match in enumerate(matches) if match.probe]
-    first = next(iter(samples), None)
-    if first is None:
-        return tuple(rows), "The layers' errors were not measured, because the samples chosen for it were skipped."
-    costs, passes = _costs([matches[place].node for place in places], tracer.float_outputs(first.feed)[1], options)
-    count = max(
-        1, min(_BUDGETS[options.layers or "default"].samples, int(passes / (_TRACING_PASSES + min(sum(costs), 10))))
-    )
-    chosen = list(islice(samples, count))
+@dataclass(frozen=True)
+class _Trace:
+    """What one sample showed, by probe."""
 
-    def trace(sample: Sample) -> dict[int, Energies]:
-        return {step.index: step.energies for step in tracer.steps(sample.feed, candidate.feed(sample))}
+    energies: dict[int, Energies] = field(default_factory=dict)
+    differences: dict[int, dict[str, Difference]] = field(default_factory=dict)
+    """In the outputs, with that layer's error alone."""
 
-    totals: defaultdict[int, Energies] = defaultdict(Energies)
-    for done, energies in enumerate(map_threads(trace, chosen, machine.threads), 1):
-        progress(_STAGE, done, 2 * len(chosen))
+
+@dataclass(frozen=True)
+class _Study:
+    tracer: Tracer
+    candidate: Runner
+    options: CompareOptions
+    machine: Machine
+    progress: Progress
+
+    def run(
+        self, matches: Sequence[Match], rows: Sequence[LayerComparison], samples: Dataset, depth: Depth
+    ) -> tuple[tuple[LayerComparison, ...], str]:
+        places = [index for index, match in enumerate(matches) if match.probe]
+        first = next(iter(samples))
+        wanted, sizes = self.tracer.float_outputs(first.feed)
+        budget = Budget(depth, [matches[place].node for place in places], sizes)
+        chosen = list(islice(samples, budget.samples))
+        scouted = self._scout(first, wanted, budget, len(chosen))
+        # Where the budget covers every layer, one that the first sample left alone is replayed too.
+        suspects = range(len(places)) if budget.covers_all(len(chosen)) else set(scouted.differences)
+        others = map_threads(partial(self._follow, suspects), chosen[1:], self.machine.threads)
+        energies: defaultdict[int, Energies] = defaultdict(Energies)
+        tallies: defaultdict[int, defaultdict[str, OutputTally]] = defaultdict(lambda: defaultdict(OutputTally))
+        for done, trace in enumerate(chain([scouted], others), 1):
+            self.progress(_STAGE, done, len(chosen))
+            for index, found in trace.energies.items():
+                energies[index] += found
+            for index, differences in trace.differences.items():
+                for name, difference in differences.items():
+                    tallies[index][name].add("", difference)
+        own = {index: found.own_sqnr for index, found in energies.items()}
+        erring = [index for index, sqnr in own.items() if sqnr < _NEGLIGIBLE_DB]
+        harms = {i: _harm([tally.result(name) for name, tally in tallies[i].items()]) for i in erring if i in tallies}
+        ranks = {index: rank for rank, index in enumerate(sorted(harms, key=lambda i: (harms[i], own[i])), 1)}
+        measured = list(rows)
         for index, found in energies.items():
-            totals[index] += found
-    own = {index: decibels(found.signal, found.own_error) for index, found in totals.items() if found.size}
-    suspects = _suspects(own, costs, passes / len(chosen) - _TRACING_PASSES)
+            measured[places[index]] = replace(
+                rows[places[index]],
+                own_sqnr_db=own[index],
+                accumulated_sqnr_db=decibels(found.signal, found.accumulated_error),
+                clipped_share=max((hit / total for hit, total in found.saturated.values() if total), default=None),
+                harm_sqnr_db=harms.get(index),
+                rank=ranks.get(index),
+            )
+        note = f"Layers were traced on {len(chosen)} sample{'s' * (len(chosen) > 1)}."
+        if len(harms) < len(erring):
+            note += f" Harm was measured for {len(harms)} of {len(erring)}, the largest own errors first."
+        return _with_partners(matches, measured), note
 
-    def spoil(sample: Sample) -> dict[int, dict[str, Difference]]:
-        wanted, found = tracer.float_outputs(sample.feed)[0], {}
-        for step in tracer.steps(sample.feed, candidate.feed(sample), free=False):
-            if step.index in suspects and step.resume:
-                got = step.resume()
-                found[step.index] = {name: find_difference(wanted[name], got[name], options) for name in wanted}
-        return found
+    def _scout(self, sample: Sample, wanted: Values, budget: Budget, samples: int) -> _Trace:
+        """Trace the first sample, on which the layers worth running on to the outputs are picked."""
+        trace, held = _Trace(), dict[int, Step]()
+        for step in self.tracer.steps(sample.feed, self.candidate.feed(sample)):
+            trace.energies[step.index] = step.energies
+            if step.resume and step.energies.own_sqnr < _NEGLIGIBLE_DB:
+                held[step.index] = step
+                own = {index: (other.energies.own_sqnr, other.held_bytes) for index, other in held.items()}
+                held = {index: held[index] for index in budget.suspects(own, samples)}
+        replays = map_threads(partial(self._replay, wanted), held.values(), self.machine.threads)
+        trace.differences.update(zip(held, replays, strict=True))
+        return trace
 
-    harm: defaultdict[int, defaultdict[str, OutputTally]] = defaultdict(lambda: defaultdict(OutputTally))
-    for done, spoiled in enumerate(map_threads(spoil, chosen if suspects else [], machine.threads), len(chosen) + 1):
-        progress(_STAGE, done, 2 * len(chosen))
-        for index, differences in spoiled.items():
-            for name, difference in differences.items():
-                harm[index][name].add("", difference)
-    harms = {index: _harm(tallies) for index, tallies in harm.items()}
-    ranks = {index: rank for rank, index in enumerate(sorted(harms, key=lambda i: (harms[i], own[i])), 1)}
-    for index in own:
-        found = totals[index]
-        rows[places[index]] = replace(
-            rows[places[index]],
-            own_sqnr_db=own[index],
-            accumulated_sqnr_db=decibels(found.signal, found.accumulated_error),
-            clipped_share=max((at_end / total for at_end, total in found.saturated.values() if total), default=None),
-            harm_sqnr_db=harms.get(index),
-            rank=ranks.get(index),
-        )
-    _name_partners(matches, rows)
-    note = f"Measured on {len(chosen)} sample{'s' * (len(chosen) > 1)}."
-    if len(harms) < sum(sqnr < _NEGLIGIBLE_DB for sqnr in own.values()):
-        note += f" Harm was measured for the {len(harms)} of {len(own)} layers with the largest own error."
-    return tuple(rows), note
+    def _follow(self, suspects: Collection[int], sample: Sample) -> _Trace:
+        trace, wanted = _Trace(), self.tracer.float_outputs(sample.feed)[0]
+        for step in self.tracer.steps(sample.feed, self.candidate.feed(sample)):
+            trace.energies[step.index] = step.energies
+            if step.resume and step.index in suspects:
+                trace.differences[step.index] = self._replay(wanted, step)
+        return trace
 
-
-def _costs(nodes: Sequence[ir.Node], sizes: Sequence[int], options: CompareOptions) -> tuple[list[float], float]:
-    """The cost of running on from each probe, and the budget, both in runs of the float model."""
-    work = [_STAGE_COST + size * (_VALUE_COST + _depth(node)) for node, size in zip(nodes, sizes, strict=True)]
-    total, budget = sum(work), _BUDGETS[options.layers or "default"]
-    return [1 - done / total for done in accumulate(work)], max(budget.passes, budget.products / total)
+    def _replay(self, wanted: Values, step: Step) -> dict[str, Difference]:
+        assert step.resume is not None
+        got = step.resume()
+        return {name: find_difference(value, got[name], self.options) for name, value in wanted.items()}
 
 
-def _depth(node: ir.Node) -> int:
-    """Roughly how many products go into each of a layer's values."""
-    weight = stored(input_of(node, 1))
-    if weight is None or not weight.size or not len(weight.shape):
-        return 0
-    shape = weight.shape.numpy()
-    return weight.size // shape[-1 if node.op_type == "MatMul" else 0]
-
-
-def _suspects(own: dict[int, float], costs: Sequence[float], passes: float) -> set[int]:
-    """The layers with the largest own error, as many as the budget pays for, and those that cost nothing."""
-    order = sorted((index for index in own if own[index] < _NEGLIGIBLE_DB), key=own.__getitem__)
-    spent = accumulate(costs[index] for index in order)
-    return {index for index, total in zip(order, spent, strict=True) if total <= passes or costs[index] < 0.01}
-
-
-def _harm(tallies: dict[str, OutputTally]) -> float:
-    """The worst SQNR of any output or lost slice."""
+def _harm(outputs: Sequence[OutputComparison]) -> float:
+    """The worst SQNR of any output or lost slice. Discrete outputs count only where there are no others."""
     scores = [EXACT_DB]
-    for name, tally in tallies.items():
-        output = tally.result(name)
+    for output in [output for output in outputs if not output.discrete] or outputs:
         scores += [part.sqnr_db for part in output.slices if part.lost]
-        scores += [0.0] * bool(output.faults)
-        if output.sqnr_db is not None and not (output.discrete and len(tallies) > 1):
-            scores.append(output.sqnr_db)
+        scores += [-EXACT_DB if fault.kind == "non-finite" else 0.0 for fault in output.faults]
+        scores += [] if output.sqnr_db is None else [output.sqnr_db]
     return min(scores)
 
 
-def _name_partners(matches: Sequence[Match], rows: list[LayerComparison]) -> None:
+def _with_partners(matches: Sequence[Match], rows: Sequence[LayerComparison]) -> tuple[LayerComparison, ...]:
     """Point each layer that has no figures at the next one that has, which its error flows into."""
-    partners = {match.node: row.name for match, row in zip(matches, rows, strict=True) if row.own_sqnr_db is not None}
+    pairs = list(zip(matches, rows, strict=True))
+    partners = {match.node: row.name for match, row in pairs if row.own_sqnr_db is not None}
     graph = next(match.node.graph for match in matches if match.probe)
     assert graph is not None
     for node in reversed(graph):
@@ -209,6 +187,6 @@ def _name_partners(matches: Sequence[Match], rows: list[LayerComparison]) -> Non
         if partner := partners.get(node) or next(filter(None, later), None):
             partners[node] = partner
             partners |= {inner: partner for body in subgraphs(node) for inner in body.all_nodes()}
-    for index, match in enumerate(matches):
-        if rows[index].own_sqnr_db is None:
-            rows[index] = replace(rows[index], measured_with=partners.get(match.node))
+    return tuple(
+        replace(row, measured_with=partners.get(match.node)) if row.own_sqnr_db is None else row for match, row in pairs
+    )

@@ -1,7 +1,7 @@
 """What a quantized graph does with a layer, and which kernel then ran."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -17,9 +17,11 @@ _REACH = 8
 _APPENDED = re.compile(r"(_token_\d+|_nchwc|_quant|_matmul_nbits|/\w+Fusion/?|_[a-z]+(_[a-z]+)?)$")
 
 
-def describe_layers(matches: Sequence[Match], runs: Sequence[KernelRun]) -> list[LayerComparison]:
-    """A row for each match, with all that is known without tracing values."""
-    kernels = _kernels(matches, runs)
+def describe_layers(
+    matches: Sequence[Match], runs: Sequence[KernelRun], written_names: Collection[str]
+) -> list[LayerComparison]:
+    """A row for each match, with all that is known without tracing values. The names are those of the file's nodes."""
+    kernels = _kernels(matches, runs, written_names)
     rows = []
     for match, (kernel, time_ms) in zip(matches, kernels, strict=True):
         form, reason = _form(match)
@@ -65,9 +67,12 @@ def _origin(value: ir.Value | None) -> str | None:
     return "activation" if dequantized else None
 
 
-def _kernels(matches: Sequence[Match], runs: Sequence[KernelRun]) -> list[tuple[str | None, float | None]]:
-    owners = {name: index for index, match in enumerate(matches) for name in _later_names(match.twin)}
-    owners |= {name_of(match.twin): index for index, match in enumerate(matches) if match.twin}
+def _kernels(
+    matches: Sequence[Match], runs: Sequence[KernelRun], written_names: Collection[str]
+) -> list[tuple[str | None, float | None]]:
+    twins = {index: m.twin for index, m in enumerate(matches) if m.twin and m.twin.name in written_names}
+    owners = {name: index for index, twin in twins.items() for name in _later_names(twin)}
+    owners |= {name_of(twin): index for index, twin in twins.items()}
     found: list[tuple[str | None, float | None]] = [(None, None)] * len(matches)
     unclaimed: list[str] = []
     for run in runs:
@@ -91,9 +96,9 @@ def _could_run(node: ir.Node, kernel: str) -> bool:
     return multiplies(kernel) if multiplies(node.op_type) else node.op_type in kernel
 
 
-def _later_names(twin: ir.Node | None) -> Iterator[str]:
+def _later_names(twin: ir.Node) -> Iterator[str]:
     """A fused kernel may be named for any node or tensor that it swallowed."""
-    node = twin
+    node: ir.Node | None = twin
     for _ in range(_REACH):
         if node is None or not node.outputs or (node is not twin and multiplies(node.op_type)):
             return

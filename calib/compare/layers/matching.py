@@ -5,14 +5,16 @@ Quantizers rename and merge nodes freely but keep most tensor names, so results 
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
-from calib.compare.encodings import MOVERS, written_encoding
+from calib.compare.encodings import MOVERS, read_encoding, written_encoding
 from calib.compare.results import Encoding
 from calib.compare.timing import multiplies
-from calib.graph.walk import input_of, name_of, sole_reader, stored, subgraphs
+from calib.graph.walk import input_of, name_of, op_of, sole_reader, stored, subgraphs
 
 # Ops that quantizers fold into the layer before them, when their other operands are constants.
 _TAIL = {"BatchNormalization", "Add", "Sub", "Mul", "Div", "Relu", "Clip", "Identity"}
@@ -49,12 +51,11 @@ def match_layers(float_graph: ir.Graph, quantized_graph: ir.Graph) -> list[Match
         if not node.outputs or node.outputs[0] in covered:
             continue
         tail = list(_tail(node))
-        probe = next((found for value in reversed(tail) if (found := _probe(value, tensors))), None)
+        probe = next((_past_clamp(found, tail) for value in tail[::-1] if (found := _probe(value, tensors))), None)
         if is_layer(node):
-            twin = probe and _nearest(probe.got, lambda other: _same_kind(node, other))  # noqa: B023
-            twin = twin or _namesake(node, named)
+            twin = (_nearest(probe.got, partial(_same_kind, node)) if probe else None) or _namesake(node, named)
         elif probe and (_holds_layers(node) or _adds_error(node, probe)):
-            twin = _nearest(probe.got, lambda other: not other.op_type.endswith("uantizeLinear"))
+            twin = _nearest(probe.got, partial(_same_kind, node))
         else:
             continue
         if probe:
@@ -103,10 +104,10 @@ def _is_constant(value: ir.Value) -> bool:
 def _probe(wanted: ir.Value, tensors: dict[str, ir.Value]) -> Probe | None:
     """Where the result is quantized this takes the integers: before rounding, a folded Relu has not yet acted."""
     name = name_of(wanted)
-    integers = tensors.get(name + _OPERATOR_FORM_SUFFIX)
-    got = tensors.get(name) or (integers if integers and written_encoding(integers) else None)
-    if got is None:
-        return None
+    if (got := tensors.get(name)) is None:
+        integers = tensors.get(name + _OPERATOR_FORM_SUFFIX)
+        encoding = integers and (written_encoding(integers) or read_encoding(integers, ir.DataType.UINT8))
+        return Probe(wanted, integers, encoding) if integers and encoding else None
     readers, producer = got.consumers(), got.producer()
     if producer is not None and producer.op_type == "DequantizeLinear":
         integers = producer.inputs[0]
@@ -117,6 +118,16 @@ def _probe(wanted: ir.Value, tensors: dict[str, ir.Value]) -> Probe | None:
     if integers is not None and integers.graph is got.graph and (encoding := written_encoding(integers)):
         return Probe(wanted, integers, encoding)
     return Probe(wanted, got, None)
+
+
+def _past_clamp(probe: Probe, tail: list[ir.Value]) -> Probe:
+    """Integers that cannot be negative have done the work of a Relu that is gone, whichever name they kept."""
+    if probe.encoding is None or probe.wanted is tail[-1]:
+        return probe
+    following = tail[tail.index(probe.wanted) + 1]
+    is_clamped = op_of(following.producer()) in ("Relu", "Clip")
+    is_unsigned = probe.encoding.zero_point == (np.iinfo(probe.encoding.dtype).min,)
+    return replace(probe, wanted=following) if is_clamped and is_unsigned else probe
 
 
 def _adds_error(node: ir.Node, probe: Probe) -> bool:
@@ -138,8 +149,8 @@ def _only_layers_read(value: ir.Value) -> bool:
 
 
 def _same_kind(node: ir.Node, other: ir.Node) -> bool:
-    if node.op_type == "Gather":
-        return other.op_type.startswith("Gather")
+    if not multiplies(node.op_type):
+        return node.op_type in other.op_type
     return multiplies(other.op_type) and ("Conv" in node.op_type) == ("Conv" in other.op_type)
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from calib.compare.difference import set_aside_non_finite
 from calib.compare.encodings import MOVERS, count_saturated, dequantize, quantize, written_encoding
+from calib.compare.intervals import decibels
 from calib.compare.layers.matching import Match, Probe
 from calib.compare.results import Encoding
 from calib.graph.walk import input_of, name_of, values_read
@@ -26,7 +27,10 @@ class Energies:
     accumulated_error: float = 0.0
     own_error: float = 0.0
     saturated: dict[str, tuple[int, int]] = field(default_factory=dict)
-    size: int = 0
+
+    @property
+    def own_sqnr(self) -> float:
+        return decibels(self.signal, self.own_error)
 
     def __add__(self, other: "Energies") -> "Energies":
         counts = dict(self.saturated)
@@ -34,17 +38,19 @@ class Energies:
             before = counts.get(name, (0, 0))
             counts[name] = before[0] + at_end, before[1] + total
         errors = self.accumulated_error + other.accumulated_error, self.own_error + other.own_error
-        return Energies(self.signal + other.signal, *errors, counts, max(self.size, other.size))
+        return Energies(self.signal + other.signal, *errors, counts)
 
 
 @dataclass(frozen=True)
 class Step:
-    """The state at one probe. It is valid until the next step is drawn."""
+    """The state at one probe."""
 
     index: int
     energies: Energies
     resume: Callable[[], Values] | None
     """Gives the float model's outputs with this layer's own error, and no other, added."""
+    held_bytes: int
+    """What keeping `resume` keeps alive."""
 
 
 class Tracer:
@@ -72,11 +78,10 @@ class Tracer:
         sizes = [np.size(run.advance_to(name_of(probe.wanted))) for probe in self._probes]
         return run.outputs(), sizes
 
-    def steps(self, feed: Mapping[str, Any], quantized_feed: Mapping[str, Any], *, free: bool = True) -> Iterator[Step]:
-        """`free` adds the run that shows the accumulated error."""
+    def steps(self, feed: Mapping[str, Any], quantized_feed: Mapping[str, Any]) -> Iterator[Step]:
         clean, forced = _Run(self._reference, feed), _Run(self._candidate, quantized_feed)
         rounded = _Run(self._reference, feed) if any(probe.encoding for probe in self._probes) else clean
-        drifting = _Run(self._candidate, quantized_feed) if free else forced
+        drifting = _Run(self._candidate, quantized_feed)
         for index, (probe, watched) in enumerate(zip(self._probes, self._watched, strict=True)):
             wanted_name, got_name = name_of(probe.wanted), name_of(probe.got)
             wanted, expected = clean.advance_to(wanted_name), rounded.advance_to(wanted_name)
@@ -86,8 +91,8 @@ class Tracer:
             got, drifted = (dequantize(x, probe.encoding) if probe.encoding else x for x in (raw, drifted))
             signal, accumulated = _energies(wanted, drifted)
             counts = {name: forced.saturated[name] for name in watched if name in forced.saturated}
-            energies = Energies(signal, accumulated, _energies(expected, got)[1], counts, wanted.size)
-            yield Step(index, energies, clean.resumer(wanted_name, got, expected))
+            energies = Energies(signal, accumulated, _energies(expected, got)[1], counts)
+            yield Step(index, energies, clean.resumer(wanted_name, got, expected), clean.live_bytes() + 2 * got.nbytes)
             if probe.encoding:
                 integers = quantize(wanted, probe.encoding)
                 forced.replace(got_name, integers)
@@ -129,10 +134,13 @@ class _Run:
 
         def resume() -> Values:
             with np.errstate(invalid="ignore", over="ignore"):
-                error = np.nan_to_num(got - expected, nan=0, posinf=0, neginf=0)
+                error = np.where(np.isfinite(expected), got - expected, 0)
                 return self._model.finish({**live, name: np.asarray(live[name] + error, live[name].dtype)}, done)
 
         return resume
+
+    def live_bytes(self) -> int:
+        return sum(getattr(value, "nbytes", 0) for value in self._live().values())
 
     def _live(self) -> Values:
         return self._model.stages[self._done - 1].carry(self._values) if self._done else self._values
@@ -142,7 +150,7 @@ def _comparable(probe: Probe, wanted: Any, *others: Any) -> bool:
     """A name can survive in a quantized graph with another meaning."""
     if not all(isinstance(array, np.ndarray) and array.shape == np.shape(wanted) for array in (wanted, *others)):
         return False
-    return bool(wanted.dtype.kind == "f" and (others[-1].dtype.kind == "f") == (probe.encoding is None))
+    return bool(wanted.size and wanted.dtype.kind == "f" and (others[-1].dtype.kind == "f") == (probe.encoding is None))
 
 
 def _energies(wanted: Array, got: Array) -> tuple[float, float]:
@@ -155,9 +163,10 @@ def _energies(wanted: Array, got: Array) -> tuple[float, float]:
         quick = sums(wanted, got, np.float32)
         if np.isfinite(quick).all():
             return quick
-        wanted, got, _, invalid = set_aside_non_finite(wanted, got)
-        signal, error = sums(wanted, got, np.float64)
-    return signal, (np.inf if invalid else error)
+        # What the float model left undefined is dropped later, so anything may stand in its place.
+        spoiled = bool(np.any(np.isfinite(wanted) & ~np.isfinite(got)))
+        signal, error = sums(*set_aside_non_finite(wanted, got)[:2], np.float64)
+    return signal, (np.inf if spoiled else error)
 
 
 def _quantized_tensors(match: Match) -> dict[str, Encoding]:
