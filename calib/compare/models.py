@@ -61,9 +61,9 @@ def compare_models(
 ) -> Comparison:
     """Load both files as their user would, and measure. `shown_path` is the quantized model's name in messages."""
     progress("Timing both models", 0, None)
-    release_memory()
+    release_memory(_size([float_model]))
     ports, float_files, quantized_files = _read_graphs(float_model, quantized, shown_path or quantized)
-    release_memory()
+    release_memory(_size(float_files))
     huge = _size(float_files) > _HUGE_BYTES
     reference = Runner(float_model, float_model, machine.provider, frugal=huge)
     candidate = Runner(quantized, shown_path or quantized, machine.provider, ports, frugal=huge)
@@ -78,6 +78,7 @@ def compare_models(
     metric = measure_metric(options.metric, reference, candidate, samples, progress) if options.metric else None
     reference.close()
     candidate.close()
+    release_memory(_size(float_files))
 
     probed = _lost_first(samples, outputs)
     layers, note = analyse_layers(float_model, quantized, candidate, probed, kernels, options, machine, progress)

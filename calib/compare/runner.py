@@ -45,8 +45,8 @@ class Runner:
             return self._session
 
     def close(self) -> None:
-        if self._session is not None:
-            self._session = None
+        self._session = None
+        if self.frugal:
             release_memory()
 
     def feed(self, sample: Sample) -> dict[str, Any]:

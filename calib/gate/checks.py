@@ -36,7 +36,7 @@ def check_outputs(
         # Asking for more than the default must not let a lost slice or sample through.
         if not output.discrete and output.values and (by_default or _is_strict(limits)):
             checks += [_slices(output), _samples(output)]
-    if not any(output.values or output.agreement for output in gated):
+    if not any(output.values or (output.discrete and output.agreement) for output in gated):
         checks.append(uncomputable("outputs", None, None, "no gated output had a finite value in any sample"))
     return tuple(checks)
 

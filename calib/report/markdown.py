@@ -45,7 +45,7 @@ def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def _text(text: str) -> str:
     text = wording.printable(text if len(text) <= _LONGEST else text[:_LONGEST] + "...")
     # An underscore inside a word is no emphasis. A hyphen, plus or number starts a list only at the start.
-    escaped = re.sub(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|^[-+](?=\s)", r"\\\g<0>", text)
+    escaped = re.sub(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=[\w+-]+:|//)|^[-+](?=\s)", r"\\\g<0>", text)
     return re.sub(r"^(\d+)([.)]\s)", r"\1\\\2", escaped)
 
 

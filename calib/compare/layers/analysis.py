@@ -21,7 +21,7 @@ from calib.compare.results import EXACT_DB, LayerComparison, OutputComparison
 from calib.compare.runner import Runner
 from calib.compare.timing import KernelRun
 from calib.data.dataset import Dataset, Sample
-from calib.graph.files import load_model
+from calib.graph.files import load_model, weight_bytes
 from calib.graph.walk import name_of, subgraphs
 from calib.prepare.normalize import normalize
 from calib.progress import Progress
@@ -54,7 +54,7 @@ def analyse_layers(
     if not candidate.frugal and options.layers != "off":
         # Sessions borrow weights that are arrays. Those in a parsed file they would copy, and the file would stay.
         before, after = unpack(pack(before)), unpack(pack(after))
-        release_memory()
+        release_memory(weight_bytes(before))
     matches = match_layers(before.graph, after.graph)
     rows = describe_layers(matches, kernels, written_names)
     if options.layers == "off":
