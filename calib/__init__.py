@@ -1,1 +1,52 @@
-"""Post-training quantization for ONNX models."""
+"""Post-training quantization for ONNX models.
+
+The names are imported on first use, so that `calib --help` loads no runtime and no compiler.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from calib.compare.options import CompareOptions as CompareOptions
+    from calib.data.options import DataOptions as DataOptions
+    from calib.errors import InputError as InputError
+    from calib.gate.thresholds import OutputThresholds as OutputThresholds
+    from calib.gate.thresholds import Thresholds as Thresholds
+    from calib.jobs.collect import collect_statistics as collect_statistics
+    from calib.jobs.merge import merge_statistics as merge_statistics
+    from calib.jobs.quantize import quantize as quantize
+    from calib.jobs.run import run as run
+    from calib.numerics.fixed_range import histogram as histogram
+    from calib.options import Options as Options
+    from calib.options import Rule as Rule
+    from calib.report.report import Report as Report
+    from calib.runtime.machine import Machine as Machine
+    from calib.targets.check import check_target as check_target
+    from calib.verify import compare as compare_files
+
+_MODULES = {
+    "CompareOptions": "compare.options",
+    "DataOptions": "data.options",
+    "InputError": "errors",
+    "Machine": "runtime.machine",
+    "Options": "options",
+    "OutputThresholds": "gate.thresholds",
+    "Report": "report.report",
+    "Rule": "options",
+    "Thresholds": "gate.thresholds",
+    "check_target": "targets.check",
+    "collect_statistics": "jobs.collect",
+    "compare_files": "verify",
+    "histogram": "numerics.fixed_range",
+    "merge_statistics": "jobs.merge",
+    "quantize": "jobs.quantize",
+    "run": "jobs.run",
+}
+
+if not TYPE_CHECKING:
+    __all__ = list(_MODULES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'calib' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"calib.{_MODULES[name]}"), name)

@@ -18,6 +18,8 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "io": ("float", "quantized"),
     "target": ("cpu", "arm", "openvino", "tensorrt", "qnn"),
 }
+DEFAULT_LIMIT = 512
+"""The samples that `run` takes from its data unless told otherwise."""
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 """Those that ONNX Runtime's MatMulNBits has kernels for."""
 
@@ -28,7 +30,9 @@ def _check(settings: Any, subject: str = "") -> None:
         value, flag = getattr(settings, item.name), subject or "--" + item.name.replace("_", "-")
         if value is not None and item.name in CHOICES:
             if str(value).lower() not in CHOICES[item.name]:
-                raise InputError(flag, f"{item.name} cannot be {value!r}", f"Choose from {', '.join(CHOICES[item.name])}.")
+                raise InputError(
+                    flag, f"{item.name} cannot be {value!r}", f"Choose from {', '.join(CHOICES[item.name])}."
+                )
             object.__setattr__(settings, item.name, value.lower())
         elif value is not None and item.name == "block_size" and not (isinstance(value, int) and value in BLOCK_SIZES):
             raise InputError(flag, f"a block cannot hold {value!r} weights", f"Choose from {BLOCK_SIZES}.")

@@ -22,12 +22,12 @@ class Accumulator:
         self._counts = list(_untouched_zeros(len(layouts) * BINS).reshape(-1, BINS))
         limbs = np.split(_untouched_zeros(2 * LIMBS * sum(widths)), 2 * LIMBS * np.cumsum(widths)[:-1].astype(int))
         self._limbs = [part.reshape(2, LIMBS, width) for part, width in zip(limbs, widths, strict=False)]
-        self._edges = [np.repeat(np.array([[kernels.NO_LOW], [kernels.NO_HIGH]]), width, axis=1) for width in widths]
+        self._edges = [np.tile([[kernels.NO_LOW], [kernels.NO_HIGH]], (2, 1, width)) for width in widths]
         self._keys = np.empty(kernels.BLOCK, np.uint16)
         self._sums = np.zeros(2 * max(widths, default=0), np.float32)
         self._bounds = self._no_bounds()
 
-    def add(self, name: str, values: NDArray[np.float32]) -> None:
+    def add(self, name: str, values: NDArray[np.float32], half: int) -> None:
         if not values.size:
             return
         index, layout = self._index[name], self._layouts[name]
@@ -37,7 +37,7 @@ class Accumulator:
             run = math.prod(values.shape[2:]) if layout.axis == 1 else 1
             # The kernel checks no bounds, and a layer that never ran has not vouched for this shape.
             if flat.size % (run * layout.count) == 0:
-                kernels.reduce_channels(flat, run, self._edges[index], self._limbs[index], self._sums)
+                kernels.reduce_channels(flat, run, self._edges[index][half], self._limbs[index], self._sums)
 
     def end_batch(self) -> NDArray[np.float32]:
         """Each tensor's finite minimum and maximum since the last call."""
@@ -60,7 +60,7 @@ class Accumulator:
     def _channels(self, index: int) -> ChannelStatistics | None:
         if not self._edges[index].size:
             return None
-        lows, highs = kernels.from_ordered(self._edges[index])
+        lows, highs = kernels.from_ordered(self._edges[index]).swapaxes(0, 1)
         return ChannelStatistics(lows, highs, *map(ExactSums.from_dense, self._limbs[index]))
 
 

@@ -16,13 +16,13 @@ from calib.runtime.machine import Machine
 from calib.runtime.session import RuntimeRefusal
 from calib.runtime.workers import map_threads
 
-CHECKPOINT_SECONDS = 10.0
+CHECKPOINT_SECONDS = 5.0
 STAGE = "Collecting statistics"
 # A task for a cluster is large enough to outweigh its statistics, and small enough to share out and to redo.
 _TASK_BYTES, _TASK_BATCHES = 1 << 22, 64
 
 
-def collect_statistics(
+def gather(
     topology: Topology,
     origin: Origin,
     samples: Dataset,
@@ -45,10 +45,11 @@ def collect_statistics(
     runs = [run for run in windows(len(samples), batch_size)[shard[0] :: shard[1]] if done.isdisjoint(run)]
     total = earlier or Tally(observer).statistics()
     pending = _counted(read_groups(samples, runs), len(runs), progress)
+    started = time.monotonic()
     spread = _on_threads if machine.scheduler is None else _on_cluster
-    for parts in spread(observer, pending, machine, checkpoint is not None):
+    for parts in spread(observer, pending, machine):
         total = combine([total, *parts])
-        if checkpoint is not None:
+        if checkpoint is not None and time.monotonic() - started >= CHECKPOINT_SECONDS:
             checkpoint(total)
     return total
 
@@ -71,9 +72,7 @@ def _counted(items: Iterable[list[Group]], total: int, progress: Progress) -> It
         yield item
 
 
-def _on_threads(
-    observer: Observer, pending: Iterator[list[Group]], machine: Machine, pauses: bool
-) -> Iterator[Sequence[Statistics]]:
+def _on_threads(observer: Observer, pending: Iterator[list[Group]], machine: Machine) -> Iterator[Sequence[Statistics]]:
     """Each thread runs whole batches on one core, so the result does not depend on how many there are."""
     tallies: dict[int, Tally] = {}
 
@@ -86,7 +85,7 @@ def _on_threads(
     def until(deadline: float) -> Iterator[list[Group]]:
         for groups in pending:
             yield groups
-            if pauses and time.monotonic() > deadline:
+            if time.monotonic() > deadline:
                 return
 
     seconds = CHECKPOINT_SECONDS
@@ -96,9 +95,7 @@ def _on_threads(
         seconds = _next_interval(paused_at)
 
 
-def _on_cluster(
-    observer: Observer, pending: Iterator[list[Group]], machine: Machine, pauses: bool
-) -> Iterator[Sequence[Statistics]]:
+def _on_cluster(observer: Observer, pending: Iterator[list[Group]], machine: Machine) -> Iterator[Sequence[Statistics]]:
     total: Statistics | None = None
     deadline = time.monotonic() + CHECKPOINT_SECONDS
     for part in map_job(observer, _tasks(pending), machine):

@@ -56,12 +56,12 @@ class Observer:
                 self._staged = StagedModel(self._model, self._hooks, provider=self._provider)
             return self._staged
 
-    def run(self, feed: Feed, accumulator: Accumulator) -> None:
+    def run(self, feed: Feed, accumulator: Accumulator, half: int) -> None:
         for name in self._inputs:
-            accumulator.add(name, feed[name])
+            accumulator.add(name, feed[name], half)
         for stage, values in self.staged().steps(feed):
             for name in stage.hooks:
-                accumulator.add(self._hooks[name], values[name])
+                accumulator.add(self._hooks[name], values[name], half)
 
 
 class Tally:
@@ -77,7 +77,7 @@ class Tally:
         for group in groups:
             batch = describe(group)
             try:
-                self._observer.run(stack(group), self._accumulator)
+                self._observer.run(stack(group), self._accumulator, batch.position.bit_count() % 2)
             except RuntimeRefusal as refusal:
                 raise refused_sample(batch.name, refusal) from refusal
             self._batches.append(batch)

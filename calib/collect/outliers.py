@@ -8,7 +8,7 @@ from calib.collect.statistics import Statistics
 GAP = 10
 """How many times larger than any ordinary batch an outlier is."""
 _LEAST_BATCHES = 5
-_MOST_SHARE = 0.05
+MOST_SHARE = 0.05
 # One tensor can peak on a rare but proper sample. A broken sample shows in many.
 _LEAST_TENSOR_SHARE = 0.25
 
@@ -24,7 +24,7 @@ def outlier_batches(statistics: Statistics) -> NDArray[np.bool_]:
         if len(seen) < _LEAST_BATCHES:
             continue
         voters += 1
-        top = seen[: max(1, int(len(seen) * _MOST_SHARE)) + 1]
+        top = seen[: max(1, int(len(seen) * MOST_SHARE)) + 1]
         if (gaps := np.flatnonzero(top[:-1] >= GAP * top[1:])).size:
             votes += column >= top[gaps[-1]]
     return votes >= max(1, voters * _LEAST_TENSOR_SHARE)

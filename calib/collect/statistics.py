@@ -18,6 +18,7 @@ class ChannelStatistics:
     """Over finite values. A channel that had none has NaN for its bounds."""
 
     lows: NDArray[np.float32]
+    """[half, channel]. How far the two halves of the samples disagree shows how far new samples may go."""
     highs: NDArray[np.float32]
     sums: ExactSums
     squares: ExactSums
@@ -39,7 +40,7 @@ class TensorStatistics:
     def moments(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Each channel's mean and mean square."""
         assert self.channels is not None
-        rows = max(1, self.histogram.finite.counts.sum() / len(self.channels.lows))
+        rows = max(1, self.histogram.finite.counts.sum() / self.channels.lows.shape[1])
         return self.channels.sums.total() / rows, self.channels.squares.total() / rows
 
 
@@ -51,6 +52,9 @@ class Origin:
     sha256: str
     simplified: bool
     """Whether the float graph was simplified when it was prepared."""
+
+    def same_graph(self, other: "Origin") -> bool:
+        return (self.sha256, self.simplified) == (other.sha256, other.simplified)
 
 
 @dataclass(frozen=True)

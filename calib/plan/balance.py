@@ -21,6 +21,9 @@ Vector = NDArray[np.float64]
 # Never 1: what is left over is the headroom of a channel that the samples happened to leave quiet.
 _STRENGTHS = (0.3, 0.5, 0.65, 0.8)
 _QUIETEST_SHARE_OF_MEDIAN = 0.25
+# A channel that fires on rare inputs has not shown its peak yet. All get the room by which the halves of the samples
+# disagree, at this quantile of the channels.
+_STEADY_SHARE = 0.95
 _LEAST_NOISE_SAVED = 10 ** (1.5 / 10)
 _SAMPLED_ROWS = 64
 _ZERO_POSITIONS = np.linspace(0.02, 0.98, 25)[:, None]
@@ -58,11 +61,18 @@ class NoiseModel:
 def choose_balance(
     lows: Vector, highs: Vector, variances: Vector, readers: Sequence[NoiseModel], scheme: Scheme, per_tensor: bool
 ) -> Balance | None:
-    """None where no gains would save enough noise to be worth a multiplication."""
+    """None where no gains would save enough noise to be worth a multiplication.
+
+    `lows` and `highs` have a row for each half of the samples.
+    """
+    halves, lows, highs = highs - lows, lows.min(0), highs.max(0)
     widths = _widths(lows, highs, scheme)
     if not widths.any():
         return None
+    halves = np.maximum(halves, _QUIETEST_SHARE_OF_MEDIAN * np.median((highs - lows)[widths > 0]))
+    headroom = np.quantile(halves.max(0) / halves.min(0), _STEADY_SHARE)
     shares = np.maximum(widths, _QUIETEST_SHARE_OF_MEDIAN * np.median(widths[widths > 0])) / widths.max()
+    shares = np.minimum(shares * headroom, 1)
 
     def balanced(strength: float) -> Balance:
         steps = np.floor(np.log2(shares) * -strength * GAIN_STEPS_PER_OCTAVE).astype(np.int16)

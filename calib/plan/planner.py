@@ -8,12 +8,10 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from calib.collect.statistics import Statistics
 from calib.graph.layers import Kind, Layer
-from calib.graph.topology import Topology, input_layout, past_clamp
+from calib.graph.topology import input_layout, past_clamp
 from calib.graph.walk import name_of
 from calib.numerics.schemes import SCHEMES, Scheme
-from calib.options import Options
 from calib.plan.costs import Costs
 from calib.plan.evidence import Evidence
 from calib.plan.menu import menu_for
@@ -28,9 +26,9 @@ LEAST_LOCAL_DB = 25.0
 
 
 class Planner:
-    def __init__(self, topology: Topology, statistics: Statistics, options: Options) -> None:
-        self.topology, self.settings = topology, Settings(topology, options)
-        self.evidence = Evidence(topology, statistics)
+    def __init__(self, settings: Settings, evidence: Evidence) -> None:
+        topology, options = evidence.topology, settings.options
+        self.topology, self.settings, self.evidence = topology, settings, evidence
         self.menus = {layer: menu_for(layer, self.settings, self.evidence) for layer in topology.layers}
         self.costs = Costs(self.evidence)
         self.solver = Solver(topology, self.menus, self.costs, self.settings.optimize)
@@ -48,7 +46,9 @@ class Planner:
     def from_statistics(self) -> Plan:
         """The fastest plan in which no layer is expected to be noisy."""
         choices = self.cautious_choices()
-        doubted = {layer: self.local_db(layer, choice) for layer, choice in self.fastest.items() if choice != choices[layer]}
+        doubted = {
+            layer: self.local_db(layer, choice) for layer, choice in self.fastest.items() if choice != choices[layer]
+        }
         harms = {
             layer: f"the statistics promise only {db:.0f} dB of its own result"
             for layer, db in doubted.items()
@@ -64,7 +64,9 @@ class Planner:
 
     def plan_alone(self, layer: Layer, choice: LayerPlan, method: str) -> Plan:
         """A plan in which every other layer is float."""
-        return self._plan({layer: choice}, method, filter(self.evidence.seen, (*layer.inputs, past_clamp(layer.result))))
+        return self._plan(
+            {layer: choice}, method, filter(self.evidence.seen, (*layer.inputs, past_clamp(layer.result)))
+        )
 
     def _plan(self, choices: Choices, method: str, values: Iterable[ir.Value]) -> Plan:
         options, default = self.settings.options, SCHEMES[self.settings.scheme]

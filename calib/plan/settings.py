@@ -63,10 +63,15 @@ class Settings:
         check_for_target(options)
         self.options, self.target = options, TARGETS[options.target]
         self.scheme = options.scheme or self.target.schemes[0]
+        tensors = [name_of(value) for value in (*topology.hooks.values(), *topology.readers)]
+        for name in options.ranges.keys() - tensors:
+            raise InputError("--range", f"no tensor named {name!r} can be quantized", suggest(name, tensors))
         nodes = list(topology.model.graph.all_nodes())
         rules = [*options.rules, *(Rule(pattern, exclude=True) for pattern in options.exclude)]
         block_size = options.block_size or DEFAULT_BLOCK_SIZE
-        base = LayerSettings(False, options.method, options.activations, options.scheme, options.weights, block_size, options.per_tensor)
+        base = LayerSettings(
+            False, options.method, options.activations, options.scheme, options.weights, block_size, options.per_tensor
+        )
         by_node = {node: _apply(base, [rule for rule in rules if matches(rule.match, node)]) for node in nodes}
         self.layers: dict[Layer, LayerSettings] = {layer: by_node[layer.node] for layer in topology.layers}
         layer_nodes = {layer.node for layer in topology.layers}

@@ -3,8 +3,6 @@
 import numpy as np
 import onnx_ir as ir
 
-from calib.config import suggest
-from calib.errors import InputError
 from calib.graph.layers import Layer
 from calib.graph.walk import name_of
 from calib.numerics.estimators import ESTIMATORS
@@ -24,9 +22,6 @@ class TensorPlanner:
         self._evidence, self._settings, self._topology = evidence, settings, evidence.topology
         self._known: dict[tuple[ir.Value, str, Scheme], TensorPlan] = {}
         self._noise_models: dict[Layer, NoiseModel] = {}
-        names = [name_of(value) for value in (*self._topology.hooks.values(), *self._topology.readers)]
-        for name in settings.options.ranges.keys() - names:
-            raise InputError("--range", f"no tensor named {name!r} can be quantized", suggest(name, names))
 
     def plan(self, value: ir.Value, method: str, scheme: Scheme) -> TensorPlan:
         key = value, method, scheme
@@ -57,7 +52,7 @@ class TensorPlanner:
         tensor = evidence.channels(value)
         if tensor is None or tensor.channels is None:
             return TensorPlan(span)
-        if evidence.bins(value).counts.sum() < _LEAST_ROWS * len(tensor.channels.lows):
+        if evidence.bins(value).counts.sum() < _LEAST_ROWS * tensor.channels.lows.shape[1]:
             return TensorPlan(span)
         means, squares = tensor.moments()
         balance = None
@@ -71,4 +66,6 @@ class TensorPlanner:
             if any(self._settings.per_tensor(layer) for layer in neighbours[len(readers) :]):
                 balance = None  # the writer would need a scale for each channel
         wants_means = any(layer.takes_bias for layer in readers) and np.abs(means).max() < np.finfo(np.float16).max
-        return TensorPlan(span, self._topology.channels[value].axis, balance, means.astype(np.float16) if wants_means else None)
+        return TensorPlan(
+            span, self._topology.channels[value].axis, balance, means.astype(np.float16) if wants_means else None
+        )

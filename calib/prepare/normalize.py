@@ -20,6 +20,10 @@ def normalize(model: ir.Model) -> None:
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
     passes.IdentityEliminationPass()(model)
     tidy(model)
+    for value in model.graph.initializers.values():
+        # Protobuf would copy a weight out at every read.
+        if isinstance(tensor := value.const_value, ir.serde.TensorProtoTensor) and tensor.dtype == ir.DataType.FLOAT:
+            value.const_value = ir.Tensor(tensor.numpy(), name=value.name)
     _name_everything(model)
 
 

@@ -52,6 +52,8 @@ class ActivationWriter:
             node.replace_input_with(index, self._pairs[key])
         for node, value in self._dynamic_reads:
             node.replace_input_with(0, self._divided.get(value, value))
+        for layer in self.output_gains:
+            self._rename(layer.node.outputs[0], layer.result)
         if self._placement.target.quantized_skip:
             self._quantize_skips()
         if self._ports:
@@ -93,7 +95,11 @@ class ActivationWriter:
 
     def _describe_port(self, port: ir.Value, parameters: Parameters) -> None:
         port.type = ir.TensorType(ir.DataType.from_numpy(parameters.scheme.dtype))
-        described = {"dtype": parameters.scheme.dtype.name, "scale": parameters.scale, "zero_point": parameters.zero_point}
+        described = {
+            "dtype": parameters.scheme.dtype.name,
+            "scale": parameters.scale,
+            "zero_point": parameters.zero_point,
+        }
         self._ports[name_of(port)] = dict(described)
 
     def _divide(self, value: ir.Value, gains: Floats) -> ir.Value:
@@ -110,7 +116,7 @@ class ActivationWriter:
                 self.output_gains[writer] = gains
             elif not (topology.channels[value].axis == -1 and self._fold_into_norm(value, gains)):
                 return self._editor.op(graph_of(value), "Mul", value, self._broadcast(value, 1 / gains))
-            value.name = self._editor.names.fresh("balanced")
+            self._rename(value)
             return value
         return self._editor.op(graph_of(value), "Mul", value, self._broadcast(value, 1 / gains))
 
@@ -133,9 +139,13 @@ class ActivationWriter:
             return False
         for (node, index), array in zip(slots, arrays, strict=True):
             node.replace_input_with(index, self._editor.constant("norm", np.asarray(array) / gains))
-            if node.outputs[0] is not value:
-                node.outputs[0].name = self._editor.names.fresh("balanced")
+            self._rename(node.outputs[0])
         return True
+
+    def _rename(self, *values: ir.Value) -> None:
+        """A tensor keeps its name only while it holds what the float model's does."""
+        for value in values:
+            value.name = self._editor.names.fresh("balanced")
 
     def _broadcast(self, value: ir.Value, factors: Floats) -> ir.Value:
         rank = self._placement.topology.channels[value].rank

@@ -10,6 +10,7 @@ from typing import Any
 
 from calib.errors import InputError, import_extra
 from calib.runtime.machine import Machine
+from calib.runtime.session import resolve_provider
 from calib.runtime.workers import Item, Result, map_threads
 
 _CONNECT_SECONDS = 5
@@ -25,7 +26,14 @@ def map_job(job: Callable[[Item], Result], items: Iterable[Item], machine: Machi
     return _map_cluster(job, items, machine.scheduler)
 
 
-def connect(address: str) -> Any:
+def check_reachable(machine: Machine) -> None:
+    """Refuse, before any long work, a provider or a cluster that is not there."""
+    resolve_provider(machine.provider)
+    if machine.scheduler is not None:
+        _connect(machine.scheduler).close()
+
+
+def _connect(address: str) -> Any:
     """A client of a scheduler that has at least one worker."""
     distributed = import_extra("distributed", "cluster")
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
@@ -51,7 +59,7 @@ def _await_worker(client: Any, address: str) -> None:
 
 
 def _map_cluster(job: Callable[[Item], Result], items: Iterable[Item], address: str) -> Iterator[Result]:
-    with connect(address) as client:
+    with _connect(address) as client:
         from calib.runtime.worker_plugin import HeldJob, run_held_job
 
         # The scheduler keeps a plugin and gives it once to each worker, also to one that joins or restarts later.

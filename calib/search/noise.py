@@ -32,7 +32,9 @@ class NoiseMeter:
 
     def noise(self, actual: Sequence[Outputs]) -> float:
         """For the first of the expected samples, or for all."""
-        return sum(meter.noise([_flat(outputs[name]) for outputs in actual]) for name, meter in self._meters.items()) / len(self._meters)
+        return sum(
+            meter.noise([_flat(outputs[name]) for outputs in actual]) for name, meter in self._meters.items()
+        ) / len(self._meters)
 
     def worst(self, actual: Sequence[Outputs]) -> float:
         return max(meter.noise([_flat(outputs[name]) for outputs in actual]) for name, meter in self._meters.items())
@@ -48,8 +50,8 @@ class _OutputMeter:
         self._small = _small_slices(self._finite)
         self._signals = np.mean([list(self._energies(array)) for array in self._finite], axis=0)
         sizes, totals = sum(array.size for array in self._finite), sum(array.sum(dtype=float) for array in self._finite)
-        # A large constant level is no information either, though one sample cannot show that.
-        if sizes >= _LEAST_ROW:
+        # Where there are no rows to centre, a constant level is taken out over all samples.
+        if sizes >= _LEAST_ROW and not self._signals[1]:
             self._signals[0] = max(self._signals[0] - totals**2 / sizes / len(expected), self._signals[0] / 1e3)
 
     def noise(self, actual: list[NDArray[Any]]) -> float:

@@ -1,6 +1,5 @@
 """The command group, and the mapping from errors to exit codes."""
 
-import importlib
 import os
 import signal
 import traceback
@@ -9,10 +8,10 @@ from typing import Any
 import click
 
 from calib.errors import InputError
+from calib_cli.commands import collect, compare, inspect, merge, quantize, run
 from calib_cli.terminal import make_console, plain
 
 BAD_INPUT, FAULT, INTERRUPTED = 2, 3, 130
-_COMMANDS = ("run", "compare", "inspect", "collect", "merge", "quantize")
 
 
 class _Calib(click.Group):
@@ -43,11 +42,8 @@ def cli() -> None:
     """
 
 
-for _name in _COMMANDS:
-    try:
-        cli.add_command(getattr(importlib.import_module(f"calib_cli.commands.{_name}"), _name))
-    except ModuleNotFoundError:
-        continue
+for command in (run.run, compare.compare, inspect.inspect, collect.collect, merge.merge, quantize.quantize):
+    cli.add_command(command)
 
 
 def main() -> None:

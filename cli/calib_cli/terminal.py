@@ -1,7 +1,7 @@
 """The console, progress, and text that is safe to show."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -21,6 +21,11 @@ def make_console(*, stderr: bool = False) -> Console:
 def plain(text: object, style: str = "") -> Text:
     """Text as written: no markup is read, and control characters show as escapes."""
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text)), style)
+
+
+def show_notes(console: Console, notes: Iterable[str]) -> None:
+    for note in notes:
+        console.print(plain("Note: ", "yellow") + plain(note), soft_wrap=True)
 
 
 @contextmanager

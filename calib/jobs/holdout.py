@@ -1,0 +1,39 @@
+"""Setting samples aside for the gate."""
+
+import numpy as np
+
+from calib.collect.outliers import GAP, MOST_SHARE
+from calib.data.dataset import Dataset, Sample
+from calib.plan.evidence import Evidence
+
+LEAST_SAMPLES = 16
+"""With fewer, all are needed for calibration."""
+_SHARE, _LEAST_HELD, _MOST_HELD = 0.2, 4, 256
+
+
+def hold_back(samples: Dataset) -> tuple[Dataset, Dataset | None]:
+    """Those to calibrate on, and those that only the gate sees. The choice depends on their number alone."""
+    if len(samples) < LEAST_SAMPLES:
+        return samples, None
+    count = min(max(int(len(samples) * _SHARE), _LEAST_HELD), _MOST_HELD)
+    held = np.zeros(len(samples), bool)
+    held[np.random.default_rng(0).permutation(len(samples))[:count]] = True
+    return samples.subset(np.flatnonzero(~held).tolist()), samples.subset(np.flatnonzero(held).tolist())
+
+
+def held_outliers(held: Dataset, evidence: Evidence) -> list[str]:
+    """Held-back samples that calibration would have left out. The verdict must not depend on where one lands."""
+    inputs = {value.name: span for value in evidence.topology.model.graph.inputs if (span := evidence.seen(value))}
+    limits = {name: GAP * peak for name, span in inputs.items() if (peak := max(-span.low, span.high))}
+
+    def is_far(sample: Sample) -> bool:
+        arrays = ((sample.feed[name], limit) for name, limit in limits.items() if name)
+        return any(np.abs(array).max(initial=0, where=np.isfinite(array)) >= limit for array, limit in arrays)
+
+    far = [sample.name for sample in held if is_far(sample)] if limits else []
+    return far if len(far) <= max(1, MOST_SHARE * (len(held) + evidence.statistics.sample_count)) < len(held) else []
+
+
+def without(samples: Dataset, names: list[str]) -> Dataset:
+    dropped = set(names)
+    return samples.subset(index for index, name in enumerate(samples.names) if name not in dropped)

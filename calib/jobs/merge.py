@@ -1,0 +1,17 @@
+"""Joining the statistics of shards."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from calib.collect.file import merge_files, save_statistics
+from calib.collect.summary import Summary, summarize
+from calib.files import check_outputs
+
+
+def merge_statistics(files: Iterable[str | Path], output: str | Path) -> Summary:
+    """Write what one pass over all the files' samples would have given. Their order makes no difference."""
+    paths = [Path(file) for file in files]
+    check_outputs([Path(output)], paths)
+    statistics = merge_files(paths)
+    save_statistics(statistics, Path(output))
+    return summarize(statistics)

@@ -1,0 +1,71 @@
+"""A quantized model from statistics or from a plan, with no data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from calib.collect.file import load_statistics
+from calib.collect.summary import summarize
+from calib.errors import InputError
+from calib.files import check_outputs, staged
+from calib.graph.topology import Topology
+from calib.jobs.output import PLAN_WINS, check_quantizes, output_path, write_model, written_files
+from calib.jobs.source import Source, given_paths
+from calib.options import Options
+from calib.plan.evidence import Evidence
+from calib.plan.file import load_plan
+from calib.plan.file import save_plan as write_plan
+from calib.plan.model import LayerPlan
+from calib.plan.planner import Planner
+from calib.plan.settings import Settings, check_for_target
+from calib.plan.validation import check_plan
+
+
+@dataclass(frozen=True)
+class Quantized:
+    path: Path
+    bytes: int
+    float_bytes: int
+    layers: Mapping[str, LayerPlan]
+    notes: tuple[str, ...]
+
+
+def quantize(
+    model: str | Path,
+    statistics: str | Path | None = None,
+    output: str | Path | None = None,
+    *,
+    options: Options | None = None,
+    plan: str | Path | None = None,
+    save_plan: str | Path | None = None,
+) -> Quantized:
+    """Write the model that a `statistics` file or a `plan` leads to. Nothing is run, so nothing is gated."""
+    options = options or Options()
+    check_for_target(options)
+    source = Source(Path(model))
+    target = output_path(source.path, output)
+    check_outputs(written_files(target, save_plan), [*source.files, *given_paths(statistics, plan)])
+    if plan is not None:
+        chosen, notes = load_plan(Path(plan)), [] if options == Options() else [PLAN_WINS]
+        prepared = source.prepared_as(chosen.origin, Path(plan))
+        check_plan(Path(plan), chosen, Topology(prepared.model))
+    elif statistics is not None:
+        collected = load_statistics(Path(statistics))
+        prepared = source.prepared_as(collected.origin, Path(statistics))
+        topology = Topology(prepared.model)
+        if not collected.batches or topology.hooks.keys() - collected.tensors:
+            cause = "it lacks tensors that this model needs" if collected.batches else "it holds no samples"
+            raise InputError(statistics, cause, "Make it again with `calib collect`.")
+        planner = Planner(Settings(topology, options), Evidence(topology, collected))
+        chosen, notes = planner.from_statistics(), [*summarize(collected).warnings, *planner.notes]
+    else:
+        raise InputError("quantize", "it needs statistics or a plan", "Give --stats FILE or --plan FILE.")
+    check_quantizes(source.path, chosen)
+    float_bytes = sum(file.stat().st_size for file in source.files)
+    del source
+    with staged(target) as draft:
+        write_model(prepared, chosen, draft)
+        written = sum(file.stat().st_size for file in draft.parent.iterdir())
+        if save_plan is not None:
+            write_plan(chosen, Path(save_plan))
+    return Quantized(target, written, float_bytes, chosen.layers, tuple(notes))

@@ -1,0 +1,84 @@
+"""`calib inspect`."""
+
+import zipfile
+from pathlib import Path
+
+import click
+
+import calib
+from calib.data.options import DataOptions
+from calib.runtime.machine import Machine
+from calib_cli import statistics_view
+from calib_cli.config_flag import config_flag
+from calib_cli.data_flags import data_flags
+from calib_cli.machine_flags import machine_flags
+from calib_cli.model_view import show_model
+from calib_cli.plan_flags import PATH, choice
+from calib_cli.sample_flags import batch_size_flag, data_flag
+from calib_cli.terminal import make_console, plain, show_notes
+
+
+@click.command()
+@click.argument("file", type=PATH)
+@data_flag
+@click.option("--tensor", metavar="NAME", help="Draw this tensor's histogram and per-batch ranges.")
+@click.option("--bins", type=click.IntRange(1, 1 << 16), metavar="N", help="The number of bins.")
+@click.option("--offset", type=float, metavar="X", help="With a model, count exactly from here.")
+@click.option("--range", "width", type=float, metavar="R", help="With a model, count exactly over this width.")
+@click.option("--csv", "table", type=PATH, metavar="FILE", help="Write each batch's min, max, scale and zero point.")
+@choice("scheme", "The format that those scales and zero points are for.", "qasymmu8")
+@choice("target", "Check a quantized model against this target's rules. Exits 1 if it breaks one.")
+@batch_size_flag
+@data_flags
+@machine_flags
+@config_flag
+def inspect(
+    file: Path,
+    data: Path | None,
+    tensor: str | None,
+    bins: int | None,
+    offset: float | None,
+    width: float | None,
+    table: Path | None,
+    scheme: str,
+    target: str | None,
+    batch_size: int,
+    data_options: DataOptions,
+    machine: Machine,
+) -> None:
+    """Show what a model needs and holds, or what a statistics file saw."""
+    console, is_model, ctx = make_console(), not zipfile.is_zipfile(file), click.get_current_context()
+    # A settings file names the target to quantize for, which is no request to check a model.
+    if target and ctx.get_parameter_source("target") is click.core.ParameterSource.COMMANDLINE:
+        verdict = calib.check_target(file, target)
+        for breach in verdict.breaches:
+            console.print(plain(f"{breach.node}: {breach.rule}"), soft_wrap=True)
+        show_notes(console, verdict.notes)
+        console.print(
+            plain(f"{file.name} {'breaks' if verdict.breaches else 'follows'} the rules of {target}.", "bold")
+        )
+        ctx.exit(1 if verdict.breaches else 0)
+    is_exact = offset is not None or width is not None
+    if is_model and not (tensor or table or is_exact):
+        return show_model(console, file, data, data_options)
+
+    from calib.collect.summary import summarize
+    from calib.jobs import inspect as job
+
+    if is_exact:
+        if not is_model or tensor is None or bins is None or offset is None or width is None:
+            raise click.UsageError("Exact counts need a model, --data, --tensor, --bins, --offset and --range.")
+        statistics_view.show_fixed_counts(
+            console, job.count_tensor(file, data, tensor, bins, offset, width, data_options, machine)
+        )
+        if not table:
+            return None
+    statistics = job.statistics_of(file, is_model, data, data_options, machine, batch_size, table)
+    if table:
+        job.write_batch_table(statistics, table, scheme, tensor)
+        console.print(plain(f"Wrote {table}."), soft_wrap=True)
+    if tensor and not is_exact:
+        statistics_view.show_tensor(console, job.view_tensor(statistics, tensor, scheme, bins))
+    elif not table:
+        statistics_view.show_statistics(console, summarize(statistics))
+    return None

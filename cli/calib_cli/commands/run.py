@@ -1,0 +1,38 @@
+"""`calib run`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import calib
+from calib_cli.config_flag import config_flag
+from calib_cli.data_flags import data_flags
+from calib_cli.gate_flags import gate_flags
+from calib_cli.machine_flags import machine_flags
+from calib_cli.plan_flags import PATH, choice, plan_flags
+from calib_cli.sample_flags import batch_size_flag, data_flag
+from calib_cli.summary import show_report
+from calib_cli.terminal import make_console, progress_display
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@data_flag
+@click.option(
+    "--eval", "evaluation", type=PATH, metavar="PATH", help="Samples for the gate. [default: a fifth of --data]"
+)
+@choice("effort", "How long to search. fast decides from the statistics alone.", "default")
+@plan_flags
+@gate_flags
+@batch_size_flag
+@data_flags
+@machine_flags
+@config_flag
+def run(model: Path, data: Path | None, **arguments: Any) -> None:
+    """Quantize a model, compare it with float, and gate it."""
+    with progress_display() as progress:
+        report = calib.run(model, data, progress=progress, **arguments)
+    show_report(make_console(), report)
+    if not report.passed:
+        click.get_current_context().exit(1)

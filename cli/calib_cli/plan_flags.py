@@ -1,0 +1,63 @@
+"""Flags that say how to quantize."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from calib.options import CHOICES, Options, Rule
+
+PATH = click.Path(path_type=Path)
+
+
+def choice(name: str, help: str, default: str | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    kind = click.Choice(CHOICES[name], case_sensitive=False)
+    return click.option(f"--{name}", type=kind, default=default, show_default=default is not None, help=help)
+
+
+def _ranges(ctx: click.Context, param: click.Parameter, words: tuple[str, ...]) -> dict[str, tuple[float, float]]:
+    ranges = {}
+    for word in words:
+        name, _, bounds = word.rpartition("=")
+        try:
+            low, high = map(float, bounds.strip("[]").replace(",", ":").split(":"))
+        except ValueError:
+            raise click.BadParameter(f"{word!r} is not TENSOR=MIN:MAX, such as input=-1:1.") from None
+        ranges[name] = low, high
+    return ranges
+
+
+_FLAGS = (
+    click.option("-o", "--output", type=PATH, metavar="FILE", help="The model to write. [default: MODEL.int8.onnx]"),
+    choice("optimize", "What to aim for. [default: speed; coverage for other targets and formats]"),
+    choice("target", "Where the model will run.", "cpu"),
+    choice("method", "How ranges are chosen. [default: by calib]"),
+    click.option("--exclude", multiple=True, metavar="PATTERN", help="Keep these nodes or this op type in float."),
+    choice("activations", "When the activations' parameters are computed.", "auto"),
+    choice("scheme", "The activations' format. [default: the target's]"),
+    choice("weights", "The weights' format. int4 is for MatMul and Gemm.", "int8"),
+    click.option("--block-size", type=int, metavar="N", help="int4 weights that share a scale. [default: 32]"),
+    click.option("--per-tensor", is_flag=True, help="One scale for a weight, not one for each channel."),
+    click.option("--range", "ranges", multiple=True, callback=_ranges, metavar="TENSOR=MIN:MAX", help="Set a range."),
+    choice("io", "Whether the model takes and returns floats or integers.", "float"),
+    click.option("--plan", type=PATH, metavar="FILE", help="Build the model from this plan."),
+    click.option("--save-plan", type=PATH, metavar="FILE", help="Write the plan, to review, edit or commit."),
+)
+
+
+def plan_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the flags, and hand the command `output`, `plan`, `save_plan` and one `options`."""
+
+    @functools.wraps(command)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        meta = click.get_current_context().meta
+        rules = tuple(Rule.from_table(table, meta["calib.config"]) for table in meta.get("calib.rules", ()))
+        given = {item.name: kwargs.pop(item.name) for item in fields(Options) if item.name in kwargs}
+        return command(*args, options=Options(**given, rules=rules), **kwargs)
+
+    for flag in reversed(_FLAGS):
+        wrapper = flag(wrapper)  # type: ignore[assignment]
+    return wrapper
