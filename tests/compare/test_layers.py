@@ -146,6 +146,19 @@ def test_a_layer_whose_result_was_renamed_is_measured_with_the_next(tmp_path, rn
     assert second.own_sqnr_db == pytest.approx(-6.02, abs=0.01)
 
 
+def test_channels_rescaled_under_their_old_name_are_not_taken_for_error(tmp_path, rng):
+    text = """g (float[4,8] x) => (float[4,8] y) {
+        a = MatMul(x, w1)  r = Relu(a)  b = MatMul(r, w2)  c = MatMul(b, w3)  t = Tanh(c)  y = MatMul(t, w4)
+    }"""
+    w, gains = weights(rng, w1=(8, 8), w2=(8, 8), w3=(8, 8), w4=(8, 8)), np.geomspace(0.2, 5, 8, dtype="f")
+    equalized = {"w1": w["w1"] * gains, "w2": w["w2"] / gains[:, None] * gains, "w3": w["w3"] / gains[:, None]}
+    other = parse(text, **equalized, w4=w["w4"] * np.float32(1.01))
+    comparison = report_on(tmp_path, parse(text, **w), other, noise(rng, 2, 4, 8)).comparison
+
+    assert [layer.name for layer in comparison.ranked_layers] == ["y_node"]
+    assert [layer.measured_with for layer in comparison.layers] == ["c_node", "c_node", None, None]
+
+
 def test_layers_in_a_loop_are_measured_with_it(tmp_path, rng):
     text = """g (float[4,8] x) => (float[4,8] y) <int64 turns = {2}, bool start = {1}> {
         y = Loop(turns, start, x) <body = step (int64 turn, bool go, float[4,8] state) => (bool on, float[4,8] next) {

@@ -9,7 +9,6 @@ from itertools import chain, islice
 from pathlib import Path
 
 from calib.compare.difference import Difference, find_difference
-from calib.compare.intervals import decibels
 from calib.compare.layers.budget import DEPTHS, Budget, Depth
 from calib.compare.layers.forms import describe_layers
 from calib.compare.layers.matching import Match, match_layers
@@ -129,7 +128,7 @@ class _Study:
             measured[places[index]] = replace(
                 rows[places[index]],
                 own_sqnr_db=own[index],
-                accumulated_sqnr_db=decibels(found.signal, found.accumulated_error),
+                accumulated_sqnr_db=found.accumulated_sqnr,
                 clipped_share=max((hit / total for hit, total in found.saturated.values() if total), default=None),
                 harm_sqnr_db=harms.get(index),
                 rank=ranks.get(index),
@@ -139,7 +138,7 @@ class _Study:
             note += f" Harm was measured for {len(harms)} of {len(erring)}, the largest own errors first."
         return _with_partners(matches, measured), note
 
-    def _scout(self, sample: Sample, wanted: Values, budget: Budget, samples: int) -> _Trace:
+    def _scout(self, sample: Sample, wanted: Values, budget: Budget, samples: int, retries: int = 3) -> _Trace:
         """Trace the first sample, on which the layers worth running on to the outputs are picked."""
         trace, held = _Trace(), dict[int, Step]()
         for step in self.tracer.steps(sample.feed, self.candidate.feed(sample)):
@@ -148,6 +147,9 @@ class _Study:
                 held[step.index] = step
                 own = {index: (other.energies.own_sqnr, other.held_bytes) for index, other in held.items()}
                 held = {index: held[index] for index in budget.suspects(own, samples)}
+        if retries and self.tracer.drop_impostors(trace.energies):
+            held.clear()
+            return self._scout(sample, wanted, budget, samples, retries - 1)
         replays = map_threads(partial(self._replay, wanted), held.values(), self.machine.threads)
         trace.differences.update(zip(held, replays, strict=True))
         return trace

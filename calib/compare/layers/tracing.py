@@ -18,6 +18,8 @@ from calib.runtime.stages import StagedModel, Values
 
 Array = NDArray[Any]
 
+_TELLING_DB, _SOUND_DB = 6.0, 25.0
+
 
 @dataclass
 class Energies:
@@ -31,6 +33,10 @@ class Energies:
     @property
     def own_sqnr(self) -> float:
         return decibels(self.signal, self.own_error)
+
+    @property
+    def accumulated_sqnr(self) -> float:
+        return decibels(self.signal, self.accumulated_error)
 
     def __add__(self, other: "Energies") -> "Energies":
         counts = dict(self.saturated)
@@ -62,6 +68,7 @@ class Tracer:
 
     def __init__(self, reference: ir.Model, candidate: ir.Model, matches: Sequence[Match], provider: str) -> None:
         self._probes = [match.probe for match in matches if match.probe]
+        self._dropped: set[int] = set()
         self._watched = [_quantized_tensors(match) for match in matches if match.probe]
         hooks = {name_of(probe.got) for probe in self._probes}.union(*self._watched)
         _keep_groups_together(candidate.graph, [probe.got for probe in self._probes])
@@ -78,6 +85,22 @@ class Tracer:
         sizes = [np.size(run.advance_to(name_of(probe.wanted))) for probe in self._probes]
         return run.outputs(), sizes
 
+    def drop_impostors(self, found: Mapping[int, Energies]) -> bool:
+        """Stop probing tensors that kept their name but not their meaning, as rescaled channels do. True if any did.
+
+        The sign is a later layer that does worse on such a tensor's float value than on the quantized model's own.
+        """
+        places = {probe.wanted: index for index, probe in enumerate(self._probes) if index in found}
+        impostors = {
+            source
+            for index, victim in found.items()
+            if victim.own_sqnr < min(victim.accumulated_sqnr - _TELLING_DB, _SOUND_DB)
+            for source in _sources(self._probes[index].wanted, places)
+            if found[source].accumulated_sqnr < victim.accumulated_sqnr - _TELLING_DB
+        }
+        self._dropped |= impostors
+        return bool(impostors)
+
     def steps(self, feed: Mapping[str, Any], quantized_feed: Mapping[str, Any]) -> Iterator[Step]:
         clean, forced = _Run(self._reference, feed), _Run(self._candidate, quantized_feed)
         rounded = _Run(self._reference, feed) if any(probe.encoding for probe in self._probes) else clean
@@ -86,7 +109,7 @@ class Tracer:
             wanted_name, got_name = name_of(probe.wanted), name_of(probe.got)
             wanted, expected = clean.advance_to(wanted_name), rounded.advance_to(wanted_name)
             raw, drifted = forced.advance_to(got_name, watched), drifting.advance_to(got_name)
-            if not _comparable(probe, wanted, expected, raw, drifted):
+            if index in self._dropped or not _comparable(probe, wanted, expected, raw, drifted):
                 continue
             got, drifted = (dequantize(x, probe.encoding) if probe.encoding else x for x in (raw, drifted))
             signal, accumulated = _energies(wanted, drifted)
@@ -144,6 +167,19 @@ class _Run:
 
     def _live(self) -> Values:
         return self._model.stages[self._done - 1].carry(self._values) if self._done else self._values
+
+
+def _sources(value: ir.Value, places: Mapping[ir.Value, int]) -> Iterator[int]:
+    """The nearest probes upstream."""
+    pending, seen = [value], {value}
+    while pending:
+        node = pending.pop().producer()
+        for source in {*values_read(node)} - seen if node else ():
+            seen.add(source)
+            if source in places:
+                yield places[source]
+            else:
+                pending.append(source)
 
 
 def _comparable(probe: Probe, wanted: Any, *others: Any) -> bool:
