@@ -31,6 +31,7 @@ def to_html(report: Report) -> str:
             if layer.own_sqnr_db is not None
         ],
         "tensors": [_tensor_chart(tensor, record, _BATCH_POINTS // len(tensors)) for tensor in tensors if record],
+        "firstTensor": max(range(len(tensors)), key=lambda index: _interest(tensors[index]), default=0),
         "batches": {batch: wording.printable(name) for batch, name in record.batch_names.items()} if record else {},
     }
     pages = Environment(
@@ -59,8 +60,12 @@ def to_html(report: Report) -> str:
 
 def _shown_tensors(tensors: tuple[TensorRecord, ...]) -> list[TensorRecord]:
     """In the model's order. Of too many, the quantized ones on which static parameters cost most."""
-    kept = sorted(range(len(tensors)), key=lambda i: (not tensors[i].quantized, -tensors[i].static_cost_db))
+    kept = sorted(range(len(tensors)), key=lambda index: _interest(tensors[index]), reverse=True)
     return [tensors[index] for index in sorted(kept[:_TENSORS])]
+
+
+def _interest(tensor: TensorRecord) -> tuple[bool, float]:
+    return tensor.quantized, tensor.static_cost_db
 
 
 def _tensor_chart(tensor: TensorRecord, record: QuantizationRecord, most: int) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def show(browser, tmp_path):
 
 
 def layer_names(page):
-    return page.locator("#layers tbody tr:visible th").all_inner_texts()
+    return page.locator("#layers tbody tr:visible th span").all_inner_texts()
 
 
 def test_the_page_shows_the_verdict_the_charts_and_names_as_written(show):

@@ -95,7 +95,7 @@ function drawDepth(host) {
   };
 }
 
-let tensorShown = 0;
+let tensorShown = data.firstTensor;
 
 function drawHistogram(host) {
   const { histogram, observed, range } = data.tensors[tensorShown];
