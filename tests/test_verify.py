@@ -9,7 +9,7 @@ from calib.files import sha256
 from calib.gate.thresholds import OutputThresholds, Thresholds
 from calib.runtime.machine import Machine
 from calib.verify import compare
-from compare.pairs import CNN_TENSORS, cnn, noise, parse, qdq, report_on, run, save, save_cnn
+from compare.pairs import CNN_TENSORS, cnn, noise, parse, qdq, report_on, run, save, save_cnn, weights
 
 PLAIN = "g (float[1,8] x) => (float[1,8] y) { y = Identity(x) }"
 NO_LAYERS = CompareOptions(layers="off")
@@ -198,6 +198,21 @@ def test_an_ignored_output_is_reported_but_not_gated(tmp_path, rng):
     assert "sqnr of z" in failed(report_on(*pieces))
     report = report_on(*pieces, thresholds=Thresholds(outputs={"z": OutputThresholds(ignore=True)}))
     assert (report.passed, report.comparison.outputs[1].cosine) == (True, pytest.approx(-1))
+
+
+def test_strings_and_sequences_are_compared_and_traced(tmp_path, rng):
+    text = """g (float[1,8] x) => (string[1] word, seq(float[1,3]) parts) {
+        logits = MatMul(x, w)  shares = Softmax(logits)  best = ArgMax<axis=1, keepdims=0>(shares)
+        word = ai.onnx.ml.LabelEncoder<keys_int64s=[0, 1, 2], values_strings=["a", "b", "c"]>(best)
+        parts = SequenceConstruct(logits, shares)
+    }"""
+    w, imports = weights(rng, w=(8, 3))["w"], '"": 17, "ai.onnx.ml": 2'
+    report = report_on(tmp_path, parse(text, imports, w=w), parse(text, imports, w=-w), noise(rng, 8, 1, 8))
+
+    word, parts = report.comparison.outputs
+    assert (word.agreement.percent, parts.values) == (0, 48)
+    assert {"agreement of word", "sqnr of parts"} <= set(failed(report))
+    assert report.comparison.ranked_layers[0].own_sqnr_db == pytest.approx(-6.02, abs=0.01)
 
 
 def test_a_huge_model_is_run_in_turns_with_the_same_result(tmp_path, rng, monkeypatch):

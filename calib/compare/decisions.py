@@ -12,8 +12,8 @@ Rows = NDArray[np.float64]
 
 # Features and coordinates trade places at gaps below this share of the winner's lead over the average.
 _NEAR_TIE = 0.1
-# Read as logits, an embedding gives its largest entry less probability than this.
-_LEAST_CONFIDENCE = 0.1
+# Read as logits, an embedding gives its winner less probability than this, and pixel coordinates a longer lead.
+_LEAST_CONFIDENCE, _LONGEST_LEAD = 0.1, 50.0
 _MASKED = -9e3
 _SAMPLED_ROWS = 8
 
@@ -61,7 +61,9 @@ def _kind_of_scores(rows: Rows, *, is_width: bool) -> str | None:
     some = rows[:: -(-len(rows) // _SAMPLED_ROWS)]
     if some.min() >= 0 and np.abs(some.sum(1) - 1).max() < 0.01:
         return "probabilities"
-    return "logits" if not is_width and _softmax(some).max(1).mean() >= _LEAST_CONFIDENCE else None
+    if is_width or not _leads(some).mean() <= _LONGEST_LEAD:
+        return None
+    return "logits" if _softmax(some).max(1).mean() >= _LEAST_CONFIDENCE else None
 
 
 def _regret(rows: Rows, picks: NDArray[np.intp], scores: str | None) -> float:
@@ -69,10 +71,14 @@ def _regret(rows: Rows, picks: NDArray[np.intp], scores: str | None) -> float:
     chances, places = rows if scores == "probabilities" else _softmax(rows), np.arange(len(rows))
     lost = chances.max(1) - chances[places, picks]
     if scores != "probabilities":
-        best, unmasked = rows.max(1), rows > _MASKED
-        average = rows.sum(1, where=unmasked) / unmasked.sum(1)
-        lost = lost[best - rows[places, picks] > _NEAR_TIE * (best - average)]
+        lost = lost[rows.max(1) - rows[places, picks] > _NEAR_TIE * _leads(rows)]
     return float(np.nansum(np.minimum(lost, 1)))
+
+
+def _leads(rows: Rows) -> Rows:
+    """Each winner's lead over its row's average."""
+    unmasked = rows > _MASKED
+    return np.asarray(rows.max(1) - rows.sum(1, where=unmasked) / unmasked.sum(1))
 
 
 def _softmax(rows: Rows) -> Rows:

@@ -60,8 +60,16 @@ def dequantize(integers: NDArray[Any], encoding: Encoding) -> NDArray[np.float32
         return np.asarray((integers.astype(np.float32) - zero_point) * scale)
 
 
+def count_clipped(real: NDArray[Any], encoding: Encoding) -> int:
+    """The values that rounding alone would take past an end of the range."""
+    (scale, zero_point), limits = _broadcast(encoding, real.ndim), np.iinfo(encoding.dtype)
+    with np.errstate(all="ignore"):
+        low, high = (limits.min - 0.5 - zero_point) * scale, (limits.max + 0.5 - zero_point) * scale
+    return int(np.count_nonzero((real < low) | (real > high)))
+
+
 def count_saturated(integers: NDArray[Any], encoding: Encoding) -> int:
-    """The values at an end of the range. An end that stands for zero is a Relu at work, and is not counted."""
+    """Stands in for `count_clipped` where only the integers are known. An end at zero is a Relu at work."""
     limits = np.iinfo(encoding.dtype)
     return sum(int(np.count_nonzero(integers == end)) for end in {limits.min, limits.max} - {*encoding.zero_point})
 

@@ -157,7 +157,7 @@ class LayerComparison:
     rank: int | None = None
     """1 does the most harm."""
     measured_with: str | None = None
-    """A later layer whose figures include this one's error, when this one's result could not be read."""
+    """A later layer whose figures include this one's error, if this one's result is rescaled or cannot be read."""
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def bounded(
     passed = measured <= limit if upper else measured >= limit
     while not passed and digits < 9 and round(measured, digits) == round(limit, digits):
         digits += 1
-    detail = f"{measured:,.{digits}f}{unit}, needs at {'most' if upper else 'least'} {round(limit, 6):,.10g}{unit}"
+    detail = f"{measured:z,.{digits}f}{unit}, needs at {'most' if upper else 'least'} {round(limit, 6):,.10g}{unit}"
     return Check(*named(kind, output), passed, detail, measured, limit)
 
 

@@ -121,16 +121,16 @@ def _excused(check: Check) -> Check:
 
 def _slices(output: OutputComparison) -> Check:
     lost = [part for part in output.slices if part.lost]
-    detail = "; ".join(f"{output.name}{part.index} is lost, at {part.sqnr_db:.1f} dB" for part in lost)
+    detail = "; ".join(f"{output.name}{part.index} is lost, at {part.sqnr_db:z.1f} dB" for part in lost)
     weakest = output.slices[0].sqnr_db if output.slices else None
     return Check(*named("slices", output.name), not lost, detail or "no slice is lost", weakest)
 
 
 def _samples(output: OutputComparison) -> Check:
     worst = output.worst_samples[0]
-    detail = f"none is lost; the worst is {worst.name}, at {worst.sqnr_db:.1f} dB"
+    detail = f"none is lost; the worst is {worst.name}, at {worst.sqnr_db:z.1f} dB"
     if output.lost_samples:
-        names = [f"{sample.name} ({sample.sqnr_db:.1f} dB)" for sample in output.worst_samples if sample.lost]
+        names = [f"{sample.name} ({sample.sqnr_db:z.1f} dB)" for sample in output.worst_samples if sample.lost]
         detail = f"{output.lost_samples:,} of {output.samples:,} lost: {', '.join(names)}"
         detail += ", ..." if output.lost_samples > len(names) else ""
     return Check(*named("worst samples", output.name), not output.lost_samples, detail, worst.sqnr_db)

@@ -70,7 +70,7 @@ def _culprits(comparison: Comparison) -> list[LayerComparison]:
 def _exclusion(opening: str, culprits: Sequence[LayerComparison], comparison: Comparison) -> NextStep:
     names = [layer.name for layer in culprits]
     names += [layer.name for layer in comparison.layers if layer.measured_with in names and layer.form != "float"]
-    names = names[:_MOST_EXCLUDED]
+    names = list(dict.fromkeys(names))[:_MOST_EXCLUDED]
     which = "the layer that does" if len(names) == 1 else f"the {len(names)} layers that do"
     flags = tuple(word for name in names for word in ("--exclude", name))
     return NextStep(f"{opening} {which} the most harm in float.", flags)

@@ -49,7 +49,7 @@ def figures(report: Report) -> list[Figure]:
     ]
     if accuracy := comparison.accuracy:
         detail = f"{accuracy.float_top1.percent:.1f}% to {rate(accuracy.quantized_top1)}"
-        found.append(Figure("Top-1", f"{0.0 - accuracy.drop:+.2f} points", detail))
+        found.append(Figure("Top-1", f"{-accuracy.drop:+z.2f} points", detail))
         if (top5 := accuracy.float_top5) and (new := accuracy.quantized_top5):
             change = f"{new.percent - top5.percent:+.2f} points"
             found.append(Figure("Top-5", change, f"{top5.percent:.1f}% to {rate(new)}"))
@@ -94,7 +94,7 @@ def encoding(found: Encoding) -> str:
 def decibels(value: float | None) -> str:
     if value is None:
         return MISSING
-    return "exact" if value >= EXACT_DB else "no signal" if value <= -EXACT_DB else f"{value:.1f} dB"
+    return "exact" if value >= EXACT_DB else "no signal" if value <= -EXACT_DB else f"{value:z.1f} dB"
 
 
 def rate(found: Rate | None) -> str:

@@ -12,7 +12,7 @@ from calib.report import wording
 from calib.report.report import Report
 from calib_cli.terminal import plain
 
-_LINES = 22
+_LINES = 21
 _WIDEST = 100
 # The most table rows, remarks and next steps, and the lines between sections. The first that fits is used.
 _LAYOUTS = ((5, 3, 3, 1), (3, 2, 2, 1), (3, 2, 2, 0), (3, 2, 1, 0), (3, 1, 1, 0), (2, 1, 1, 0), (1, 1, 1, 0))

@@ -103,13 +103,13 @@ def test_forms_kernels_and_times_are_those_that_ran(tmp_path, rng):
     assert comparison.integer_layers == (2, 4)
 
 
-def test_clipped_share_counts_values_past_the_range(tmp_path, rng):
-    model = parse("g (float[50,8] x) => (float[50,8] y) { y = MatMul(x, w) }", **weights(rng, w=(8, 8)))
-    feeds = [{"x": np.abs(feed["x"])} for feed in noise(rng, 4, 50, 8)]
-    (layer,) = report_on(tmp_path, model, qdq(model, feeds, ["x"], {"x": 0.25}), feeds).comparison.layers
-
-    values = np.stack([feed["x"] for feed in feeds])
-    assert layer.clipped_share == pytest.approx(np.mean(values > values.max() / 4), abs=0.003)
+@pytest.mark.parametrize(("tensor", "kept", "share"), [("x", 1, 0), ("x", 0.4, 0.6), ("a", 0.4, 0.6), ("y", 0.7, 0.4)])
+def test_clipped_share_counts_values_past_the_range(tmp_path, tensor, kept, share):
+    read = "a" if tensor == "a" else "x"
+    model = parse(f"g (float[1,5] x) => (float[1,5] y) {{ a = Abs(x)  y = MatMul({read}, w) }}", w=np.eye(5, dtype="f"))
+    feeds = [{"x": np.array([[0, 1, 2, 4, 4]], np.float32)}]
+    (layer,) = report_on(tmp_path, model, qdq(model, feeds, [tensor], {tensor: kept}), feeds).comparison.layers
+    assert layer.clipped_share == share
 
 
 def test_operator_and_dynamic_forms_are_matched_despite_new_names(tmp_path, rng):
@@ -157,6 +157,25 @@ def test_channels_rescaled_under_their_old_name_are_not_taken_for_error(tmp_path
 
     assert [layer.name for layer in comparison.ranked_layers] == ["y_node"]
     assert [layer.measured_with for layer in comparison.layers] == ["c_node", "c_node", None, None]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "culprit"), [({"w1": 8}, "c1_node"), ({"other": 80}, "c1_node"), ({"w2": 2}, "c2_node")]
+)
+def test_blame_is_split_between_a_rescaled_layer_and_the_next(tmp_path, rng, spoil, culprit):
+    text = """g (float[1,4,6,6] x) => (float[1,4,6,6] y) {
+        c1 = Conv(x, w1)  r1 = Relu(c1)  c2 = Conv(r1, w2)  y = Conv(c2, w3)
+    }"""
+    w, feeds = weights(rng, w1=(4, 4, 1, 1), w2=(4, 4, 1, 1), w3=(4, 4, 1, 1)), noise(rng, 4, 1, 4, 6, 6)
+    gains = np.array([1, 1.5, 2, 2.5], np.float32)[:, None, None]
+    rescaled = w | {"w1": w["w1"] * gains[:, None], "w2": w["w2"] / gains}
+    other = parse(text.replace("c1", "scaled").replace("r1", "other"), **rescaled)
+    other.graph.node[0].name = "c1_node"
+    report = report_on(tmp_path, parse(text, **w), qdq(other, feeds, ("x", "other", "c2"), spoil), feeds)
+
+    assert report.comparison.ranked_layers[0].name == culprit
+    assert (layers_of(report)["c1_node"].own_sqnr_db > 30) == (culprit == "c2_node")
+    assert report.next_steps[0].flags.count("c1_node") == 1
 
 
 def test_layers_in_a_loop_are_measured_with_it(tmp_path, rng):

@@ -104,8 +104,9 @@ def test_the_estimated_drop_foretells_the_real_one_of_a_calibrated_model(rng):
     assert real > 10
 
 
-def test_an_embedding_is_not_taken_for_class_scores(rng):
-    wanted = 0.4 * rng.standard_normal((20, 1, 384))
+@pytest.mark.parametrize("scale", [0.4, 200], ids=["embedding", "coordinates"])
+def test_other_values_are_not_taken_for_class_scores(rng, scale):
+    wanted = scale * rng.standard_normal((20, 1, 384))
     assert measured(wanted, noisy(rng, wanted, 15)).estimated_drop is None
 
 

@@ -12,8 +12,9 @@ from calib.compare.difference import Difference, find_difference
 from calib.compare.layers.budget import DEPTHS, Budget, Depth
 from calib.compare.layers.forms import describe_layers
 from calib.compare.layers.matching import Match, match_layers
+from calib.compare.layers.ranking import rank_layers, with_partners
 from calib.compare.layers.tracing import Energies, Step, Tracer
-from calib.compare.memory import release_memory
+from calib.compare.memory import LARGE_BYTES, release_memory
 from calib.compare.options import CompareOptions
 from calib.compare.outputs import OutputTally
 from calib.compare.results import EXACT_DB, LayerComparison, OutputComparison
@@ -21,7 +22,7 @@ from calib.compare.runner import Runner
 from calib.compare.timing import KernelRun
 from calib.data.dataset import Dataset, Sample
 from calib.graph.files import load_model, weight_bytes
-from calib.graph.walk import name_of, subgraphs
+from calib.graph.walk import name_of
 from calib.prepare.normalize import normalize
 from calib.progress import Progress
 from calib.runtime.machine import Machine
@@ -50,10 +51,10 @@ def analyse_layers(
     # This also gives each layer the name that `--exclude` knows it by.
     normalize(before)
     normalize(after)
-    if not candidate.frugal and options.layers != "off":
+    if weight_bytes(before) > LARGE_BYTES and not candidate.frugal and options.layers != "off":
         # Sessions borrow weights that are arrays. Those in a parsed file they would copy, and the file would stay.
         before, after = unpack(pack(before)), unpack(pack(after))
-        release_memory(weight_bytes(before))
+        release_memory()
     matches = match_layers(before.graph, after.graph)
     rows = describe_layers(matches, kernels, written_names)
     if options.layers == "off":
@@ -120,23 +121,22 @@ class _Study:
                 for name, difference in differences.items():
                     tallies[index][name].add("", difference)
         own = {index: found.own_sqnr for index, found in energies.items()}
-        erring = [index for index, sqnr in own.items() if sqnr < _NEGLIGIBLE_DB]
+        erring = [index for index, sqnr in own.items() if sqnr < _NEGLIGIBLE_DB and index not in self.tracer.rescaled]
         harms = {i: _harm([tally.result(name) for name, tally in tallies[i].items()]) for i in erring if i in tallies}
-        ranks = {index: rank for rank, index in enumerate(sorted(harms, key=lambda i: (harms[i], own[i])), 1)}
         measured = list(rows)
         for index, found in energies.items():
             measured[places[index]] = replace(
                 rows[places[index]],
                 own_sqnr_db=own[index],
                 accumulated_sqnr_db=found.accumulated_sqnr,
-                clipped_share=max((hit / total for hit, total in found.saturated.values() if total), default=None),
+                clipped_share=max((hit / total for hit, total in found.clipped.values() if total), default=None),
                 harm_sqnr_db=harms.get(index),
-                rank=ranks.get(index),
             )
         note = f"Layers were traced on {len(chosen)} sample{'s' * (len(chosen) > 1)}."
         if len(harms) < len(erring):
             note += f" Harm was measured for {len(harms)} of {len(erring)}, the largest own errors first."
-        return _with_partners(matches, measured), note
+        alone = {places[index] for index in own.keys() - self.tracer.rescaled}
+        return rank_layers(with_partners(matches, measured, alone)), note
 
     def _scout(self, sample: Sample, wanted: Values, budget: Budget, samples: int, retries: int = 3) -> _Trace:
         """Trace the first sample, on which the layers worth running on to the outputs are picked."""
@@ -147,7 +147,7 @@ class _Study:
                 held[step.index] = step
                 own = {index: (other.energies.own_sqnr, other.held_bytes) for index, other in held.items()}
                 held = {index: held[index] for index in budget.suspects(own, samples)}
-        if retries and self.tracer.drop_impostors(trace.energies):
+        if retries and self.tracer.find_rescaled(trace.energies):
             held.clear()
             return self._scout(sample, wanted, budget, samples, retries - 1)
         replays = map_threads(partial(self._replay, wanted), held.values(), self.machine.threads)
@@ -176,19 +176,3 @@ def _harm(outputs: Sequence[OutputComparison]) -> float:
         scores += [-EXACT_DB if fault.kind == "non-finite" else 0.0 for fault in output.faults]
         scores += [] if output.sqnr_db is None else [output.sqnr_db]
     return min(scores)
-
-
-def _with_partners(matches: Sequence[Match], rows: Sequence[LayerComparison]) -> tuple[LayerComparison, ...]:
-    """Point each layer that has no figures at the next one that has, which its error flows into."""
-    pairs = list(zip(matches, rows, strict=True))
-    partners = {match.node: row.name for match, row in pairs if row.own_sqnr_db is not None}
-    graph = next(match.node.graph for match in matches if match.probe)
-    assert graph is not None
-    for node in reversed(graph):
-        later = (partners.get(reader) for value in node.outputs for reader in value.consumers())
-        if partner := partners.get(node) or next(filter(None, later), None):
-            partners[node] = partner
-            partners |= {inner: partner for body in subgraphs(node) for inner in body.all_nodes()}
-    return tuple(
-        replace(row, measured_with=partners.get(match.node)) if row.own_sqnr_db is None else row for match, row in pairs
-    )

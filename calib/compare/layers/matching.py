@@ -30,6 +30,8 @@ class Probe:
     wanted: ir.Value
     got: ir.Value
     encoding: Encoding | None
+    renamed: bool = False
+    """It was found through its node, so each of its channels may have been rescaled."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ def match_layers(float_graph: ir.Graph, quantized_graph: ir.Graph) -> list[Match
         probe = next((_past_clamp(found, tail) for value in tail[::-1] if (found := _probe(value, tensors))), None)
         if is_layer(node):
             twin = (_nearest(probe.got, partial(_same_kind, node)) if probe else None) or _namesake(node, named)
+            if probe is None and twin and twin.graph is quantized_graph and twin.op_type == node.op_type:
+                probe = replace(_rounded(tail[-1], [*_tail(twin)][-1]), renamed=True)
         elif probe and (_holds_layers(node) or _adds_error(node, probe)):
             twin = _nearest(probe.got, partial(_same_kind, node))
         else:
@@ -102,12 +106,16 @@ def _is_constant(value: ir.Value) -> bool:
 
 
 def _probe(wanted: ir.Value, tensors: dict[str, ir.Value]) -> Probe | None:
-    """Where the result is quantized this takes the integers: before rounding, a folded Relu has not yet acted."""
     name = name_of(wanted)
     if (got := tensors.get(name)) is None:
         integers = tensors.get(name + _OPERATOR_FORM_SUFFIX)
         encoding = integers and (written_encoding(integers) or read_encoding(integers, ir.DataType.UINT8))
         return Probe(wanted, integers, encoding) if integers and encoding else None
+    return _rounded(wanted, got)
+
+
+def _rounded(wanted: ir.Value, got: ir.Value) -> Probe:
+    """Where the result is quantized this takes the integers: before rounding, a folded Relu has not yet acted."""
     readers, producer = got.consumers(), got.producer()
     if producer is not None and producer.op_type == "DequantizeLinear":
         integers = producer.inputs[0]

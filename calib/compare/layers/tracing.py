@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calib.compare.difference import set_aside_non_finite
-from calib.compare.encodings import MOVERS, count_saturated, dequantize, quantize, written_encoding
+from calib.compare.encodings import MOVERS, count_clipped, count_saturated, dequantize, quantize, written_encoding
 from calib.compare.intervals import decibels
 from calib.compare.layers.matching import Match, Probe
 from calib.compare.results import Encoding
@@ -19,6 +19,7 @@ from calib.runtime.stages import StagedModel, Values
 Array = NDArray[Any]
 
 _TELLING_DB, _SOUND_DB = 6.0, 25.0
+_VALUES_TO_FIT = 8
 
 
 @dataclass
@@ -28,7 +29,8 @@ class Energies:
     signal: float = 0.0
     accumulated_error: float = 0.0
     own_error: float = 0.0
-    saturated: dict[str, tuple[int, int]] = field(default_factory=dict)
+    clipped: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For each tensor that the layer reads or writes: the values clipped, and all values."""
 
     @property
     def own_sqnr(self) -> float:
@@ -39,10 +41,10 @@ class Energies:
         return decibels(self.signal, self.accumulated_error)
 
     def __add__(self, other: "Energies") -> "Energies":
-        counts = dict(self.saturated)
-        for name, (at_end, total) in other.saturated.items():
+        counts = dict(self.clipped)
+        for name, (clipped, total) in other.clipped.items():
             before = counts.get(name, (0, 0))
-            counts[name] = before[0] + at_end, before[1] + total
+            counts[name] = before[0] + clipped, before[1] + total
         errors = self.accumulated_error + other.accumulated_error, self.own_error + other.own_error
         return Energies(self.signal + other.signal, *errors, counts)
 
@@ -68,8 +70,16 @@ class Tracer:
 
     def __init__(self, reference: ir.Model, candidate: ir.Model, matches: Sequence[Match], provider: str) -> None:
         self._probes = [match.probe for match in matches if match.probe]
-        self._dropped: set[int] = set()
+        self._channel_axes = [1 if "Conv" in match.node.op_type else -1 for match in matches if match.probe]
+        self.rescaled = {index for index, probe in enumerate(self._probes) if probe.renamed}
+        """Probes whose channels are fitted to the float ones. Their error also counts in the next layer's."""
         self._watched = [_quantized_tensors(match) for match in matches if match.probe]
+        self._rounded_inputs = {
+            name_of(node.outputs[0]): name_of(value)
+            for value in candidate.graph.inputs
+            for node, position in value.uses()
+            if node.op_type == "QuantizeLinear" and position == 0
+        }
         hooks = {name_of(probe.got) for probe in self._probes}.union(*self._watched)
         _keep_groups_together(candidate.graph, [probe.got for probe in self._probes])
         self._reference = StagedModel(
@@ -85,20 +95,20 @@ class Tracer:
         sizes = [np.size(run.advance_to(name_of(probe.wanted))) for probe in self._probes]
         return run.outputs(), sizes
 
-    def drop_impostors(self, found: Mapping[int, Energies]) -> bool:
-        """Stop probing tensors that kept their name but not their meaning, as rescaled channels do. True if any did.
+    def find_rescaled(self, found: Mapping[int, Energies]) -> bool:
+        """Look for tensors that were rescaled under their old name. True if there were any.
 
         The sign is a later layer that does worse on such a tensor's float value than on the quantized model's own.
         """
-        places = {probe.wanted: index for index, probe in enumerate(self._probes) if index in found}
+        places = {self._probes[index].wanted: index for index in found.keys() - self.rescaled}
         impostors = {
             source
-            for index, victim in found.items()
-            if victim.own_sqnr < min(victim.accumulated_sqnr - _TELLING_DB, _SOUND_DB)
-            for source in _sources(self._probes[index].wanted, places)
-            if found[source].accumulated_sqnr < victim.accumulated_sqnr - _TELLING_DB
+            for value, index in places.items()
+            if found[index].own_sqnr < min(found[index].accumulated_sqnr - _TELLING_DB, _SOUND_DB)
+            for source in _sources(value, places)
+            if found[source].accumulated_sqnr < found[index].accumulated_sqnr - _TELLING_DB
         }
-        self._dropped |= impostors
+        self.rescaled |= impostors
         return bool(impostors)
 
     def steps(self, feed: Mapping[str, Any], quantized_feed: Mapping[str, Any]) -> Iterator[Step]:
@@ -109,12 +119,24 @@ class Tracer:
             wanted_name, got_name = name_of(probe.wanted), name_of(probe.got)
             wanted, expected = clean.advance_to(wanted_name), rounded.advance_to(wanted_name)
             raw, drifted = forced.advance_to(got_name, watched), drifting.advance_to(got_name)
-            if index in self._dropped or not _comparable(probe, wanted, expected, raw, drifted):
+            if not _comparable(probe, wanted, expected, raw, drifted):
                 continue
             got, drifted = (dequantize(x, probe.encoding) if probe.encoding else x for x in (raw, drifted))
-            signal, accumulated = _energies(wanted, drifted)
-            counts = {name: forced.saturated[name] for name in watched if name in forced.saturated}
-            energies = Energies(signal, accumulated, _energies(expected, got)[1], counts)
+            if index in self.rescaled:
+                axis = self._channel_axes[index]
+                if wanted.ndim < 2 or wanted.size < _VALUES_TO_FIT * wanted.shape[axis]:
+                    continue
+                got, drifted = _fitted(got, expected, axis), _fitted(drifted, wanted, axis)
+            elif probe.encoding:
+                forced.clipped[got_name] = count_clipped(wanted, probe.encoding), wanted.size
+            for name in watched.keys() & self._rounded_inputs.keys():
+                real = quantized_feed[self._rounded_inputs[name]]
+                forced.clipped[name] = count_clipped(real, watched[name]), real.size
+            counts = {name: forced.clipped[name] for name in watched if name in forced.clipped}
+            energies = Energies(*_energies(wanted, drifted), _energies(expected, got)[1], counts)
+            if index in self.rescaled:
+                yield Step(index, energies, None, 0)
+                continue
             yield Step(index, energies, clean.resumer(wanted_name, got, expected), clean.live_bytes() + 2 * got.nbytes)
             if probe.encoding:
                 integers = quantize(wanted, probe.encoding)
@@ -131,7 +153,7 @@ class _Run:
     def __init__(self, model: StagedModel, feed: Mapping[str, Any]) -> None:
         self._model, self._values, self._done = model, dict(feed), 0
         self._stage_of = {name: index for index, stage in enumerate(model.stages) for name in stage.hooks}
-        self.saturated: dict[str, tuple[int, int]] = {}
+        self.clipped: dict[str, tuple[int, int]] = {}
 
     def advance_to(self, name: str, watched: Mapping[str, Encoding] | None = None) -> Any:
         """The tensor, or None if the run is already past it."""
@@ -141,7 +163,7 @@ class _Run:
             self._done += 1
             for hook in stage.hooks:
                 if watched and hook in watched:
-                    self.saturated[hook] = count_saturated(self._values[hook], watched[hook]), self._values[hook].size
+                    self.clipped[hook] = count_saturated(self._values[hook], watched[hook]), self._values[hook].size
         return self._values.get(name)
 
     def replace(self, name: str, value: Array) -> None:
@@ -180,6 +202,14 @@ def _sources(value: ir.Value, places: Mapping[ir.Value, int]) -> Iterator[int]:
                 yield places[source]
             else:
                 pending.append(source)
+
+
+def _fitted(got: Array, wanted: Array, axis: int) -> Array:
+    """`got`, with each channel at the gain that brings it nearest to `wanted`."""
+    others, real = tuple(set(range(got.ndim)) - {axis % got.ndim}), got.astype(np.float32, copy=False)
+    with np.errstate(all="ignore"):
+        gains = np.sum(real * wanted, others, keepdims=True) / np.sum(real * real, others, keepdims=True)
+        return np.asarray(real * np.nan_to_num(gains))
 
 
 def _comparable(probe: Probe, wanted: Any, *others: Any) -> bool:

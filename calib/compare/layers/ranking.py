@@ -1,0 +1,43 @@
+"""Putting the measured layers in order of blame."""
+
+import statistics
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from calib.compare.layers.matching import Match
+from calib.compare.results import LayerComparison
+from calib.graph.walk import graph_of, subgraphs
+
+_GROSS_DB, _FAR_BELOW_DB = 20.0, 6.0
+
+
+def with_partners(
+    matches: Sequence[Match], rows: Sequence[LayerComparison], alone: Collection[int]
+) -> list[LayerComparison]:
+    """Point each layer that was not measured `alone` at the next one that was, which its error flows into."""
+    partners = {matches[index].node: rows[index].name for index in alone}
+    for node in reversed(graph_of(next(match.node for match in matches if match.probe))):
+        later = (partners.get(reader) for value in node.outputs for reader in value.consumers())
+        if partner := partners.get(node) or next(filter(None, later), None):
+            partners[node] = partner
+            partners |= {inner: partner for body in subgraphs(node) for inner in body.all_nodes()}
+    return [
+        row if index in alone else replace(row, measured_with=partners.get(matches[index].node))
+        for index, row in enumerate(rows)
+    ]
+
+
+def rank_layers(rows: Sequence[LayerComparison]) -> tuple[LayerComparison, ...]:
+    """By harm. A layer that errs grossly by itself is to blame for its partner's harm, and goes before it."""
+    own = [row.own_sqnr_db for row in rows if row.own_sqnr_db is not None]
+    gross = min(_GROSS_DB, max(statistics.quantiles(own, n=4) if len(own) > 1 else [0]) - _FAR_BELOW_DB)
+    harms = {row.name: row.harm_sqnr_db for row in rows}
+    blamed = [
+        replace(row, harm_sqnr_db=harms[row.measured_with])
+        if row.measured_with and row.own_sqnr_db is not None and row.own_sqnr_db < gross
+        else row
+        for row in rows
+    ]
+    order = sorted((row.harm_sqnr_db, index) for index, row in enumerate(blamed) if row.harm_sqnr_db is not None)
+    ranks = {index: rank for rank, (_, index) in enumerate(order, 1)}
+    return tuple(replace(row, rank=ranks.get(index)) for index, row in enumerate(blamed))
