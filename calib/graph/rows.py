@@ -36,7 +36,10 @@ def conv_columns(array: NDArray[Any]) -> NDArray[Any]:
     """[row, channel, *taps], as filters and input patches both are, to [row, column]."""
     rows, channels = array.shape[:2]
     run = _channel_run(channels)
-    return array.reshape(rows, channels // run, run, -1).swapaxes(2, 3).reshape(rows, -1)
+    split = array.reshape(rows, channels // run, run, -1)
+    # NumPy copies slowly along an innermost axis of two, so a pair's halves are copied one after the other.
+    turned = np.stack([split[:, :, 0], split[:, :, 1]], -1) if run == 2 and split.shape[3] > 1 else split.swapaxes(2, 3)
+    return turned.reshape(rows, -1)
 
 
 def by_column(layer: Layer, per_channel: NDArray[Any]) -> NDArray[Any]:

@@ -33,8 +33,11 @@ def into_bands(matrix: NDArray[np.generic], width: int, fill: float = 0) -> Floa
 
 def second_moments(inputs: Floats, width: int) -> Floats:
     """For each band, the sum over the rows of `inputs` of the products of its columns."""
-    banded = into_bands(inputs, width)
-    return banded @ banded.transpose(0, 2, 1)
+    moments = np.zeros((-(-inputs.shape[1] // width), width, width), np.float32)
+    for band, start in enumerate(range(0, inputs.shape[1], width)):
+        columns = inputs[:, start : start + width]
+        moments[band, : columns.shape[1], : columns.shape[1]] = columns.T @ columns
+    return moments
 
 
 def round_compensated(rows: Floats, grid: Grid, moments: Floats) -> NDArray[np.int8]:
@@ -52,8 +55,9 @@ def _spill(moments: Floats) -> Floats:
     diagonal = np.einsum("bii->bi", hessian)
     # Each column is damped by its own energy too, or one loud input would switch off the compensation of the rest.
     diagonal += _DAMPING * (diagonal + np.median(diagonal[diagonal > 0]) if diagonal.any() else 1)
-    lower = np.linalg.cholesky(np.linalg.inv(hessian))
-    spill: Floats = (lower / np.einsum("bii->bi", lower)[:, None, :]).astype(np.float32)
+    # Factored from the last column back, as in QuIP's LDLQ, it gives GPTQ's updates with no inverse.
+    upper = np.linalg.cholesky(hessian[:, ::-1, ::-1])[:, ::-1, ::-1]
+    spill: Floats = (upper / np.einsum("bii->bi", upper)[:, None, :]).transpose(0, 2, 1).astype(np.float32, order="C")
     return spill
 
 
@@ -69,12 +73,12 @@ def _round_rows(rows: Floats, grid: Grid, part: slice, spill: Floats) -> NDArray
     codes, errors = np.empty_like(weights), np.empty_like(weights)
     for start in range(0, width, _LAZY_COLUMNS):
         stop = min(start + _LAZY_COLUMNS, width)
-        weights[:, start:stop] -= spill[:, start:stop, :start] @ errors[:, :start]
+        owed = weights[:, start:stop] + spill[:, start:stop, :start] @ errors[:, :start]
         for column in range(start, stop):
-            wanted = weights[:, column] - (spill[:, column, None, start:column] @ errors[:, start:column])[:, 0]
+            wanted = owed[:, column - start] + (spill[:, column, None, start:column] @ errors[:, start:column])[:, 0]
             code = np.clip(np.rint(wanted / scales[:, column]) + zeros[:, column], grid.low, grid.high)
             if grid.paired and column % 2:
                 code = np.clip(code, -PAIR_LIMIT - codes[:, column - 1], PAIR_LIMIT - codes[:, column - 1])
             codes[:, column] = code
-            errors[:, column] = wanted - (code - zeros[:, column]) * scales[:, column]
+            errors[:, column] = weights[:, column] - (code - zeros[:, column]) * scales[:, column]
     return codes.reshape(-1, len(rows))[:columns].T.astype(np.int8)

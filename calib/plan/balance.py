@@ -24,7 +24,6 @@ _QUIETEST_SHARE_OF_MEDIAN = 0.25
 # A channel that fires on rare inputs has not shown its peak yet. All get the room by which the halves of the samples
 # disagree, at this quantile of the channels.
 _STEADY_SHARE = 0.95
-_LEAST_NOISE_SAVED = 10 ** (1.5 / 10)
 _SAMPLED_ROWS = 64
 _ZERO_POSITIONS = np.linspace(0.02, 0.98, 25)[:, None]
 
@@ -59,9 +58,15 @@ class NoiseModel:
 
 
 def choose_balance(
-    lows: Vector, highs: Vector, variances: Vector, readers: Sequence[NoiseModel], scheme: Scheme, per_tensor: bool
+    lows: Vector,
+    highs: Vector,
+    variances: Vector,
+    readers: Sequence[NoiseModel],
+    scheme: Scheme,
+    per_tensor: bool,
+    least_db: float,
 ) -> Balance | None:
-    """None where no gains would save enough noise to be worth a multiplication.
+    """None where no gains would save `least_db` of noise.
 
     `lows` and `highs` have a row for each half of the samples.
     """
@@ -89,7 +94,7 @@ def choose_balance(
     candidates = [balanced(strength) for strength in (0, *_STRENGTHS)]
     noises = [noise(candidate) for candidate in candidates]
     best = int(np.argmin(noises))
-    return candidates[best] if noises[best] * _LEAST_NOISE_SAVED < noises[0] else None
+    return candidates[best] if noises[best] * 10 ** (least_db / 10) < noises[0] else None
 
 
 def _widths(lows: Vector, highs: Vector, scheme: Scheme) -> Vector:

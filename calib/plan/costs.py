@@ -62,7 +62,9 @@ class Costs:
     @cached_property
     def float_time(self) -> float:
         layers = sum(self._kernel(layer, integer=False) for layer in self._topology.layers)
-        return layers + sum(PER_NODE + self.elements[node.outputs[0]] * ELEMENTWISE / 2 for node in self._topology.model.graph)
+        return layers + sum(
+            PER_NODE + self.elements[node.outputs[0]] * ELEMENTWISE / 2 for node in self._topology.model.graph
+        )
 
     def time(self, layer: Layer, choice: LayerPlan) -> float:
         """The kernel, and the conversions that it needs whatever its neighbours are."""
@@ -74,6 +76,9 @@ class Costs:
                 rate = QUANTIZE + (choice.form is not Form.STATIC) * FIND_RANGE
                 time += (PER_NODE + self.elements[value] * rate) / len(self._topology.readers[value])
         result = past_clamp(layer.result)
+        if choice.form is Form.STATIC and layer.bias_add is not None and not _becomes_gemm(layer):
+            # Only the dynamic kernel takes the bias in. Here it is dequantized and added on every run.
+            time += 2 * PER_NODE + layer.output_channels + self.elements[result] * ELEMENTWISE
         if layer.kind is Kind.CONV and not all(self._can_be_integer(node) for node in result.consumers()):
             # A float convolution would also have taken its activation function in.
             time += 2 * PER_NODE + self.elements[result] * (DEQUANTIZE + 2 * ELEMENTWISE)
@@ -121,3 +126,8 @@ class Costs:
             # Without whole groups of four input channels, a convolution first copies out its patches.
             products *= 1 if layer.is_depthwise else UNSIGNED_SLOWDOWN
         return PER_NODE + products * rates.per_product + outputs * rates.per_output + weights * rates.per_weight
+
+
+def _becomes_gemm(layer: Layer) -> bool:
+    shape = layer.inputs[0].shape
+    return shape is not None and (len(shape) == 2 or shape.is_static())

@@ -20,20 +20,19 @@ from calib.plan.settings import Settings
 from calib.plan.solver import Choices, Solver
 from calib.plan.tensors import TensorPlanner
 
-DEFAULT_METHOD = "cautious"
 LEAST_LOCAL_DB = 25.0
 """Without running the model, a static layer is trusted if it is expected to keep this much of its own result."""
 
 
 class Planner:
     def __init__(self, settings: Settings, evidence: Evidence) -> None:
-        topology, options = evidence.topology, settings.options
+        topology = evidence.topology
         self.topology, self.settings, self.evidence = topology, settings, evidence
         self.menus = {layer: menu_for(layer, self.settings, self.evidence) for layer in topology.layers}
         self.costs = Costs(self.evidence)
         self.solver = Solver(topology, self.menus, self.costs, self.settings.optimize)
         self._tensors = TensorPlanner(self.evidence, self.settings)
-        self.method = options.method or DEFAULT_METHOD
+        self.method = self._tensors.method
 
     @property
     def notes(self) -> list[str]:

@@ -1,5 +1,7 @@
 """Each tensor's range, balance and means."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 
@@ -10,62 +12,81 @@ from calib.numerics.schemes import Range, Scheme
 from calib.plan.balance import NoiseModel, choose_balance
 from calib.plan.evidence import Evidence, useful_range
 from calib.plan.model import TensorPlan
-from calib.plan.placement import can_absorb_gains
+from calib.plan.placement import can_absorb_gains, can_emit_gains
 from calib.plan.settings import Settings
 
+DEFAULT_METHOD = "cautious"
 # Fewer values than this in a channel say too little of its range and its mean.
 _LEAST_ROWS = 48
+_LEAST_DB_FOR_FOLDED_GAINS, _LEAST_DB_FOR_A_MUL = 1.5, 3.0
 
 
 class TensorPlanner:
     def __init__(self, evidence: Evidence, settings: Settings) -> None:
         self._evidence, self._settings, self._topology = evidence, settings, evidence.topology
+        self.method = settings.options.method or DEFAULT_METHOD
         self._known: dict[tuple[ir.Value, str, Scheme], TensorPlan] = {}
         self._noise_models: dict[Layer, NoiseModel] = {}
 
     def plan(self, value: ir.Value, method: str, scheme: Scheme) -> TensorPlan:
+        """Gains depend on no choice of the search's, so that weights are rounded once whichever method it tries."""
         key = value, method, scheme
-        if key not in self._known:
-            self._known[key] = self._plan(value, method, scheme)
-        return self._known[key]
+        if key in self._known:
+            return self._known[key]
+        if method == self.method:
+            found = self._plan(value, self._range(value, method, scheme), scheme)
+        else:
+            found = replace(self.plan(value, self.method, scheme), range=self._range(value, method, scheme))
+        return self._known.setdefault(key, found)
 
     def noise_model(self, layer: Layer) -> NoiseModel:
         if layer not in self._noise_models:
             self._noise_models[layer] = NoiseModel.of(layer)
         return self._noise_models[layer]
 
-    def _plan(self, value: ir.Value, method: str, scheme: Scheme) -> TensorPlan:
-        evidence, given = self._evidence, self._settings.options.ranges.get(name_of(value))
-        readers = self._topology.readers.get(value, [])
-        neighbours = [*readers, *filter(None, [self._topology.writers.get(value)])]
-        asked = next(filter(None, (self._settings.layers[layer].method for layer in neighbours)), None)
-        # Whoever asks for minmax gets exactly the parameters of what was seen.
-        exact = given is not None or (asked or self._settings.options.method) == "minmax"
-        seen = evidence.seen(value)
+    def _asked_method(self, value: ir.Value) -> str | None:
+        neighbours = filter(None, [*self._topology.readers.get(value, []), self._topology.writers.get(value)])
+        methods = (self._settings.layers[layer].method for layer in neighbours)
+        return next(filter(None, methods), self._settings.options.method)
+
+    def _is_exact(self, value: ir.Value) -> bool:
+        """Whoever gives a range, or asks for minmax, gets exactly the parameters of that range."""
+        return name_of(value) in self._settings.options.ranges or self._asked_method(value) == "minmax"
+
+    def _range(self, value: ir.Value, method: str, scheme: Scheme) -> Range:
+        seen, useful = self._evidence.seen(value), useful_range(value)
         assert seen is not None
-        span = Range(*given) if given else seen
-        if not exact:
-            useful = useful_range(value)
-            bounded = Range(min(max(seen.low, useful.low), seen.high), max(min(seen.high, useful.high), seen.low))
-            bins = evidence.bins(value).within(bounded)
-            span = ESTIMATORS[asked or method](bins, bounded, scheme) if len(bins.counts) else bounded
-        tensor = evidence.channels(value)
+        if self._is_exact(value):
+            return Range(*self._settings.options.ranges.get(name_of(value), seen))
+        bounded = Range(min(max(seen.low, useful.low), seen.high), max(min(seen.high, useful.high), seen.low))
+        bins = self._evidence.bins(value).within(bounded)
+        return ESTIMATORS[self._asked_method(value) or method](bins, bounded, scheme) if len(bins.counts) else bounded
+
+    def _plan(self, value: ir.Value, span: Range, scheme: Scheme) -> TensorPlan:
+        tensor, readers = self._evidence.channels(value), self._topology.readers.get(value, [])
         if tensor is None or tensor.channels is None:
             return TensorPlan(span)
-        if evidence.bins(value).counts.sum() < _LEAST_ROWS * tensor.channels.lows.shape[1]:
+        if self._evidence.bins(value).counts.sum() < _LEAST_ROWS * tensor.channels.lows.shape[1]:
             return TensorPlan(span)
         means, squares = tensor.moments()
         balance = None
-        if not exact and scheme.bits == 8 and all(can_absorb_gains(self._topology, layer) for layer in readers):
+        if scheme.bits == 8 and self._may_balance(value):
             lows = np.clip(np.nan_to_num(tensor.channels.lows).astype(np.float64), min(span.low, 0), 0)
             highs = np.clip(np.nan_to_num(tensor.channels.highs).astype(np.float64), 0, max(span.high, 0))
-            corrected = all(layer.takes_bias for layer in readers)
-            energies = np.maximum(squares - corrected * means**2, 0)
-            per_tensor = any(self._settings.per_tensor(layer) for layer in readers)
-            balance = choose_balance(lows, highs, energies, [*map(self.noise_model, readers)], scheme, per_tensor)
-            if any(self._settings.per_tensor(layer) for layer in neighbours[len(readers) :]):
-                balance = None  # the writer would need a scale for each channel
+            is_corrected = all(layer.takes_bias for layer in readers)
+            energies = np.maximum(squares - is_corrected * means**2, 0)
+            per_tensor = any(map(self._settings.per_tensor, readers))
+            is_free = bool(readers) and can_emit_gains(self._topology, value)
+            least_db = _LEAST_DB_FOR_FOLDED_GAINS if is_free else _LEAST_DB_FOR_A_MUL
+            balance = choose_balance(
+                lows, highs, energies, [*map(self.noise_model, readers)], scheme, per_tensor, least_db
+            )
         wants_means = any(layer.takes_bias for layer in readers) and np.abs(means).max() < np.finfo(np.float16).max
-        return TensorPlan(
-            span, self._topology.channels[value].axis, balance, means.astype(np.float16) if wants_means else None
-        )
+        axis = self._topology.channels[value].axis
+        return TensorPlan(span, axis, balance, means.astype(np.float16) if wants_means else None)
+
+    def _may_balance(self, value: ir.Value) -> bool:
+        writer, readers = self._topology.writers.get(value), self._topology.readers.get(value, [])
+        if self._is_exact(value) or (writer and self._settings.per_tensor(writer)):
+            return False
+        return all(can_absorb_gains(self._topology, layer) for layer in readers)

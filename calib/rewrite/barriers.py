@@ -1,19 +1,21 @@
-"""Keeping ONNX Runtime from quantizing what the plan leaves in float.
+"""Keeping ONNX Runtime's fusions from overruling the plan.
 
-It turns any node that stands between a DequantizeLinear and a QuantizeLinear into an integer kernel, and gives float
-weights one scale for the whole tensor. A Sum of one input is the one no-op that it neither removes nor looks through.
+A Sum of one input is the one no-op that it neither removes nor looks through.
 """
 
 from collections.abc import Iterable
 
+import numpy as np
 import onnx_ir as ir
 
 from calib.graph.edit import Editor
+from calib.graph.layers import Kind, Layer
 from calib.graph.ops import Role, data_inputs, role_of
-from calib.graph.walk import graph_of, op_of, stored
+from calib.graph.walk import constant, graph_of, input_of, op_of, other_operand, sole_reader, stored
 
 
 def keep_in_float(editor: Editor, nodes: Iterable[ir.Node]) -> None:
+    """A node between a DequantizeLinear and a QuantizeLinear would be made an integer kernel, with one weight scale."""
     for node in nodes:
         is_layer = role_of(node) is Role.LAYER
         inputs = [value for value in (data_inputs(node) if role_of(node) else node.inputs[:1]) if value is not None]
@@ -21,6 +23,33 @@ def keep_in_float(editor: Editor, nodes: Iterable[ir.Node]) -> None:
         if dequantized and (_gets_quantized(node.outputs[0]) or (is_layer and len(dequantized) > 1)):
             barrier = editor.op(graph_of(node), "Sum", dequantized[0])
             node.replace_input_with(list(node.inputs).index(dequantized[0]), barrier)
+
+
+def would_merge_into_float(layer: Layer) -> bool:
+    """A MatMul and the Add behind it become a Gemm, which is an integer kernel only if it adds an int32 bias."""
+    result, add = layer.result, sole_reader(layer.result)
+    if op_of(layer.node) != "MatMul" or layer.bias_add is not None or add is None or op_of(add) != "Add":
+        return False
+    shapes = layer.inputs[0].shape, other_operand(add, result).shape
+    return not all(shape is not None and len(shape) > 2 for shape in shapes)
+
+
+def keep_integer(editor: Editor, layer: Layer, merges: bool) -> None:
+    """Part a static product from a reader that it would be merged with into a float kernel."""
+    reader = sole_reader(layer.result)
+    if reader is None or layer.kind not in (Kind.LINEAR, Kind.PRODUCT):
+        return
+    if (merges and op_of(reader) == "Add") or (role_of(reader) is Role.CLAMP and not _is_absorbed(reader)):
+        barrier = editor.op(graph_of(reader), "Sum", layer.result)
+        reader.replace_input_with(list(reader.inputs).index(layer.result), barrier)
+
+
+def _is_absorbed(clamp: ir.Node) -> bool:
+    quantizer = sole_reader(clamp.outputs[0])
+    if quantizer is None or op_of(quantizer) != "QuantizeLinear" or op_of(clamp) != "Relu":
+        return False
+    zero_point = constant(input_of(quantizer, 2))
+    return zero_point is not None and bool((zero_point == np.iinfo(zero_point.dtype).min).all())
 
 
 def _is_dequantized(value: ir.Value) -> bool:

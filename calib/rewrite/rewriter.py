@@ -16,7 +16,7 @@ from calib.plan.placement import Placement
 from calib.prepare.normalize import forget_inner_shapes
 from calib.prepare.prepared import at_opset
 from calib.rewrite.activations import ActivationWriter
-from calib.rewrite.barriers import keep_in_float
+from calib.rewrite.barriers import keep_in_float, keep_integer, would_merge_into_float
 from calib.rewrite.coder import Coder, Codes
 from calib.rewrite.weights import WeightWriter
 
@@ -38,6 +38,7 @@ def rewrite(prepared: ir.Model, plan: Plan, coder: Coder | None = None) -> Rewri
     for node in model.graph.all_nodes():
         if name_of(node) in plan.excluded or (op_of(node) in OPS and not OPS[op_of(node)].is_safe(node)):
             in_float.append(node)
+    static = {layer: would_merge_into_float(layer) for layer in layers if placement.form(layer) is Form.STATIC}
     weights = WeightWriter(editor, placement, coder or Coder(roundings=plan.roundings))
     codes = {
         layer.name: weights.codes[layer.weights[0].source]
@@ -48,6 +49,8 @@ def rewrite(prepared: ir.Model, plan: Plan, coder: Coder | None = None) -> Rewri
     activations.write()
     weights.write(activations.input_scales, activations.output_gains)
     keep_in_float(editor, dict.fromkeys(in_float))
+    for layer, merges in static.items() if placement.target.is_onnxruntime else ():
+        keep_integer(editor, layer, merges)
     tidy(model)
     forget_inner_shapes(model)
     _sink_constants(model)

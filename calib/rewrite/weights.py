@@ -19,6 +19,7 @@ from calib.rewrite.runtime_ranges import RuntimeRanges
 
 # Half of int32, which leaves the other half for the products that are added to it.
 _BIAS_LIMIT = 2**30
+_UNSIGNED_ZERO = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,8 +85,15 @@ class WeightWriter:
     def _store(self, source: ir.Value, codes: Codes) -> _Stored:
         layer, weight, per_tensor = self._first_use[source]
         array = np.ascontiguousarray(from_rows(layer, weight, codes.rows))
+        if self._is_stored_unsigned(source):
+            array = array.view(np.uint8) ^ np.uint8(_UNSIGNED_ZERO)
         tensor = ir.Tensor(array) if codes.grid.low else _uint4(array)
         return _Stored(self._editor.constant(f"{name_of(source)}_q", tensor), codes, per_tensor)
+
+    def _is_stored_unsigned(self, source: ir.Value) -> bool:
+        return all(
+            layer in self._unsigned for layer in self._placement.topology.sharers[source] if layer in self._forms
+        )
 
     def _write_layer(self, layer: Layer, bias: Floats | None, gains: Floats | None, input_scale: float | None) -> None:
         form = self._forms[layer]
@@ -115,9 +123,9 @@ class WeightWriter:
         editor, graph = self._editor, graph_of(layer.node)
         if turned:
             value = editor.op(graph, "Transpose", value, perm=[1, 0])
-        if layer in self._unsigned:
+        if layer in self._unsigned and not self._is_stored_unsigned(layer.weights[0].source):
             wide = editor.op(graph, "Cast", value, to=ir.DataType.INT32)
-            shifted = editor.op(graph, "Add", wide, editor.scalar("zero", np.int32(128)))
+            shifted = editor.op(graph, "Add", wide, editor.scalar("zero", np.int32(_UNSIGNED_ZERO)))
             value = editor.op(graph, "Cast", shifted, to=ir.DataType.UINT8)
         return value
 
@@ -132,8 +140,16 @@ class WeightWriter:
 
     def _dequantized(self, layer: Layer, weight: Weight, value: ir.Value, scales: Floats) -> ir.Value:
         editor = self._editor
-        zeros = np.full(scales.shape, 128, np.uint8) if layer in self._unsigned else np.zeros(scales.shape, np.int8)
-        inputs = self._integers(layer, value, weight.transposed), editor.constant("scale", scales), editor.constant("zero", zeros)
+        zeros = (
+            np.full(scales.shape, _UNSIGNED_ZERO, np.uint8)
+            if layer in self._unsigned
+            else np.zeros(scales.shape, np.int8)
+        )
+        inputs = (
+            self._integers(layer, value, weight.transposed),
+            editor.constant("scale", scales),
+            editor.constant("zero", zeros),
+        )
         axis = {"axis": (weight.axis or 0) ^ weight.transposed} if scales.ndim else {}
         return editor.op(graph_of(layer.node), "DequantizeLinear", *inputs, **axis)
 

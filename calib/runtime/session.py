@@ -67,7 +67,11 @@ def unpack(packed: PackedModel) -> ir.Model:
 
 def pack(model: ir.Model) -> PackedModel:
     proto, weights = detach_weights(model)
-    arrays = {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in weights.items()}
+    # ONNX Runtime drops what nothing reads, and then refuses to be handed it.
+    unread = {
+        name for name in weights if not ((value := model.graph.initializers[name]).uses() or value.is_graph_output())
+    }
+    arrays = {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in weights.items() if name not in unread}
     return PackedModel(proto.SerializeToString(), arrays)
 
 

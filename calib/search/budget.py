@@ -12,12 +12,12 @@ from calib.gate.thresholds import OutputThresholds, Thresholds
 from calib.search.bench import Bench
 from calib.search.noise import Outputs
 
-DEFAULT_DB = 24.0
+DEFAULT_DB = 20.0
 """The default budget, in the measure of `NoiseMeter`."""
 # The gate's samples are not the search's, so a plan must do a little better than asked.
 _MARGIN_DB = 1.0
 # A few dozen answers cannot show 99% agreement, but flips grow in step with the noise's amplitude.
-_FLIPS_AT_DEFAULT_DB, _STRICTEST_DB_FOR_AGREEMENT = 2.0, 30.0
+_FLIPS_AT_DEFAULT_DB, _STRICTEST_DB_FOR_AGREEMENT = 4.0, 32.0
 
 Limits = TypeVar("Limits", Thresholds, OutputThresholds)
 
@@ -39,6 +39,8 @@ class Budget:
         outputs = {name: _tightened(limits) for name, limits in thresholds.outputs.items()}
         self._thresholds = replace(_tightened(thresholds), outputs=outputs)
         self.ignored = frozenset(name for name, limits in outputs.items() if limits.ignore)
+        given = (limits for limits in (thresholds, *outputs.values()))
+        self.is_default = all(one.min_sqnr is one.min_cosine is one.min_agreement is None for one in given)
         self._least_db: float | None = DEFAULT_DB
         if thresholds.min_agreement is not None:
             flips = max(100 - thresholds.min_agreement, 1e-3)

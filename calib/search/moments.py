@@ -14,10 +14,10 @@ from calib.numerics.weights import Floats
 from calib.runtime.stages import StagedModel
 from calib.runtime.workers import map_threads
 
-_ROWS_PER_SAMPLE = 256
+_ROWS_WANTED = 4096
 # With fewer rows than this for each column of a band, the rounding would fit the samples and nothing else.
 _LEAST_ROWS_PER_COLUMN = 2
-_ROWS_PER_PRODUCT = 256
+_ROWS_PER_PRODUCT = 100
 
 
 def can_compensate(topology: Topology, layer: Layer) -> bool:
@@ -36,10 +36,18 @@ def measure_moments(staged: StagedModel, layers: Sequence[Layer], samples: Datas
     for layer in tallies:
         readers.setdefault(name_of(layer.inputs[0]), []).append(layer)
 
+    most = -(-_ROWS_WANTED // len(samples))
+
     def rows_of(sample: Sample) -> dict[Layer, Floats]:
-        rows = {layer: _input_rows(layer, array) for name, array in sample.feed.items() for layer in readers.get(name, ())}
+        rows = {
+            layer: _input_rows(layer, array, most)
+            for name, array in sample.feed.items()
+            for layer in readers.get(name, ())
+        }
         for stage, values in staged.steps(sample.feed):
-            rows |= {layer: _input_rows(layer, values[name]) for name in stage.hooks for layer in readers.get(name, ())}
+            rows |= {
+                layer: _input_rows(layer, values[name], most) for name in stage.hooks for layer in readers.get(name, ())
+            }
         return rows
 
     for rows in map_threads(rows_of, samples, threads):
@@ -59,7 +67,7 @@ class _Tally:
     def add(self, rows: Floats) -> None:
         self._waiting.append(rows)
         self._rows += len(rows)
-        if sum(map(len, self._waiting)) >= _ROWS_PER_PRODUCT // 4:
+        if sum(map(len, self._waiting)) >= _ROWS_PER_PRODUCT:
             self._flush()
 
     def result(self) -> Floats | None:
@@ -79,11 +87,11 @@ class _Tally:
         self._waiting = []
 
 
-def _input_rows(layer: Layer, values: Floats) -> Floats:
+def _input_rows(layer: Layer, values: Floats, most: int) -> Floats:
     """Some of the vectors that the layer multiplies its weights with."""
     if layer.kind is Kind.LINEAR or not values.size:
         rows = values.reshape(-1, layer.input_channels * taps(layer))
-        return rows[_some(len(rows))]
+        return rows[_some(len(rows), most)]
     kernel = np.array(layer.weights[0].shape[2:])
     reach = (kernel - 1) * np.array(attribute(layer.node, "dilations", 1))
     # Strides only thin the patches out, and where exactly the padding lies hardly changes how they correlate.
@@ -93,10 +101,10 @@ def _input_rows(layer: Layer, values: Floats) -> Floats:
     spatial = tuple(range(2, values.ndim))
     patches = np.lib.stride_tricks.sliding_window_view(values, tuple((reach + 1).tolist()), spatial)  # type: ignore[call-overload]
     places = (len(values), *patches.shape[2 : values.ndim])
-    item, *position = np.unravel_index(_some(int(np.prod(places))), places)
+    item, *position = np.unravel_index(_some(int(np.prod(places)), most), places)
     steps = (slice(None, None, max(1, size // max(1, count - 1))) for size, count in zip(reach, kernel, strict=True))
     return conv_columns(patches[..., *steps][item, :, *position])
 
 
-def _some(count: int) -> np.typing.NDArray[np.int64]:
-    return np.sort(np.random.default_rng(count).choice(count, min(count, _ROWS_PER_SAMPLE), replace=False))
+def _some(count: int, most: int) -> np.typing.NDArray[np.int64]:
+    return np.sort(np.random.default_rng(count).choice(count, min(count, most), replace=False))

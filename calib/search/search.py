@@ -37,16 +37,16 @@ class Effort:
 
 
 EFFORTS = {
-    "default": Effort(("minmax", "mse"), most_samples=64, seconds_per_run=1.5, probe_seconds=20, bisections=7),
+    "default": Effort(("minmax", "mse"), most_samples=64, seconds_per_run=1.5, probe_seconds=8, bisections=6),
     "max": Effort(
         ("minmax", "mse", "percentile", "entropy"), 256, seconds_per_run=15, probe_seconds=200, bisections=12
     ),
 }
-_LEAST_SAMPLES, _MOST_PROBE_SAMPLES = 16, 32
-# A method or a rounding must win by more than the samples' own noise to displace the default.
+_LEAST_SAMPLES = 16
+# A change must win by more than the samples' own noise.
 _CLEAR_WIN = 10 ** (-0.5 / 10)
-# Shares of the float model's time, for as much harm as the fastest plan does in all.
-_LOWEST_PRICE, _HIGHEST_PRICE = 1e-2, 1e7
+_PRICES = 1e-3, 1e9
+_COMFORTABLE_DB, _TIME_FOR_HALF_THE_NOISE, _POLISHES = 30.0, 0.03, 3
 _USEFUL_SHARE = 0.25
 
 
@@ -74,24 +74,31 @@ class Search:
             max(int(self._effort.seconds_per_run / self._seconds), _LEAST_SAMPLES), self._effort.most_samples
         )
         progress("Searching for the fastest accurate plan", 0, None)
-        self._bench = Bench(prepared, self._samples, self._count, machine, budget.ignored)
+        self._bench = Bench(
+            prepared, self._samples, self._affordable(self._effort.most_samples), machine, budget.ignored
+        )
         self._method = planner.method
         self._verdicts: dict[tuple[object, ...], Verdict] = {}
         self._harms: dict[Trial, float] = {}
 
     def run(self) -> Found:
         planner = self._planner
-        start = planner.cautious_choices()
-        self._choose_method(start)
-        self._choose_rounding(start)
-        fastest = planner.fastest
-        if not self._judge(fastest).missed or all(len(menu.choices) == 1 for menu in planner.menus.values()):
-            return Found(self._finished(fastest))
-        self._probe()
-        met, missed = self._bisect()
-        if met is not None:
-            return Found(self._finished(met))
-        return Found(self._finished(missed), self._failure(missed))
+        choices = planner.fastest
+        self._compensate_rounding()
+        if all(len(menu.choices) == 1 for menu in planner.menus.values()) or self._is_comfortable(choices):
+            return Found(self._finished(choices))
+        self._choose_method(planner.cautious_choices())
+        if self._judge(choices).missed:
+            self._probe([*self._integer_trials(choices), *self._storage_trials()])
+            met, missed = self._bisect()
+            if met is None:
+                return Found(self._finished(missed), self._failure(missed))
+            choices = met
+        return Found(self._finished(self._polish(choices)))
+
+    def _affordable(self, most: int) -> int:
+        """How many samples to run the whole model on."""
+        return min(max(int(self._effort.seconds_per_run / self._seconds), _LEAST_SAMPLES), most)
 
     @cached_property
     def _staged(self) -> StagedModel:
@@ -116,61 +123,65 @@ class Search:
         if noise < default * _CLEAR_WIN:
             self._method = method
 
-    def _choose_rounding(self, choices: Choices) -> None:
-        """Compensate rounding errors, unless that measures as worse."""
-        topology = self._planner.topology
+    def _is_comfortable(self, choices: Choices) -> bool:
+        """Whoever sets a threshold wants the fastest plan that meets it, and no better one."""
+        verdict = self._judge(choices)
+        return not verdict.missed and (not self._budget.is_default or verdict.db >= _COMFORTABLE_DB)
+
+    def _compensate_rounding(self) -> None:
+        topology, fastest = self._planner.topology, self._planner.fastest
         layers = [
             layer
             for layer in topology.layers
-            if can_compensate(topology, layer) and choices[layer].form is not Form.FLOAT
+            if can_compensate(topology, layer) and fastest[layer].form is not Form.FLOAT
         ]
         # From the other end of the samples than those that judge the result.
-        count = min(len(self._samples), 2 * self._count if self._seconds < 0.1 else self._count)
+        count = min(len(self._samples), self._affordable(2 * self._effort.most_samples))
         samples = self._samples.subset(range(len(self._samples) - count, len(self._samples)))
-        moments = measure_moments(self._staged, layers, samples, self._machine.threads) if layers else {}
-        if not moments:
-            return
-        nearest = self._judge(choices)
-        before = self._bench.coder, self._verdicts
-        self._bench.coder, self._verdicts = Coder(moments), {}
-        if nearest.noise < self._judge(choices).noise * _CLEAR_WIN:
-            self._bench.coder, self._verdicts = before
+        if layers:
+            self._bench.coder = Coder(measure_moments(self._staged, layers, samples, self._machine.threads))
 
-    def _probe(self) -> None:
-        """Only the forms that could be chosen are measured."""
-        planner = self._planner
-        trials = [
+    def _integer_trials(self, choices: Choices) -> list[Trial]:
+        """A layer that is slower in integers would never be chosen so, and is not measured."""
+        menus = (item for item in self._planner.menus.items() if choices[item[0]].form.is_integer)
+        return [(layer, choice) for layer, menu in menus for choice in menu.choices if choice.form.is_integer]
+
+    def _storage_trials(self) -> list[Trial]:
+        stored = self._planner.solver.solve(lambda layer, choice: 1e3 * choice.form.is_integer)
+        if not self._judge(stored).missed:
+            return []
+        menus = self._planner.menus
+        return [
             (layer, choice)
-            for layer, menu in planner.menus.items()
-            for choice in menu.choices
-            if choice.form.is_integer and planner.fastest[layer].form.is_integer
+            for layer, choice in stored.items()
+            if choice.form is Form.WEIGHTS and len(menus[layer].choices) > 1
         ]
-        stored = planner.solver.solve(lambda layer, choice: 1e3 * choice.form.is_integer)
-        if self._judge(stored).missed:
-            trials += [(layer, choice) for layer, choice in stored.items() if choice.form is Form.WEIGHTS]
+
+    def _probe(self, trials: list[Trial]) -> None:
         # A probe runs half the model, on average. Any model gets one sample, however long that takes.
         count = int(self._effort.probe_seconds / (max(len(trials), 1) * self._seconds / 2))
-        count = min(max(count, 1), _MOST_PROBE_SAMPLES)
-        self._harms = measure_harms(planner, self._bench, self._staged, trials, self._method, count, self._progress)
+        count = min(max(count, 1), self._effort.most_samples // 4)
+        self._harms |= measure_harms(
+            self._planner, self._bench, self._staged, trials, self._method, count, self._progress
+        )
+
+    def _cheapest(self, price: float) -> Choices:
+        """The best choices when a unit of harm costs this share of the float model's time."""
+
+        def penalty(layer: Layer, choice: LayerPlan) -> float:
+            is_untried = choice.form.is_integer and choice != self._planner.fastest[layer]
+            return price * self._harms.get((layer, choice), math.inf if is_untried else 0)
+
+        return self._planner.solver.solve(penalty)
 
     def _bisect(self) -> tuple[Choices | None, Choices]:
         """The cheapest useful choices that met the budget, and the most accurate useful ones that missed it."""
-        planner = self._planner
-        total = sum(self._harms.get(trial, 0) for trial in planner.fastest.items()) or 1.0
-
-        def at(price: float) -> Choices:
-            def penalty(layer: Layer, choice: LayerPlan) -> float:
-                unmeasured = math.inf if choice.form.is_integer else 0
-                return price * self._harms.get((layer, choice), unmeasured) / total
-
-            return planner.solver.solve(penalty)
-
-        met, missed = None, planner.fastest
-        low, high = _LOWEST_PRICE, _HIGHEST_PRICE
-        budget = len(self._verdicts) + self._effort.bisections
-        while high / low > 1.05 and (len(self._verdicts) < budget or met is None):
+        met, missed = None, self._planner.fastest
+        low, high = _PRICES
+        last_run = len(self._verdicts) + self._effort.bisections
+        while high / low > 1.05 and (len(self._verdicts) < last_run or met is None):
             price = math.sqrt(low * high)
-            choices = at(price)
+            choices = self._cheapest(price)
             if not self._is_useful(choices):
                 high = price
             elif self._judge(choices).missed:
@@ -178,6 +189,38 @@ class Search:
             else:
                 high, met = price, choices
         return met, missed
+
+    def _polish(self, choices: Choices) -> Choices:
+        """Beyond the default budget, buy the accuracy that costs next to no time."""
+        if not self._harms and not self._is_comfortable(choices):
+            self._probe_cheap_layers()
+        for _ in range(_POLISHES):
+            if not self._harms or self._is_comfortable(choices):
+                break
+            noise = self._judge(choices).noise
+            better = self._cheapest(2 * _TIME_FOR_HALF_THE_NOISE / noise)
+            if (
+                self._judge(better).missed
+                or self._judge(better).noise > noise * _CLEAR_WIN
+                or not self._is_useful(better)
+            ):
+                break
+            choices = better
+        return choices
+
+    def _probe_cheap_layers(self) -> None:
+        """Measure the layers that could give way cheaply, if it helps when they all do."""
+        planner = self._planner
+        fastest = {trial for trial in planner.fastest.items() if trial[1].form.is_integer}
+        yielding = planner.solver.solve(lambda *trial: _TIME_FOR_HALF_THE_NOISE / 4 * (trial in fastest))
+        if self._judge(yielding).noise < self._judge(planner.fastest).noise * _CLEAR_WIN**2:
+            self._probe(
+                [
+                    trial
+                    for trial in self._integer_trials(planner.fastest)
+                    if yielding[trial[0]] != planner.fastest[trial[0]]
+                ]
+            )
 
     def _is_useful(self, choices: Choices) -> bool:
         """Whether a fair share of the weights, or of the work, is quantized."""

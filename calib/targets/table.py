@@ -31,6 +31,8 @@ class Target:
     sixteen_bit_sigmoid: bool = False
     """Whether a 16-bit Sigmoid must have a scale of 1/65536."""
     forbidden_ops: frozenset[str] = frozenset()
+    is_onnxruntime: bool = False
+    """Whether its kernels are ONNX Runtime's own, whose fusions must be steered."""
     vendor_ops: bool = True
     """Whether ONNX Runtime's own op domain is understood."""
     static_shapes: bool = False
@@ -44,6 +46,7 @@ TARGETS = {
             schemes=("qasymmu8", "qasymms8", "qsymms8", "qsymm16", "qasymmu16"),
             forms=frozenset(Form),
             weights=("int8", "int4"),
+            is_onnxruntime=True,
             integer_kinds=_MULTIPLYING - {Kind.CONV_TRANSPOSE},
         ),
         Target(
@@ -51,6 +54,7 @@ TARGETS = {
             schemes=("qasymms8", "qasymmu8", "qsymms8"),
             forms=frozenset(Form),
             weights=("int8", "int4"),
+            is_onnxruntime=True,
             integer_kinds=_MULTIPLYING - {Kind.CONV_TRANSPOSE},
         ),
         Target(
