@@ -2,26 +2,35 @@
 
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from calib.errors import InputError
 from calib.files import sha256
+from calib.graph.map_types import hide_map_types, restore_map_types
 
 # Protobuf holds 2 GiB; the rest is room for the nodes.
 _INLINE_LIMIT = 2**31 - 2**27
+# Shape inference reads small constants, such as a Reshape's, only from the model's own file.
+_LEAST_EXTERNAL = 1024
 
 
 def load_model(path: Path) -> ir.Model:
     """Read a model. External weights stay on disk until they are used."""
     try:
-        model = ir.load(path, format="protobuf")
+        proto = onnx.load_model_from_string(path.read_bytes())
+        hide_map_types(proto)
+        model = ir.from_proto(proto)
     except OSError as error:
         raise InputError(path, f"cannot be read ({error.strerror})", "Give the path of an .onnx file.") from error
     except (DecodeError, ir.serde.SerdeError, ValueError) as error:
         raise _not_a_model(path) from error
     if not model.graph.outputs or not model.opset_imports:
         raise _not_a_model(path)
+    for tensor in _tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            tensor.base_dir = path.parent
     for file, end in _external_extents(model).items():
         _check_external(path, file, end)
     return model
@@ -42,11 +51,17 @@ def weight_bytes(model: ir.Model) -> int:
 
 
 def save_model(model: ir.Model, path: Path, *, external: bool) -> None:
-    """Write the model, with its weights in `path.data` if asked to or if they would not fit."""
+    """Write the model, with its weights in `path.data` if asked to or if they would not fit.
+
+    The model then refers to that file.
+    """
     if external or weight_bytes(model) > _INLINE_LIMIT:
-        ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
-    else:
-        ir.save(ir.external_data.load_to_model(model), path, format="protobuf")
+        ir.external_data.unload_from_model(
+            model, path.parent, f"{path.name}.data", size_threshold_bytes=_LEAST_EXTERNAL
+        )
+    proto = ir.to_proto(model)
+    restore_map_types(proto)
+    path.write_bytes(proto.SerializeToString())
 
 
 def _tensors(model: ir.Model) -> list[ir.TensorProtocol]:

@@ -10,7 +10,7 @@ from calib.numerics.schemes import Range, Scheme
 
 Estimator = Callable[[Bins, Range, Scheme], Range]
 
-KEPT_SHARE = 0.99999
+KEPT_SHARE = 0.9999
 _SHRINKS = np.geomspace(1, 2**-7, 57)
 _ENTROPY_BINS_PER_LEVEL = 8
 
@@ -32,7 +32,9 @@ def mse(bins: Bins, seen: Range, scheme: Scheme, clip_weight: float = 1) -> Rang
     centres, counts = bins.centres, bins.counts.astype(np.float64)
     moments = [np.concatenate([[0], np.cumsum(counts * centres**power)]) for power in range(3)]
 
-    def squared_distance(edge: NDArray[np.float64], start: NDArray[np.intp], stop: NDArray[np.intp]) -> NDArray[np.float64]:
+    def squared_distance(
+        edge: NDArray[np.float64], start: NDArray[np.intp], stop: NDArray[np.intp]
+    ) -> NDArray[np.float64]:
         count, total, squares = (moment[stop] - moment[start] for moment in moments)
         distance: NDArray[np.float64] = np.maximum(squares - 2 * edge * total + edge**2 * count, 0)
         return distance

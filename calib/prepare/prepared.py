@@ -98,7 +98,7 @@ def _infer_types(model: ir.Model) -> None:
         graphs = [onnx.shape_inference.infer_shapes(detach_weights(model)[0]).graph]
         inferred: dict[str | None, onnx.TypeProto] = {}
         for graph in graphs:
-            inferred |= {info.name: info.type for info in graph.value_info}
+            inferred |= {info.name: info.type for info in graph.value_info if info.type.HasField("tensor_type")}
             graphs += [found.g for node in graph.node for found in node.attribute if found.HasField("g")]
         for value in all_values(model):
             if value.name in inferred and not (value.is_graph_input() or value.is_graph_output()):
@@ -132,7 +132,9 @@ def _same(expected: Any, actual: Any, least_db: float) -> bool:
     if isinstance(expected, Mapping):
         return expected.keys() == actual.keys() and _same([*expected.values()], [*actual.values()], least_db)
     if isinstance(expected, list):
-        return len(expected) == len(actual) and all(_same(*pair, least_db) for pair in zip(expected, actual, strict=True))
+        return len(expected) == len(actual) and all(
+            _same(*pair, least_db) for pair in zip(expected, actual, strict=True)
+        )
     expected, actual = np.asarray(expected), np.asarray(actual)
     if expected.shape != actual.shape:
         return False

@@ -45,16 +45,20 @@ def takes_unsigned_weights(placement: Placement, layer: Layer) -> bool:
     return layer.kind is Kind.PRODUCT and placement.scheme(layer).lowest == 0
 
 
+def _can_saturate(placement: Placement, layer: Layer) -> bool:
+    return placement.scheme(layer).bits == 8 and not layer.is_depthwise and not takes_unsigned_weights(placement, layer)
+
+
 def recipe_for(placement: Placement, layer: Layer, weight: Weight) -> Recipe:
     """The same for all the layers that share the weight, so that it is stored once."""
     sharers = [other for other in placement.topology.sharers[weight.source] if placement.form(other) is not Form.FLOAT]
     decided = [placement.plan.layers[other.name] for other in sharers]
     axes = {used.axis for other in sharers for used in other.weights if used.source is weight.source}
     one_layout = len(axes) == 1 and len({other.kind is Kind.CONV for other in sharers}) == 1
-    if one_layout and len({(one.weights, one.block_size) for one in decided}) == 1 and decided[0].weights == "int4":
+    if len(decided) == 1 and decided[0].weights == "int4":
         return Recipe(block_size=decided[0].block_size)
     integer = [other for other in sharers if other in placement.integer_layers]
-    at_risk = [other for other in integer if not other.is_depthwise and not takes_unsigned_weights(placement, other)]
+    at_risk = [other for other in integer if _can_saturate(placement, other)]
     irregular = not one_layout or any(other.kind is Kind.PRODUCT for other in integer)
     per_tensor = irregular or any(one.per_tensor for one in decided)
     # Where the kernel's pairs are not known, half the range is safe for any two.
@@ -137,4 +141,6 @@ def widened(codes: Codes, least_scales: Floats) -> Codes:
         return codes
     # At least doubling a scale keeps every pair inside its limit, however it rounds.
     scales = np.where(old < least_scales[:, None], np.maximum(least_scales[:, None], 2 * old), old)
-    return replace(codes, rows=np.rint(codes.rows * (old / scales)).astype(np.int8), grid=replace(codes.grid, scales=scales))
+    return replace(
+        codes, rows=np.rint(codes.rows * (old / scales)).astype(np.int8), grid=replace(codes.grid, scales=scales)
+    )

@@ -84,10 +84,10 @@ class WeightWriter:
 
     def _store(self, source: ir.Value, codes: Codes) -> _Stored:
         layer, weight, per_tensor = self._first_use[source]
-        array = np.ascontiguousarray(from_rows(layer, weight, codes.rows))
+        array = from_rows(layer, weight, codes.rows)
         if self._is_stored_unsigned(source):
             array = array.view(np.uint8) ^ np.uint8(_UNSIGNED_ZERO)
-        tensor = ir.Tensor(array) if codes.grid.low else _uint4(array)
+        tensor = ir.Tensor(np.ascontiguousarray(array)) if codes.grid.low else _uint4(codes.rows.T)
         return _Stored(self._editor.constant(f"{name_of(source)}_q", tensor), codes, per_tensor)
 
     def _is_stored_unsigned(self, source: ir.Value) -> bool:
@@ -101,7 +101,7 @@ class WeightWriter:
             stored = self._stored[weight.source]
             scales = stored.codes.grid.scales if gains is None else stored.codes.grid.scales / gains[:, None]
             if not stored.codes.grid.low:
-                layer.node.replace_input_with(weight.index, self._blocks(layer, weight, stored, scales))
+                layer.node.replace_input_with(weight.index, self._blocks(layer, stored, scales))
                 continue
             scales = scales[0, 0] if stored.per_tensor and gains is None else scales[:, 0]
             if layer.kind is Kind.TABLE:
@@ -153,12 +153,16 @@ class WeightWriter:
         axis = {"axis": (weight.axis or 0) ^ weight.transposed} if scales.ndim else {}
         return editor.op(graph_of(layer.node), "DequantizeLinear", *inputs, **axis)
 
-    def _blocks(self, layer: Layer, weight: Weight, stored: _Stored, scales: Floats) -> ir.Value:
-        editor, graph, grid = self._editor, graph_of(layer.node), stored.codes.grid
-        tables = [np.ascontiguousarray(table.T if weight.axis else table) for table in (scales, grid.zero_points)]
-        inputs = stored.value, editor.constant("scale", tables[0]), editor.constant("zero", _uint4(tables[1]))
-        restored = editor.op(graph, "DequantizeLinear", *inputs, axis=1 - (weight.axis or 0), block_size=grid.block)
-        return editor.op(graph, "Transpose", restored, perm=[1, 0]) if weight.transposed else restored
+    def _blocks(self, layer: Layer, stored: _Stored, scales: Floats) -> ir.Value:
+        """As [inputs, outputs], the one layout that becomes MatMulNBits."""
+        editor, grid = self._editor, stored.codes.grid
+        layer.node.attributes.pop("transB", None)
+        inputs = (
+            stored.value,
+            editor.constant("scale", scales.T.copy()),
+            editor.constant("zero", _uint4(grid.zero_points.T)),
+        )
+        return editor.op(graph_of(layer.node), "DequantizeLinear", *inputs, axis=0, block_size=grid.block)
 
     def _write_table(self, layer: Layer, table: ir.Value, scales: Floats) -> None:
         """Only the rows that are looked up are turned back into floats."""
@@ -185,4 +189,4 @@ class WeightWriter:
 
 
 def _uint4(codes: NDArray[np.int8]) -> ir.TensorProtocol:
-    return ir.Tensor(codes.view(np.uint8), dtype=ir.DataType.UINT4)
+    return ir.Tensor(np.ascontiguousarray(codes).view(np.uint8), dtype=ir.DataType.UINT4)

@@ -13,6 +13,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from calib.errors import InputError
+from calib.graph.map_types import hide_map_types, restore_map_types
 from calib.runtime.machine import CPU_PROVIDER
 
 # Shape inference reads small constants from the graph itself, so only larger ones travel beside it.
@@ -46,7 +47,9 @@ def detach_weights(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, ir.Tenso
                 value.const_value = ir.ExternalTensor("-", 0, tensor.nbytes, tensor.dtype, shape=shape, name=value.name)
             elif isinstance(tensor, ir.ExternalTensor):
                 value.const_value = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=value.name)
-        return ir.to_proto(model), weights
+        proto = ir.to_proto(model)
+        restore_map_types(proto)
+        return proto, weights
     finally:
         for value, tensor in originals:
             value.const_value = tensor
@@ -54,6 +57,7 @@ def detach_weights(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, ir.Tenso
 
 def attach_weights(proto: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol]) -> ir.Model:
     """The reverse of `detach_weights`."""
+    hide_map_types(proto)
     model = ir.from_proto(proto)
     for name, value in model.graph.initializers.items():
         value.const_value = weights.get(name, value.const_value)

@@ -1,0 +1,8 @@
+import pytest
+
+from random_graphs import check_seed
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_a_random_graph_is_valid_and_close_to_float(tmp_path, seed):
+    check_seed(seed, tmp_path)
