@@ -11,6 +11,8 @@ from calib.compare.slices import DROWNED_DB
 _LISTED = 5
 # With fewer values than this, a sample's signal can be near zero by chance, and one changed decision can drown it.
 _MANY = 8
+# How far under the median a healthy model's hardest samples fall, and how much further by chance with few values.
+_SPREAD_DB, _CHANCE_DB = 14.0, 60.0
 _SILENT = 1e-8
 
 
@@ -35,7 +37,7 @@ class SampleTable:
         reference = np.where(speaks_for_itself, signal, np.maximum(signal, signal.mean() if fractions else typical))
         sqnr = np.array([decibels(*pair) for pair in zip(reference.tolist(), error.tolist(), strict=True)])
         median = float(np.median(sqnr))
-        stands_out = sqnr < median - (10 + 60 / values)
+        stands_out = sqnr < median - (_SPREAD_DB + _CHANCE_DB / values)
         lost = (sqnr < DROWNED_DB) & (stands_out | (median < DROWNED_DB)) & (reference > 0)
         if fractions:
             lost &= erring_values >= _MANY
