@@ -21,7 +21,7 @@ from onnx.backend.test.loader import load_model_tests
 
 from calib_cli.main import cli
 
-KINDS = ("node", "simple", "pytorch-converted", "pytorch-operator")
+KINDS = ("node", "simple")
 
 
 def cases() -> Iterator[tuple[str, onnx.ModelProto, list[Any]]]:

@@ -168,8 +168,9 @@ def check_seed(seed, folder):
     try:
         result = quantized(folder, model, feeds, exclude=excluded, **options)
     except calib.InputError as error:
-        assert "every layer would stay in float" in error.cause, error
-        assert excluded or "target" in options
+        is_barred = "every layer would stay in float" in error.cause and (excluded or "target" in options)
+        # The outputs may happen to depend on no layer.
+        assert is_barred or "it has no convolution" in error.cause, error
         return
     onnx.checker.check_model(result.path, full_check=True)
     assert interface(result.path) == interface(result.source)

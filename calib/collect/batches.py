@@ -49,7 +49,9 @@ def digest(feed: Feed) -> int:
     checksum = 0
     for _, array in sorted(feed.items()):
         is_text = array.dtype.kind in "OU"
-        checksum = zlib.crc32(ascii(array.tolist()).encode() if is_text else array.ravel().view(np.uint8).data, checksum)
+        checksum = zlib.crc32(
+            ascii(array.tolist()).encode() if is_text else array.ravel().view(np.uint8).data, checksum
+        )
     return checksum
 
 

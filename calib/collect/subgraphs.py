@@ -94,7 +94,9 @@ def _leave_scan(editor: Editor, node: ir.Node, rows: ir.Value, columns: int) -> 
     body = graph_of(rows)
     count = editor.op(body, "Gather", editor.op(body, "Shape", rows), _ints(editor, 0))
     stride = editor.op(body, "Max", count, _ints(editor, SCAN_ROWS))
-    spaced = editor.op(body, "Div", editor.op(body, "Mul", _ints(editor, *range(SCAN_ROWS)), stride), _ints(editor, SCAN_ROWS))
+    spaced = editor.op(
+        body, "Div", editor.op(body, "Mul", _ints(editor, *range(SCAN_ROWS)), stride), _ints(editor, SCAN_ROWS)
+    )
     # Where rows run out, they are filled with NaN, which statistics skip.
     padded = editor.op(body, "Concat", rows, editor.constant("nan", np.full((1, columns), np.nan, np.float32)), axis=0)
     parts = [editor.op(body, "Gather", padded, editor.op(body, "Min", spaced, count))]
@@ -107,7 +109,9 @@ def _leave_scan(editor: Editor, node: ir.Node, rows: ir.Value, columns: int) -> 
     body.outputs.append(summary)
     for name in {"scan_output_axes", "scan_output_directions"} & set(node.attributes):
         node.attributes[name] = ir.AttrInt64s(name, [*attribute(node, name), 0])
-    return editor.op(graph_of(node), "Reshape", _new_output(editor, node, len(node.outputs)), _ints(editor, -1, columns))
+    return editor.op(
+        graph_of(node), "Reshape", _new_output(editor, node, len(node.outputs)), _ints(editor, -1, columns)
+    )
 
 
 _EXITS = {"If": _leave_if, "Loop": _leave_loop, "Scan": _leave_scan}

@@ -1,20 +1,17 @@
 """A team's own measure of quality."""
 
 import math
-import runpy
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from calib.compare.results import MetricResult
 from calib.compare.runner import Runner
-from calib.config import suggest
 from calib.data.dataset import Dataset, Feed, Sample
 from calib.errors import InputError
 from calib.progress import Progress
+from calib.user_code import load_function
 
 
 @dataclass(frozen=True)
@@ -34,19 +31,7 @@ class Prediction:
 
 
 def load_metric(spec: str) -> Callable[[Iterator[Prediction]], Any]:
-    file, _, name = spec.rpartition(":")
-    if not name.isidentifier() or not Path(file).is_file():
-        raise InputError("--metric", f"{spec!r} names no Python file and function", "Write it as file.py:function.")
-    if (folder := str(Path(file).resolve().parent)) not in sys.path:
-        sys.path.append(folder)
-    try:
-        defined = runpy.run_path(file, run_name="calib_metric")
-    except (Exception, SystemExit) as error:  # the caller's own code may raise anything
-        raise InputError(file, f"importing it raised {error!r}", "Correct it there.") from error
-    functions: dict[str, Callable[..., Any]] = {key: value for key, value in defined.items() if callable(value)}
-    if name not in functions:
-        raise InputError(file, f"has no function {name!r}", suggest(name, functions) if functions else "Define it.")
-    return functions[name]
+    return load_function(spec, "metric")
 
 
 def measure_metric(

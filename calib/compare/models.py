@@ -10,7 +10,6 @@ from pathlib import Path
 from calib.compare.interface import match_interfaces
 from calib.compare.labels import LabelTally
 from calib.compare.layers.analysis import analyse_layers
-from calib.compare.memory import release_memory
 from calib.compare.metric import measure_metric
 from calib.compare.options import CompareOptions
 from calib.compare.outputs import OutputTally
@@ -25,6 +24,7 @@ from calib.graph.files import load_model, model_files
 from calib.progress import Progress, silent
 from calib.runtime.cluster import map_job
 from calib.runtime.machine import Machine
+from calib.runtime.memory import release_memory
 from calib.runtime.session import pack
 
 _HUGE_BYTES = 3 * 2**29

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from calib.compare.interface import convert_ports
-from calib.compare.memory import release_memory
 from calib.compare.results import QuantizedPort
 from calib.data.dataset import Sample
 from calib.errors import InputError
+from calib.runtime.memory import release_memory
 from calib.runtime.session import PackedModel, RuntimeRefusal, Session, session_options
 
 # Shared by all runners, so that a runner can be pickled and two models never load at once.

@@ -23,7 +23,12 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
     proto, weights = detach_weights(model)
     try:
         converted = onnx.version_converter.convert_version(proto, version)
-    except (RuntimeError, ValueError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+    except (
+        RuntimeError,
+        ValueError,
+        onnx.version_converter.ConvertError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
         raise OpsetError(" ".join(str(error).split())) from error
     raised = attach_weights(converted, weights)
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])

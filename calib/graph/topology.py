@@ -136,7 +136,9 @@ class Topology:
 
     @cached_property
     def _inner_values(self) -> set[ir.Value | None]:
-        inner: set[ir.Value | None] = {value for layer in self.multiplying for value in (*layer.node.outputs, layer.result)}
+        inner: set[ir.Value | None] = {
+            value for layer in self.multiplying for value in (*layer.node.outputs, layer.result)
+        }
         inner.update(layer.node.inputs[weight.index] for layer in self.layers for weight in layer.weights)
         return inner - set(self.writers)
 

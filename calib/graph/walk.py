@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
@@ -46,6 +47,9 @@ def stored(value: ir.Value | None) -> ir.TensorProtocol | None:
 
 def constant(value: ir.Value | None) -> NDArray[Any] | None:
     tensor = stored(value)
+    if isinstance(tensor, ir.ExternalTensor) and tensor.dtype == ir.DataType.FLOAT and tensor.size:
+        # A mapping of its own ends with the array. The tensor's would keep every page that was ever read.
+        return np.asarray(np.memmap(tensor.path, "<f4", "r", tensor.offset or 0, tensor.shape.numpy()))
     return None if tensor is None else tensor.numpy()
 
 

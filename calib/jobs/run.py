@@ -17,6 +17,7 @@ from calib.data.open import DataSource, open_dataset
 from calib.data.options import DataOptions
 from calib.files import check_outputs, staged
 from calib.gate.thresholds import Thresholds
+from calib.graph.files import weight_bytes
 from calib.graph.topology import Topology
 from calib.jobs.holdout import held_outliers, hold_back, without
 from calib.jobs.output import PLAN_WINS, check_quantizes, output_path, write_model, written_files
@@ -38,6 +39,7 @@ from calib.report.json_file import plain_data
 from calib.report.report import Report
 from calib.runtime.cluster import check_reachable
 from calib.runtime.machine import Machine
+from calib.runtime.memory import release_memory
 from calib.search.budget import Budget
 from calib.search.search import Found, Search
 from calib.verify import preflight, verify
@@ -87,7 +89,9 @@ def run(
         prepared, origin = source.prepared_for(samples.calibration)
     else:
         prepared, origin = source.prepared_as(given.origin, Path(plan)), given.origin
+    size = sum(file.stat().st_size for file in source.files)
     del source
+    release_memory(size)
     job = _Job(prepared, origin, options, samples, machine, batch_size, progress)
     if given is None or plan is None:
         chosen, record = job.search(Budget(thresholds, compare_options))
@@ -95,6 +99,7 @@ def run(
         chosen, record = job.follow(given, Path(plan))
     samples = job.samples
     del job
+    release_memory(size)
 
     paths = [path if isinstance(path, str | Path) else None for path in (data, evaluation)]
     settings = {"data": paths[0], "eval": paths[1], "plan": plan, "batch_size": batch_size, "options": options}
@@ -102,6 +107,7 @@ def run(
         progress("Writing the model", 0, None)
         write_model(prepared, chosen, draft)
         del prepared
+        release_memory(size)
         report = verify(
             model,
             draft,
@@ -192,6 +198,7 @@ class _Job:
             # Their share of the channels' totals cannot be taken out again.
             self.samples = replace(self.samples, calibration=without(self.samples.calibration, self._outliers))
             statistics = self._gather()
+        release_memory(weight_bytes(self._prepared.model))
         evidence = Evidence(self._topology, statistics)
         if self.samples.measured_on == "held-back":
             self._outliers += held_outliers(self.samples.gated, evidence)

@@ -26,7 +26,11 @@ class Evidence:
     @cached_property
     def tensors(self) -> list[ir.Value]:
         """Those that could be quantized, and that the samples reached."""
-        return [value for value in dict.fromkeys([*self.topology.hooks.values(), *self.topology.readers]) if self.seen(value)]
+        return [
+            value
+            for value in dict.fromkeys([*self.topology.hooks.values(), *self.topology.readers])
+            if self.seen(value)
+        ]
 
     def key(self, value: ir.Value) -> str:
         return name_of(self.topology.measured_at(value))

@@ -32,7 +32,10 @@ class Placement:
         self.connectors = {node: self._join(node) for node in joining_nodes(candidates, set(self.made), wanted)}
         for node, scheme in self.connectors.items():
             self.reads += [(node, index, scheme) for index in range(len(data_inputs(node)))]
-        tensors = [*(value for layer in topology.multiplying for value in layer.inputs if layer in self.integer_layers), *self.made]
+        tensors = [
+            *(value for layer in topology.multiplying for value in layer.inputs if layer in self.integer_layers),
+            *self.made,
+        ]
         self.balances = {value: balance for value in tensors if (balance := self._usable_balance(value))}
 
     def form(self, layer: Layer) -> Form:

@@ -6,7 +6,6 @@ convolution. The cheapest choice of all is then a minimum cut, which is found ex
 
 from collections.abc import Callable, Mapping
 
-import networkx
 import onnx_ir as ir
 
 from calib.graph.layers import Kind, Layer
@@ -36,17 +35,21 @@ class Solver:
         self.covers = optimize == "coverage" or costs.float_time < _NEGLIGIBLE_NANOSECONDS
         self._float_bytes = max(1.0, sum(costs.size(layer, LayerPlan(Form.FLOAT, "")) for layer in menus))
         self._size_price = _SIZE_PRICE[optimize]
-        self._prices = {layer: {choice: self._price(layer, choice) for choice in menu.choices} for layer, menu in menus.items()}
+        self._prices = {
+            layer: {choice: self._price(layer, choice) for choice in menu.choices} for layer, menu in menus.items()
+        }
         self._convs = {layer.node: layer for layer in menus if layer.kind is Kind.CONV}
         self._borders = [] if self.covers else self._find_borders(topology)
 
     def solve(self, penalty: Penalty = lambda layer, choice: 0) -> Choices:
         best: dict[Layer, dict[bool, tuple[float, LayerPlan]]] = {}
         for layer, prices in self._prices.items():
-            priced = sorted(((price + penalty(layer, choice), choice) for choice, price in prices.items()), key=lambda p: p[0])
+            priced = sorted(
+                ((price + penalty(layer, choice), choice) for choice, price in prices.items()), key=lambda p: p[0]
+            )
             best[layer] = {choice.form.is_integer: (price, choice) for price, choice in reversed(priced)}
         chosen = {layer: min(sides.values(), key=lambda side: side[0])[1] for layer, sides in best.items()}
-        if self._borders:
+        if self._borders and any(chosen[layer].form.is_integer for layer in self._convs.values()):
             integer = self._cut(best)
             chosen |= {layer: best[layer][node in integer][1] for node, layer in self._convs.items()}
         return chosen
@@ -63,7 +66,9 @@ class Solver:
         share = costs.time(layer, LayerPlan(Form.FLOAT, "")) / costs.float_time + 1 / len(self._menus)
         if self._menus[layer].insists and not self.covers:
             share += 1
-        step = {Form.STATIC: 0.4 * choice.scheme.endswith("16"), Form.WEIGHTS: 1.0, Form.FLOAT: 1.1}.get(choice.form, 0.5)
+        step = {Form.STATIC: 0.4 * choice.scheme.endswith("16"), Form.WEIGHTS: 1.0, Form.FLOAT: 1.1}.get(
+            choice.form, 0.5
+        )
         return share * step + (size if choice.form is Form.FLOAT else 0)
 
     def _find_borders(self, topology: Topology) -> list[tuple[ir.Node, ir.Node, float]]:
@@ -81,11 +86,16 @@ class Solver:
         return borders
 
     def _cut(self, best: Mapping[Layer, Mapping[bool, tuple[float, LayerPlan]]]) -> set[ir.Node]:
+        import networkx  # slow to import, and most models without convolutions never get here
+
         numbers: dict[ir.Node, int] = {node: number for number, node in enumerate(self._convs)}
         network: networkx.DiGraph[int] = networkx.DiGraph()
         network.add_nodes_from((_INTEGER, _FLOAT))
         for node, layer in self._convs.items():
-            prices = [min(best[layer][side][0], _FORBIDDEN) if side in best[layer] else 2 * _FORBIDDEN for side in (True, False)]
+            prices = [
+                min(best[layer][side][0], _FORBIDDEN) if side in best[layer] else 2 * _FORBIDDEN
+                for side in (True, False)
+            ]
             saving = round((prices[1] - prices[0]) * _RESOLUTION)
             ends = (_INTEGER, numbers[node]) if saving > 0 else (numbers[node], _FLOAT)
             network.add_edge(*ends, capacity=max(abs(saving), 1))

@@ -42,7 +42,9 @@ class RuntimeRanges:
         if form is Form.PER_SAMPLE:
             # The integer ops take one zero point only, so each item's is taken out of the sums instead.
             offsets = editor.op(graph, "Cast", zero_point, to=ir.DataType.INT32)
-            sums = editor.op(graph, "Sub", sums, editor.op(graph, "Mul", offsets, self._weight_sums(layer, integers, weights)))
+            sums = editor.op(
+                graph, "Sub", sums, editor.op(graph, "Mul", offsets, self._weight_sums(layer, integers, weights))
+            )
         trailing = [1] * (len(layer.weights[0].shape) - 2)
         steps = editor.op(graph, "Mul", scale, editor.constant("scale", scales.reshape(-1, *trailing)))
         result = editor.op(graph, "Mul", editor.op(graph, "Cast", sums, to=ir.DataType.FLOAT), steps)
@@ -61,7 +63,12 @@ class RuntimeRanges:
         if layer.kind is not Kind.CONV:
             inputs = [integers, weights, zero_point, editor.scalar("zero", np.int8(0))]
             return editor.node(graph, "MatMulInteger", inputs if zero_point else inputs[:2])
-        inputs = [integers, weights, zero_point or editor.scalar("zero", np.uint8(0)), editor.scalar("zero", np.uint8(128))]
+        inputs = [
+            integers,
+            weights,
+            zero_point or editor.scalar("zero", np.uint8(0)),
+            editor.scalar("zero", np.uint8(128)),
+        ]
         product = editor.node(graph, "ConvInteger", inputs)
         product.attributes.update(layer.node.attributes)
         return product

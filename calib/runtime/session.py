@@ -33,19 +33,27 @@ class PackedModel:
     weights: dict[str, NDArray[Any]]
 
 
-def detach_weights(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
-    """The model as a proto in which each large top-level weight is only a reference, and those weights."""
+def detach_weights(
+    model: ir.Model, *, keep_files: bool = False
+) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
+    """The model as a proto in which each large top-level weight is only a reference, and those weights.
+
+    With `keep_files`, a large weight that is in a file already goes on referring to that.
+    """
     weights: dict[str, ir.TensorProtocol] = {}
     originals = [(value, value.const_value) for graph in model.graphs() for value in graph.initializers.values()]
     try:
         for value, tensor in originals:
             if tensor is None or value.name is None:
                 continue
-            if value.graph is model.graph and tensor.nbytes > _DETACHED_BYTES and tensor.dtype in _DETACHED_TYPES:
+            is_large, in_file = tensor.nbytes > _DETACHED_BYTES, isinstance(tensor, ir.ExternalTensor)
+            if is_large and in_file and keep_files:
+                continue
+            if is_large and value.graph is model.graph and tensor.dtype in _DETACHED_TYPES:
                 weights[value.name] = tensor
                 shape = ir.Shape(tensor.shape.numpy())
                 value.const_value = ir.ExternalTensor("-", 0, tensor.nbytes, tensor.dtype, shape=shape, name=value.name)
-            elif isinstance(tensor, ir.ExternalTensor):
+            elif in_file:
                 value.const_value = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=value.name)
         proto = ir.to_proto(model)
         restore_map_types(proto)
@@ -69,8 +77,8 @@ def unpack(packed: PackedModel) -> ir.Model:
     return attach_weights(onnx.load_model_from_string(packed.graph), weights)
 
 
-def pack(model: ir.Model) -> PackedModel:
-    proto, weights = detach_weights(model)
+def pack(model: ir.Model, *, keep_files: bool = False) -> PackedModel:
+    proto, weights = detach_weights(model, keep_files=keep_files)
     # ONNX Runtime drops what nothing reads, and then refuses to be handed it.
     unread = {
         name for name in weights if not ((value := model.graph.initializers[name]).uses() or value.is_graph_output())
@@ -111,7 +119,9 @@ class Session:
     ) -> None:
         options = options or session_options()
         provider = resolve_provider(provider)
-        source = pack(model) if isinstance(model, ir.Model) else model
+        source = pack(model, keep_files=True) if isinstance(model, ir.Model) else model
+        if isinstance(model, ir.Model) and (folder := _data_folder(model)):
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         try:
             if isinstance(source, PackedModel):
                 values = [ort.OrtValue.ortvalue_from_numpy(array) for array in source.weights.values()]
@@ -132,6 +142,11 @@ class Session:
             return dict(zip(names, self.native.run(names, feed), strict=True))
         except Exception as error:
             raise RuntimeRefusal(_plain(error)) from error
+
+
+def _data_folder(model: ir.Model) -> str | None:
+    tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    return next((str(Path(t.base_dir).resolve()) for t in tensors if isinstance(t, ir.ExternalTensor)), None)
 
 
 def _plain(error: Exception) -> str:

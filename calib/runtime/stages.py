@@ -13,8 +13,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from calib.graph.walk import name_of, values_read
-from calib.runtime.machine import CPU_PROVIDER
+from calib.runtime.machine import CPU_PROVIDER, Machine
+from calib.runtime.memory import release_memory
 from calib.runtime.session import Session, session_options
+from calib.runtime.workers import map_threads
 
 Values = dict[str, Any]
 
@@ -73,6 +75,16 @@ class StagedModel:
         return {name: live[name] for name in self.outputs}
 
 
+def run_stagewise(model: ir.Model, cuts: Collection[str], feeds: Sequence[Values], machine: Machine) -> list[Values]:
+    """The outputs for all feeds, with one stage loaded at a time: for a model that memory holds only about once."""
+    states = list(feeds)
+    for stage in _Cutter(model, set(cuts), machine.provider).stages(2, lambda _: True):
+        states = [stage.carry(values) for values in map_threads(stage.run, states, machine.threads)]
+        del stage
+        release_memory()
+    return states
+
+
 def stage_session(model: ir.Model, provider: str = CPU_PROVIDER) -> Session:
     """A one-thread session that shares its working memory with all others made here."""
     _share_arena()
@@ -111,6 +123,7 @@ class _Cutter:
                 if stage := self._stage(start, index + 1, live):
                     yield stage
                     start = index + 1
+                    del stage
         last = self._stage(start, len(self._nodes), set(self._model.graph.outputs))
         assert last is not None
         yield last

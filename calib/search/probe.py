@@ -17,7 +17,13 @@ _LEAST_NOISE = 1e-12
 
 
 def measure_harms(
-    planner: Planner, bench: Bench, staged: StagedModel, trials: Sequence[Trial], method: str, count: int, progress: Progress
+    planner: Planner,
+    bench: Bench,
+    staged: StagedModel,
+    trials: Sequence[Trial],
+    method: str,
+    count: int,
+    progress: Progress,
 ) -> dict[Trial, float]:
     """Only the stage that holds a layer is rebuilt, and only it and the stages after it are run again."""
     harms: dict[Trial, float] = {}
@@ -38,6 +44,7 @@ def measure_harms(
         for trial, noise in zip(inside, measured, strict=True):
             harms[trial] = noise
             progress("Measuring each layer's harm", len(harms), len(trials))
+        bench.release_memory()
         if len(harms) == len(trials):
             break
         states = [stage.carry(values) for values in map_threads(stage.run, states, bench.machine.threads)]

@@ -7,7 +7,6 @@ clock, so it gives the same plan every time.
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from calib.data.dataset import Dataset
 from calib.graph.layers import Layer
@@ -29,7 +28,8 @@ from calib.search.probe import Trial, measure_harms
 class Effort:
     """Times are predicted seconds on one core."""
 
-    methods: tuple[str, ...]
+    methods: tuple[tuple[str, ...], ...]
+    """Rounds of rivals to the default method. A later round is tried only if the earlier ones lose."""
     most_samples: int
     seconds_per_run: float
     probe_seconds: float
@@ -37,14 +37,15 @@ class Effort:
 
 
 EFFORTS = {
-    "default": Effort(("minmax", "mse"), most_samples=64, seconds_per_run=1.5, probe_seconds=8, bisections=6),
+    "default": Effort((("mse",), ("minmax",)), most_samples=64, seconds_per_run=1.5, probe_seconds=8, bisections=6),
     "max": Effort(
-        ("minmax", "mse", "percentile", "entropy"), 256, seconds_per_run=15, probe_seconds=200, bisections=12
+        (("minmax", "mse", "percentile", "entropy"),), 256, seconds_per_run=15, probe_seconds=200, bisections=12
     ),
 }
 _LEAST_SAMPLES = 16
 # A change must win by more than the samples' own noise.
 _CLEAR_WIN = 10 ** (-0.5 / 10)
+_WORTH_PROBING = 10 ** (-2 / 10)
 _PRICES = 1e-3, 1e9
 _COMFORTABLE_DB, _TIME_FOR_HALF_THE_NOISE, _POLISHES = 30.0, 0.03, 3
 _USEFUL_SHARE = 0.25
@@ -87,7 +88,7 @@ class Search:
         self._compensate_rounding()
         if all(len(menu.choices) == 1 for menu in planner.menus.values()) or self._is_comfortable(choices):
             return Found(self._finished(choices))
-        self._choose_method(planner.cautious_choices())
+        self._choose_method()
         if self._judge(choices).missed:
             self._probe([*self._integer_trials(choices), *self._storage_trials()])
             met, missed = self._bisect()
@@ -100,11 +101,12 @@ class Search:
         """How many samples to run the whole model on."""
         return min(max(int(self._effort.seconds_per_run / self._seconds), _LEAST_SAMPLES), most)
 
-    @cached_property
     def _staged(self) -> StagedModel:
         topology = self._planner.topology
-        hooks = [name for name, value in topology.hooks.items() if value in topology.writers]
-        hooks += [value.name or "" for value in topology.readers if value in topology.channels]
+        hooks = [
+            name for name, value in topology.hooks.items() if value in topology.writers or value in topology.channels
+        ]
+        self._bench.release_memory()
         return StagedModel(topology.model, hooks, provider=self._machine.provider, may_cross=topology.may_cross)
 
     def _judge(self, choices: Choices, method: str | None = None) -> Verdict:
@@ -115,13 +117,17 @@ class Search:
             self._verdicts[key] = self._budget.judge(self._bench, self._bench.run(plan))
         return self._verdicts[key]
 
-    def _choose_method(self, choices: Choices) -> None:
-        if self._planner.settings.options.method or all(choice.form is not Form.STATIC for choice in choices.values()):
+    def _choose_method(self) -> None:
+        """On the fastest plan, unless some layer there is so noisy that it would hide the difference."""
+        planner = self._planner
+        choices = planner.cautious_choices() if self._judge(planner.fastest).missed else planner.fastest
+        if planner.settings.options.method or all(choice.form is not Form.STATIC for choice in choices.values()):
             return
-        default = self._judge(choices).noise
-        noise, method = min((self._judge(choices, method).noise, method) for method in self._effort.methods)
-        if noise < default * _CLEAR_WIN:
-            self._method = method
+        for methods in self._effort.methods:
+            noise, method = min((self._judge(choices, method).noise, method) for method in methods)
+            if noise < self._judge(choices).noise * _CLEAR_WIN:
+                self._method = method
+                return
 
     def _is_comfortable(self, choices: Choices) -> bool:
         """Whoever sets a threshold wants the fastest plan that meets it, and no better one."""
@@ -139,7 +145,7 @@ class Search:
         count = min(len(self._samples), self._affordable(2 * self._effort.most_samples))
         samples = self._samples.subset(range(len(self._samples) - count, len(self._samples)))
         if layers:
-            self._bench.coder = Coder(measure_moments(self._staged, layers, samples, self._machine.threads))
+            self._bench.coder = Coder(measure_moments(self._staged(), layers, samples, self._machine.threads))
 
     def _integer_trials(self, choices: Choices) -> list[Trial]:
         """A layer that is slower in integers would never be chosen so, and is not measured."""
@@ -162,7 +168,7 @@ class Search:
         count = int(self._effort.probe_seconds / (max(len(trials), 1) * self._seconds / 2))
         count = min(max(count, 1), self._effort.most_samples // 4)
         self._harms |= measure_harms(
-            self._planner, self._bench, self._staged, trials, self._method, count, self._progress
+            self._planner, self._bench, self._staged(), trials, self._method, count, self._progress
         )
 
     def _cheapest(self, price: float) -> Choices:
@@ -213,7 +219,7 @@ class Search:
         planner = self._planner
         fastest = {trial for trial in planner.fastest.items() if trial[1].form.is_integer}
         yielding = planner.solver.solve(lambda *trial: _TIME_FOR_HALF_THE_NOISE / 4 * (trial in fastest))
-        if self._judge(yielding).noise < self._judge(planner.fastest).noise * _CLEAR_WIN**2:
+        if self._judge(yielding).noise < self._judge(planner.fastest).noise * _WORTH_PROBING:
             self._probe(
                 [
                     trial

@@ -1,5 +1,6 @@
 """The command group, and the mapping from errors to exit codes."""
 
+import gc
 import os
 import signal
 import traceback
@@ -12,6 +13,7 @@ from calib_cli.commands import collect, compare, inspect, merge, quantize, run
 from calib_cli.terminal import make_console, plain
 
 BAD_INPUT, FAULT, INTERRUPTED = 2, 3, 130
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 class _Calib(click.Group):
@@ -49,4 +51,9 @@ for command in (run.run, compare.compare, inspect.inspect, collect.collect, merg
 def main() -> None:
     # A cancelled CI job sends SIGTERM, which must clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    cli(prog_name="calib")
+    # Imports and graphs make many objects and little garbage. The library collects between its stages.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        cli(prog_name="calib")
+    finally:
+        gc.freeze()

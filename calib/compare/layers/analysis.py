@@ -14,7 +14,6 @@ from calib.compare.layers.forms import describe_layers
 from calib.compare.layers.matching import Match, match_layers
 from calib.compare.layers.ranking import rank_layers, with_partners
 from calib.compare.layers.tracing import Energies, Step, Tracer
-from calib.compare.memory import LARGE_BYTES, release_memory
 from calib.compare.options import CompareOptions
 from calib.compare.outputs import OutputTally
 from calib.compare.results import EXACT_DB, LayerComparison, OutputComparison
@@ -26,6 +25,7 @@ from calib.graph.walk import name_of
 from calib.prepare.normalize import normalize
 from calib.progress import Progress
 from calib.runtime.machine import Machine
+from calib.runtime.memory import LARGE_BYTES, release_memory
 from calib.runtime.session import RuntimeRefusal, pack, unpack
 from calib.runtime.stages import Values
 from calib.runtime.workers import map_threads
