@@ -138,7 +138,14 @@ def test_loud_channels_are_moved_into_the_weights(tmp_path, rng, normed, effort)
     )
 
 
-@pytest.mark.parametrize("activation", ["a = Relu(c)", "gate = HardSigmoid(c)  a = Mul(c, gate)"])
+@pytest.mark.parametrize(
+    "activation",
+    [
+        "a = Relu(c)",
+        "r = Relu(c)  a = MaxPool<kernel_shape=[2,2], pads=[0,0,1,1]>(r)",
+        "gate = HardSigmoid(c)  a = Mul(c, gate)",
+    ],
+)
 def test_uneven_channels_between_convs_are_equalized(tmp_path, rng, activation):
     gain = np.geomspace(0.02, 2, 8, dtype=np.float32).reshape(8, 1, 1, 1)
     text = f"g (float[1,8,8,8] x) => (float[1,8,6,6] y) {{ c = Conv(x, w1)  {activation}  y = Conv<group=8>(a, w2) }}"
@@ -184,3 +191,19 @@ def test_samples_of_many_sizes_are_no_outliers(tmp_path, rng):
     feeds = [{"x": normal(rng, 1, 4, 32) * gain} for gain in np.geomspace(1, 1000, 24, dtype=np.float32)]
 
     assert quantized(tmp_path, mlp(rng), feeds).report.quantization.outliers == ()
+
+
+def test_values_that_a_later_relu_discards_take_no_range(tmp_path, rng):
+    text = """g (float[1,4,6,6] x) => (float[1,4,6,6] y) {
+        c = Conv(x, w1, b)
+        joined = Add(c, x)
+        active = Relu(joined)
+        y = Conv(active, w2)
+    }"""
+    model = parse(text, w1=filters(rng, 4, 4, 1, 1), b=np.float32([0, 0, 0, -200]), w2=filters(rng, 4, 4, 1, 1))
+
+    result = quantized(tmp_path, model, noise(rng, 1, 4, 6, 6))
+
+    result.assert_sound(30)
+    assert result.forms["c"] == "static"
+    assert result.tensors["c"].range[0] == -result.tensors["x"].observed[1]

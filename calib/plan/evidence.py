@@ -9,7 +9,7 @@ from calib.collect.outliers import outlier_batches
 from calib.collect.statistics import Statistics, TensorStatistics
 from calib.graph.layers import Layer
 from calib.graph.topology import Topology, clamp_bounds, past_clamp
-from calib.graph.walk import attribute, name_of, op_of, other_operand
+from calib.graph.walk import attribute, name_of, op_of, other_operand, sole_reader
 from calib.numerics.histogram import Bins
 from calib.numerics.schemes import Range
 
@@ -66,13 +66,22 @@ class Evidence:
     def _sample_count(self) -> int:
         return max(1, self.statistics.sample_count)
 
+    def useful_range(self, value: ir.Value) -> Range:
+        """The values that the tensor's readers can tell apart. Beyond it, clipping costs nothing."""
+        reader = sole_reader(value)
+        if reader is not None and op_of(reader) == "Add":
+            # Whatever is so low that the other operand cannot lift it over the clamp behind them.
+            bounds, other = clamp_bounds(sole_reader(reader.outputs[0])), self.seen(other_operand(reader, value))
+            return Range(min(bounds.low - other.high, 0), np.inf) if bounds and other else _EVERYTHING
+        return clamp_bounds(reader) or _before_hard_gate(value)
 
-def useful_range(value: ir.Value) -> Range:
-    """The values that the tensor's readers can tell apart. Beyond it, clipping costs nothing."""
+
+def _before_hard_gate(value: ir.Value) -> Range:
+    """For the input of a hard-sigmoid or a hard-swish."""
     readers = value.consumers()
     gates = [node for node in readers if op_of(node) in ("HardSigmoid", "HardSwish")]
     if value.is_graph_output() or len(gates) != 1:
-        return (clamp_bounds(readers[0]) if len(readers) == 1 and not value.is_graph_output() else None) or _EVERYTHING
+        return _EVERYTHING
     gate = gates[0]
     is_swish = op_of(gate) == "HardSwish"
     alpha, beta = (1 / 6, 0.5) if is_swish else (attribute(gate, "alpha", 0.2), attribute(gate, "beta", 0.5))

@@ -36,7 +36,7 @@ class Placement:
             *(value for layer in topology.multiplying for value in layer.inputs if layer in self.integer_layers),
             *self.made,
         ]
-        self.balances = {value: balance for value in tensors if (balance := self._usable_balance(value))}
+        self.balances = {member: balance for value in tensors for member, balance in self._usable_balances(value)}
 
     def form(self, layer: Layer) -> Form:
         decided = self.plan.layers.get(layer.name)
@@ -72,20 +72,32 @@ class Placement:
         self.made |= dict.fromkeys(connector_outputs(node), scheme)
         return scheme
 
-    def _usable_balance(self, value: ir.Value) -> Balance | None:
+    def _usable_balances(self, value: ir.Value) -> list[tuple[ir.Value, Balance]]:
         """Gains need weights to go into, on each side where the tensor is an integer."""
-        tensor = self.plan.tensors.get(name_of(value))
-        layout = self.topology.channels.get(value)
+        tensor, layout = self.plan.tensors.get(name_of(value)), self.topology.channels.get(value)
         if tensor is None or tensor.balance is None or layout is None or layout.axis != tensor.axis:
-            return None
-        if value in self.ports:
-            return None
+            return []
         if value in self.made and not can_emit_gains(self.topology, value):
-            return None
-        if any(node in self.connectors for node in value.consumers()):
-            return None
-        readers = (layer for layer in self.topology.readers.get(value, ()) if layer in self.integer_layers)
-        return tensor.balance if all(can_absorb_gains(self.topology, layer) for layer in readers) else None
+            return []
+        family = [member for member in pooled_family(value) if member is value or member.producer() in self.connectors]
+        joined = (node for member in family for node in member.consumers() if node in self.connectors)
+        if any(member in self.ports for member in family) or not all(node.outputs[0] in family for node in joined):
+            return []
+        readers = [
+            layer
+            for member in family
+            for layer in self.topology.readers.get(member, ())
+            if layer in self.integer_layers
+        ]
+        if any(self.topology.channels.get(member) != layout for member in family):
+            return []
+        is_absorbed = all(can_absorb_gains(self.topology, layer) for layer in readers)
+        return [(member, tensor.balance) for member in family] if is_absorbed else []
+
+
+def pooled_family(value: ir.Value) -> list[ir.Value]:
+    """A tensor and its max-pooled copies, whose channels keep any gain that it has."""
+    return [value, *(node.outputs[0] for node in value.consumers() if op_of(node) == "MaxPool")]
 
 
 def can_absorb_gains(topology: Topology, layer: Layer) -> bool:

@@ -10,9 +10,9 @@ from calib.graph.walk import name_of
 from calib.numerics.estimators import ESTIMATORS
 from calib.numerics.schemes import Range, Scheme
 from calib.plan.balance import NoiseModel, choose_balance
-from calib.plan.evidence import Evidence, useful_range
+from calib.plan.evidence import Evidence
 from calib.plan.model import TensorPlan
-from calib.plan.placement import can_absorb_gains, can_emit_gains
+from calib.plan.placement import can_absorb_gains, can_emit_gains, pooled_family
 from calib.plan.settings import Settings
 
 DEFAULT_METHOD = "cautious"
@@ -54,7 +54,7 @@ class TensorPlanner:
         return name_of(value) in self._settings.options.ranges or self._asked_method(value) == "minmax"
 
     def _range(self, value: ir.Value, method: str, scheme: Scheme) -> Range:
-        seen, useful = self._evidence.seen(value), useful_range(value)
+        seen, useful = self._evidence.seen(value), self._evidence.useful_range(value)
         assert seen is not None
         if self._is_exact(value):
             return Range(*self._settings.options.ranges.get(name_of(value), seen))
@@ -64,29 +64,30 @@ class TensorPlanner:
 
     def _plan(self, value: ir.Value, span: Range, scheme: Scheme) -> TensorPlan:
         tensor, readers = self._evidence.channels(value), self._topology.readers.get(value, [])
+        served = [layer for member in pooled_family(value) for layer in self._topology.readers.get(member, [])]
         if tensor is None or tensor.channels is None:
             return TensorPlan(span)
         if self._evidence.bins(value).counts.sum() < _LEAST_ROWS * tensor.channels.lows.shape[1]:
             return TensorPlan(span)
         means, squares = tensor.moments()
         balance = None
-        if scheme.bits == 8 and self._may_balance(value):
+        if scheme.bits == 8 and self._may_balance(value, served):
             lows = np.clip(np.nan_to_num(tensor.channels.lows).astype(np.float64), min(span.low, 0), 0)
             highs = np.clip(np.nan_to_num(tensor.channels.highs).astype(np.float64), 0, max(span.high, 0))
-            is_corrected = all(layer.takes_bias for layer in readers)
+            is_corrected = all(layer.takes_bias for layer in served)
             energies = np.maximum(squares - is_corrected * means**2, 0)
-            per_tensor = any(map(self._settings.per_tensor, readers))
-            is_free = bool(readers) and can_emit_gains(self._topology, value)
+            per_tensor = any(map(self._settings.per_tensor, served))
+            is_free = bool(served) and can_emit_gains(self._topology, value)
             least_db = _LEAST_DB_FOR_FOLDED_GAINS if is_free else _LEAST_DB_FOR_A_MUL
             balance = choose_balance(
-                lows, highs, energies, [*map(self.noise_model, readers)], scheme, per_tensor, least_db
+                lows, highs, energies, [*map(self.noise_model, served)], scheme, per_tensor, least_db
             )
         wants_means = any(layer.takes_bias for layer in readers) and np.abs(means).max() < np.finfo(np.float16).max
         axis = self._topology.channels[value].axis
         return TensorPlan(span, axis, balance, means.astype(np.float16) if wants_means else None)
 
-    def _may_balance(self, value: ir.Value) -> bool:
-        writer, readers = self._topology.writers.get(value), self._topology.readers.get(value, [])
+    def _may_balance(self, value: ir.Value, readers: list[Layer]) -> bool:
+        writer = self._topology.writers.get(value)
         if self._is_exact(value) or (writer and self._settings.per_tensor(writer)):
             return False
         return all(can_absorb_gains(self._topology, layer) for layer in readers)

@@ -106,7 +106,8 @@ class ActivationWriter:
         """The tensor over its gains: from its producer if nothing else needs the plain one, or else from a Mul."""
         topology = self._placement.topology
         if value in self._made:
-            self.output_gains[topology.writers[value]] = gains
+            if value in topology.writers:
+                self.output_gains[topology.writers[value]] = gains
             return value
         readers = (node for node in value.consumers() if op_of(node) not in _SHAPE_READERS)
         only_multiplied = all(node in self._integer_nodes and value not in node.inputs[1:] for node in readers)
