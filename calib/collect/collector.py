@@ -43,15 +43,28 @@ def gather(
         batch_size = 1
     done = {batch.position for batch in earlier.batches} if earlier else set()
     runs = [run for run in windows(len(samples), batch_size)[shard[0] :: shard[1]] if done.isdisjoint(run)]
-    total = earlier or Tally(observer).statistics()
+    return observe_all(observer, samples, machine, runs, earlier, checkpoint, progress)
+
+
+def observe_all(
+    observer: Observer,
+    samples: Dataset,
+    machine: Machine,
+    runs: Sequence[range] | None = None,
+    earlier: Statistics | None = None,
+    checkpoint: Callable[[Statistics], None] | None = None,
+    progress: Progress = silent,
+) -> Statistics:
+    runs = windows(len(samples), 1) if runs is None else runs
+    total = earlier
     pending = _counted(read_groups(samples, runs), len(runs), progress)
     started = time.monotonic()
     spread = _on_threads if machine.scheduler is None else _on_cluster
     for parts in spread(observer, pending, machine):
-        total = combine([total, *parts])
+        total = combine([total, *parts] if total else parts)
         if checkpoint is not None and time.monotonic() - started >= CHECKPOINT_SECONDS:
             checkpoint(total)
-    return total
+    return total or Tally(observer).statistics()
 
 
 def _stacks(observer: Observer, samples: Dataset, batch_size: int) -> bool:

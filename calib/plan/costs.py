@@ -24,6 +24,9 @@ class KernelRates:
     per_output: float
     per_weight: float
 
+    def time(self, products: float, outputs: float, weights: float) -> float:
+        return PER_NODE + products * self.per_product + outputs * self.per_output + weights * self.per_weight
+
 
 FLOAT_DENSE = KernelRates(0.022, 0.1, 0.1)
 INTEGER_DENSE = KernelRates(0.0105, 0.2, 0.03)
@@ -125,7 +128,7 @@ class Costs:
         if integer and (layer.kind is Kind.PRODUCT or (layer.kind is Kind.CONV and layer.weights[0].shape[1] % 4)):
             # Without whole groups of four input channels, a convolution first copies out its patches.
             products *= 1 if layer.is_depthwise else UNSIGNED_SLOWDOWN
-        return PER_NODE + products * rates.per_product + outputs * rates.per_output + weights * rates.per_weight
+        return rates.time(products, outputs, weights)
 
 
 def _becomes_gemm(layer: Layer) -> bool:

@@ -13,6 +13,10 @@ from calib.errors import InputError
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
+class FlagOnly(click.Option):
+    """A flag that a settings file never sets, since its name means something else to another command."""
+
+
 def config_flag(command: Command) -> Command:
     return click.option(
         "--config",
@@ -43,7 +47,7 @@ def _load(ctx: click.Context, param: click.Parameter, given: Path | None) -> Non
 
 
 def _options(command: click.Command) -> dict[str, click.Option]:
-    options = (param for param in command.params if isinstance(param, click.Option) and param.expose_value)
+    options = (param for param in command.params if type(param) is click.Option and param.expose_value)
     return {
         flag.removeprefix("--"): option
         for option in options

@@ -13,9 +13,11 @@ from calib.options import CHOICES, Options, Rule
 PATH = click.Path(path_type=Path)
 
 
-def choice(name: str, help: str, default: str | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def choice(
+    name: str, help: str, default: str | None = None, cls: type[click.Option] = click.Option
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     kind = click.Choice(CHOICES[name], case_sensitive=False)
-    return click.option(f"--{name}", type=kind, default=default, show_default=default is not None, help=help)
+    return click.option(f"--{name}", cls=cls, type=kind, default=default, show_default=default is not None, help=help)
 
 
 def _ranges(ctx: click.Context, param: click.Parameter, words: tuple[str, ...]) -> dict[str, tuple[float, float]]:

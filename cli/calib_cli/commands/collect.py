@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import calib
-from calib_cli.config_flag import config_flag
+from calib_cli.config_flag import FlagOnly, config_flag
 from calib_cli.data_flags import data_flags
 from calib_cli.machine_flags import machine_flags
 from calib_cli.plan_flags import PATH
@@ -26,9 +26,7 @@ def _shard(ctx: click.Context, param: click.Parameter, word: str) -> tuple[int, 
 @click.command()
 @click.argument("model", type=PATH)
 @data_flag
-@click.option(
-    "-o", "--stats", "--output", "output", type=PATH, required=True, metavar="FILE", help="The file to write."
-)
+@click.option("-o", "--output", cls=FlagOnly, type=PATH, required=True, metavar="FILE", help="The file to write.")
 @click.option("--shard", default="0/1", callback=_shard, metavar="I/N", help="Only part I of N, counting from 0.")
 @click.option("--resume", is_flag=True, help="Continue from the checkpoint of an interrupted run, if there is one.")
 @batch_size_flag

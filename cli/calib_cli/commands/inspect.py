@@ -9,7 +9,7 @@ import calib
 from calib.data.options import DataOptions
 from calib.runtime.machine import Machine
 from calib_cli import statistics_view
-from calib_cli.config_flag import config_flag
+from calib_cli.config_flag import FlagOnly, config_flag
 from calib_cli.data_flags import data_flags
 from calib_cli.machine_flags import machine_flags
 from calib_cli.model_view import show_model
@@ -24,10 +24,12 @@ from calib_cli.terminal import make_console, plain, show_notes
 @click.option("--tensor", metavar="NAME", help="Draw this tensor's histogram and per-batch ranges.")
 @click.option("--bins", type=click.IntRange(1, 1 << 16), metavar="N", help="The number of bins.")
 @click.option("--offset", type=float, metavar="X", help="With a model, count exactly from here.")
-@click.option("--range", "width", type=float, metavar="R", help="With a model, count exactly over this width.")
+@click.option(
+    "--range", "width", cls=FlagOnly, type=float, metavar="R", help="With a model, count exactly over this width."
+)
 @click.option("--csv", "table", type=PATH, metavar="FILE", help="Write each batch's min, max, scale and zero point.")
 @choice("scheme", "The format that those scales and zero points are for.", "qasymmu8")
-@choice("target", "Check a quantized model against this target's rules. Exits 1 if it breaks one.")
+@choice("target", "Check a quantized model against this target's rules. Exits 1 if it breaks one.", cls=FlagOnly)
 @batch_size_flag
 @data_flags
 @machine_flags
@@ -48,8 +50,7 @@ def inspect(
 ) -> None:
     """Show what a model needs and holds, or what a statistics file saw."""
     console, is_model, ctx = make_console(), not zipfile.is_zipfile(file), click.get_current_context()
-    # A settings file names the target to quantize for, which is no request to check a model.
-    if target and ctx.get_parameter_source("target") is click.core.ParameterSource.COMMANDLINE:
+    if target:
         verdict = calib.check_target(file, target)
         for breach in verdict.breaches:
             console.print(plain(f"{breach.node}: {breach.rule}"), soft_wrap=True)

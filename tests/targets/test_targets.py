@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+import calib
+from calib.targets.table import TARGETS
+from graphs import filters, matrix, mlp, noise, parse, quantized, residual_cnn, save
+
+
+def breaches(path, target):
+    return [(breach.node, breach.rule) for breach in calib.check_target(path, target).breaches]
+
+
+@pytest.mark.parametrize(("target", "scheme"), [(name, scheme) for name in TARGETS for scheme in TARGETS[name].schemes])
+def test_every_offered_combination_passes_its_own_check(tmp_path, rng, target, scheme):
+    for model, feeds in ((residual_cnn(rng), noise(rng, 1, 3, 8, 8)), (mlp(rng), noise(rng, 1, 4, 32))):
+        result = quantized(tmp_path, model, feeds, target=target, scheme=scheme)
+
+        result.assert_sound()
+        assert set(result.forms.values()) == {"static"}
+        assert breaches(result.path, target) == []
+
+
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [
+        ("tensorrt", {"scheme": "qasymmu8"}),
+        ("qnn", {"activations": "dynamic"}),
+        ("openvino", {"weights": "int4"}),
+        ("arm", {"scheme": "qsymm16"}),
+    ],
+)
+def test_what_a_target_does_not_accept_is_refused(tmp_path, rng, target, options):
+    with pytest.raises(calib.InputError, match=f"the target {target} does not accept"):
+        quantized(tmp_path, mlp(rng), [], target=target, **options)
+
+
+@pytest.mark.parametrize(
+    ("made_with", "target", "node", "rule"),
+    [
+        ({}, "tensorrt", "ql", "activations must be qsymms8, not uint8"),
+        ({"target": "arm"}, "tensorrt", "ql", "must have a zero point of 0"),
+        ({"scheme": "qsymms8"}, "tensorrt", "c1_node", "the bias must stay in float"),
+        ({"target": "tensorrt"}, "qnn", "ql", "not int8"),
+        ({"target": "tensorrt"}, "cpu", "c3_node", "its output must be quantized"),
+        ({"target": "tensorrt"}, "arm", "c3_node", "its output must be quantized"),
+        ({}, "qnn", "y_node", "its output must be quantized"),
+        ({"scheme": "qsymm16"}, "arm", "ql", "not int16"),
+        ({"scheme": "qasymmu16"}, "openvino", "ql", "not uint16"),
+        ({"activations": "dynamic"}, "qnn", "c1_node", "ConvInteger is not supported"),
+        ({"weights": "int4"}, "tensorrt", "y_node", "weights must be int8, not uint4"),
+    ],
+)
+def test_a_check_names_the_node_that_breaks_a_rule(tmp_path, rng, made_with, target, node, rule):
+    result = quantized(tmp_path, residual_cnn(rng), noise(rng, 1, 3, 8, 8), effort="fast", **made_with)
+
+    assert any(name == node and rule in text for name, text in breaches(result.path, target))
+
+
+def test_silent_faults_are_caught(tmp_path, rng):
+    text = "g (float[4,16] x) => (float[4,16] y) { y = Gemm(x, w, b) }"
+    model = quantized(tmp_path, parse(text, w=matrix(rng, 16, 16), b=np.ones(16, np.float32)), noise(rng, 4, 16)).model
+    makers = {node.output[0]: node for node in model.graph.node}
+    weight, bias = (makers[name] for name in makers["y"].input[1:])
+    weight.attribute[0].i = 0
+    scale = next(tensor for tensor in model.graph.initializer if tensor.name == bias.input[1])
+    scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) * 2, scale.name))
+
+    rules = [rule for _, rule in breaches(save(model, tmp_path, "spoiled.onnx"), "cpu")]
+
+    assert ["along axis 1" in rules[0], "the bias's scale" in rules[1]] == [True, True]
+
+
+def test_a_float_model_passes_no_check(tmp_path, rng):
+    assert breaches(save(mlp(rng), tmp_path), "arm") == [("g", "nothing in the model is quantized")]
+
+
+def test_tensorrt_gets_a_quantized_skip_and_a_float_conv_output(tmp_path, rng):
+    model = quantized(tmp_path, residual_cnn(rng), noise(rng, 1, 3, 8, 8), target="tensorrt").model
+
+    makers = {node.output[0]: node.op_type for node in model.graph.node}
+    add = next(node for node in model.graph.node if node.name == "joined_node")
+    assert [makers[name] for name in add.input] == ["Conv", "DequantizeLinear"]
+
+
+def test_qnn_gives_sixteen_bits_to_the_layer_that_needs_them(tmp_path, rng):
+    text = """g (float[16,32] x) => (float[16,32] y) <float gain = {80}> {
+        a = MatMul(x, w)
+        top = ReduceMax<axes=[1]>(x)
+        lift = Mul(top, gain)
+        lifted = Add(x, lift)
+        b = MatMul(lifted, differences)
+        y = Add(a, b)
+    }"""
+    differences = np.eye(32, dtype=np.float32) - np.roll(np.eye(32, dtype=np.float32), 1, 0)
+
+    result = quantized(
+        tmp_path, parse(text, w=matrix(rng, 32, 32), differences=differences), noise(rng, 16, 32), target="qnn"
+    )
+
+    result.assert_sound(30)
+    assert (result.tensors["x"].dtype, result.tensors["lifted"].dtype) == ("uint8", "uint16")
+    assert breaches(result.path, "qnn") == []
+
+
+def test_qnns_sixteen_bit_sigmoid_has_fixed_parameters(tmp_path, rng):
+    text = "g (float[1,4,6,6] x) => (float[1,4,6,6] y) { c = Conv(x, w1)  s = Sigmoid(c)  y = Conv(s, w2) }"
+    model, feeds = parse(text, w1=filters(rng, 4, 4, 1, 1), w2=filters(rng, 4, 4, 1, 1)), noise(rng, 1, 4, 6, 6)
+
+    for_cpu = quantized(tmp_path, model, feeds, scheme="qasymmu16", name="cpu.onnx")
+    for_qnn = quantized(tmp_path, model, feeds, scheme="qasymmu16", target="qnn")
+
+    assert (for_qnn.tensors["s"].scale, for_qnn.tensors["s"].zero_point) == (2**-16, 0)
+    assert any("1/65536" in rule for _, rule in breaches(for_cpu.path, "qnn"))
