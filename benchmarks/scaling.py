@@ -74,6 +74,5 @@ if __name__ == "__main__":
         # A strict threshold leaves the weights form, which takes the most memory to load.
         for flags in ((), ("--min-sqnr", "25")):
             usage = run(Path(scratch), *flags)
-            print(
-                f"{size:.0f} MiB {flags}: exit {usage.exit_code}, {usage.seconds:.0f} s, peak {usage.peak_mib / size:.2f} times its size."
-            )
+            peak = f"peak {usage.peak_mib / size:.2f} times its size"
+            print(f"{size:.0f} MiB {flags}: exit {usage.exit_code}, {usage.seconds:.0f} s, {peak}.")

@@ -20,5 +20,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        fix = f'Install it with `pip install {module.partition(".")[0]}`, or `pip install ".[{extra}]"` in calib\'s folder.'
+        package = module.partition(".")[0]
+        fix = f'Install it with `pip install {package}`, or `pip install ".[{extra}]"` in calib\'s folder.'
         raise InputError(module, "this library is not installed", fix) from error

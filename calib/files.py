@@ -9,6 +9,8 @@ from pathlib import Path
 
 from calib.errors import InputError
 
+_WRITTEN_SUFFIXES = {".onnx", ".data", ".stats", ".checkpoint", ".rounding", ".json", ".md", ".xml", ".html"}
+
 
 def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse, before any long work, a path that cannot be written or that would replace an input."""
@@ -18,7 +20,7 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
         try:
             if path.is_dir():
                 raise InputError(path, "this is a folder", "Give the name of a file to write.")
-            if path.exists() and any(path.samefile(source) for source in sources):
+            if path.exists() and any(_is_part_of(path, source) for source in sources):
                 raise InputError(path, "writing here would replace an input", "Choose another name.")
             if path.exists() and not path.is_file():
                 raise InputError(path, "this is not a regular file", "Give the name of a file to write.")
@@ -28,6 +30,12 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
             tempfile.TemporaryFile(dir=path.parent).close()
         except OSError as error:
             raise _unwritable(path, error) from error
+
+
+def _is_part_of(path: Path, source: Path) -> bool:
+    """A folder of samples may also hold what an earlier run wrote."""
+    in_folder = source.is_dir() and path.resolve().is_relative_to(source.resolve())
+    return path.samefile(source) or (in_folder and path.suffix.lower() not in _WRITTEN_SUFFIXES)
 
 
 @contextmanager

@@ -101,7 +101,7 @@ class Grower:
             case "LSTM" | "GRU" | "RNN":
                 gates = {"LSTM": 4, "GRU": 3, "RNN": 1}[op] * size
                 steps = self.emit(f"Reshape({x}, {self.ints(BATCH, c * h, w)})")
-                inputs = f"{steps}, {self.store(filters(rng, gates, w)[None])}, {self.store(filters(rng, gates, size)[None])}"
+                inputs = ", ".join([steps, *(self.store(filters(rng, gates, n)[None]) for n in (w, size))])
                 return self.restore(self.emit(f"{op}<hidden_size={size}>({inputs})"), c, h, size)
             case "Add" | "Mul" if rng.random() < 0.3:
                 return self.emit(f"{op}({x}, {self.store(1 + normal(rng, c, 1, 1) / 4)})"), (c, h, w)

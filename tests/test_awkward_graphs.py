@@ -55,10 +55,13 @@ def test_a_branch_that_was_never_taken_gets_no_range(tmp_path, rng):
 
 
 def test_a_range_covers_all_turns_of_nested_loops_whose_shapes_change(tmp_path, rng):
-    text = """g (float[1,4,3] x, int64 turns) => (float[1,4,?] y, float[?] sums) <bool start = {1}, int64 two = {2}, float three = {3}> {
-        y, sums = Loop(turns, start, x) <body = outer (int64 i, bool go, float[1,4,?] state) => (bool on, float[1,4,?] next, float total) {
+    text = """g (float[1,4,3] x, int64 turns) => (float[1,4,?] y, float[?] sums)
+        <bool start = {1}, int64 two = {2}, float three = {3}> {
+        y, sums = Loop(turns, start, x) <body = outer (int64 i, bool go, float[1,4,?] state)
+            => (bool on, float[1,4,?] next, float total) {
             on = Identity(go)
-            next = Loop(two, start, state) <body = inner (int64 j, bool more, float[1,4,?] row) => (bool again, float[1,4,?] longer) {
+            next = Loop(two, start, state) <body = inner (int64 j, bool more, float[1,4,?] row)
+                => (bool again, float[1,4,?] longer) {
                 again = Identity(more)
                 louder = Mul(row, three)
                 mixed = Conv(row, w)
@@ -79,9 +82,11 @@ def test_a_range_covers_all_turns_of_nested_loops_whose_shapes_change(tmp_path, 
 
 @pytest.mark.parametrize("rows", [2, 300])
 def test_a_scan_is_calibrated_through_an_if_inside_it(tmp_path, rng, rows):
-    text = f"""g (float[5,{rows},16] x, float[{rows},16] start) => (float[{rows},16] last, float[{rows},5,16] all) <float zero = {{0}}> {{
+    text = f"""g (float[5,{rows},16] x, float[{rows},16] start)
+        => (float[{rows},16] last, float[{rows},5,16] all) <float zero = {{0}}> {{
         last, all = Scan(start, x) <num_scan_inputs=1, scan_output_axes=[1],
-            body = step (float[{rows},16] state, float[{rows},16] item) => (float[{rows},16] next, float[{rows},16] out) {{
+            body = step (float[{rows},16] state, float[{rows},16] item)
+            => (float[{rows},16] next, float[{rows},16] out) {{
                 total = ReduceSum<keepdims=0>(item)
                 positive = Greater(total, zero)
                 change = If(positive) <

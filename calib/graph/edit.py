@@ -32,7 +32,7 @@ class Editor:
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
-        self.names = Names(map(name_of, [*all_values(model), *model.graph.all_nodes()]))
+        self.names = Names([*map(name_of, all_values(model)), *map(name_of, model.graph.all_nodes())])
         self._scalars: dict[tuple[str, bytes], ir.Value] = {}
 
     def constant(self, hint: str, values: ArrayLike | ir.TensorProtocol) -> ir.Value:

@@ -45,7 +45,7 @@ class Weight:
     @property
     def shape(self) -> tuple[int, ...]:
         assert self.source.const_value is not None
-        return self.source.const_value.shape.numpy()
+        return tuple(self.source.const_value.shape.numpy())
 
     @property
     def dtype(self) -> ir.DataType:
@@ -177,7 +177,9 @@ def _obstacle(node: ir.Node, kind: Kind, weights: tuple[Weight, ...], activation
         return "both of its operands are constants"
     if any(not weight.size for weight in weights):
         return "its weights are empty"
-    dtypes = {weight.dtype for weight in weights} or {value.dtype for value in (*node.inputs, *node.outputs) if value}
+    dtypes: set[ir.DataType | None] = {weight.dtype for weight in weights} or {
+        value.dtype for value in (*node.inputs, *node.outputs) if value
+    }
     if ir.DataType.FLOAT not in dtypes:
         known = next((dtype for dtype in dtypes if dtype is not None), None)
         return "its type is not known" if known is None else f"it computes in {known.name.lower()}, not float32"

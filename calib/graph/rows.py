@@ -56,7 +56,10 @@ def taps(layer: Layer) -> int:
 
 def scale_columns(layer: Layer, rows: NDArray[np.float32], per_channel: NDArray[np.float32]) -> NDArray[np.float32]:
     columns = by_column(layer, per_channel)
-    return rows * (columns if len(columns) == 1 else np.repeat(columns, len(rows) // len(columns), axis=0))
+    if len(columns) > 1:
+        columns = np.repeat(columns, len(rows) // len(columns), axis=0)
+    scaled: NDArray[np.float32] = rows * columns
+    return scaled
 
 
 def _channel_run(channels: int) -> int:

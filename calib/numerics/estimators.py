@@ -65,7 +65,7 @@ def entropy(bins: Bins, seen: Range, scheme: Scheme) -> Range:
 
 
 def _divergence(bins: Bins, span: Range, scheme: Scheme) -> float:
-    levels = max(1, round((span.high - span.low) / float(_step(*np.array(span), scheme))))
+    levels = max(1, round((span.high - span.low) / float(_step(np.array(span.low), np.array(span.high), scheme))))
     under = bins.below(np.linspace(*span, levels * _ENTROPY_BINS_PER_LEVEL + 1))
     inside = np.diff(under).reshape(levels, -1)
     if not inside.any():

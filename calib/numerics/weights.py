@@ -83,6 +83,6 @@ def int4_grid(rows: Floats, block: int) -> Grid:
             steps = blocks / (full * np.float32(shrink))
             steps -= np.clip(np.rint(steps), -zero, 15 - zero)
             errors.append(np.einsum("ij,ij->j", steps, steps) * shrink**2)
-        best = np.float32(_BLOCK_SHRINKS)[np.argmin(errors, axis=0)]
+        best = np.array(_BLOCK_SHRINKS, np.float32)[np.argmin(errors, axis=0)]
         scales[part], zero_points[part] = (full * best).reshape(-1, shape[1]), zero.reshape(-1, shape[1])
     return Grid(scales, zero_points, block, 0, 15)

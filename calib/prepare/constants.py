@@ -1,5 +1,7 @@
 """Computing once what does not depend on the inputs."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -64,7 +66,7 @@ def _may_fold(node: ir.Node) -> bool:
     return not (op_of(node) == "Transpose" and len(tensor.shape) == 2 and len(source.consumers()) > 1)
 
 
-def _evaluate(model: ir.Model, nodes: list[ir.Node], results: list[ir.Value]) -> dict[str, object]:
+def _evaluate(model: ir.Model, nodes: list[ir.Node], results: list[ir.Value]) -> dict[str, Any]:
     sources = dict.fromkeys(v for node in nodes for v in node.inputs if v is not None and v.is_initializer())
     view = ir.GraphView([], results, nodes=nodes, initializers=list(sources), opset_imports=model.opset_imports)
     graph = view.clone()

@@ -45,7 +45,7 @@ def _name_everything(model: ir.Model) -> None:
     """Plans and statistics refer to names, so even two branches of one If may not share one."""
     nodes = list(model.graph.all_nodes())
     values = list(dict.fromkeys([*model.graph.inputs, *model.graph.outputs, *all_values(model)]))
-    names = Names(map(name_of, [*nodes, *values]))
+    names = Names([*map(name_of, nodes), *map(name_of, values)])
     seen: set[str] = set()
     for value in values:
         # An output without a name is an optional one that the node does not compute.

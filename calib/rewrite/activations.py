@@ -116,10 +116,10 @@ class ActivationWriter:
             if writer and can_emit_gains(topology, value) and self._placement.form(writer) is not Form.FLOAT:
                 self.output_gains[writer] = gains
             elif not (topology.channels[value].axis == -1 and self._fold_into_norm(value, gains)):
-                return self._editor.op(graph_of(value), "Mul", value, self._broadcast(value, 1 / gains))
+                return self._editor.op(graph_of(value), "Mul", value, self._broadcast(value, np.reciprocal(gains)))
             self._rename(value)
             return value
-        return self._editor.op(graph_of(value), "Mul", value, self._broadcast(value, 1 / gains))
+        return self._editor.op(graph_of(value), "Mul", value, self._broadcast(value, np.reciprocal(gains)))
 
     def _fold_into_norm(self, value: ir.Value, gains: Floats) -> bool:
         """Divide the scale and shift of a LayerNormalization, whether it is one op or spelled out."""
@@ -164,4 +164,4 @@ class ActivationWriter:
 def _vanishes(node: ir.Node, parameters: Parameters) -> bool:
     """False for a Relu or Clip that does more than the quantizer's own saturation."""
     bounds, (low, high) = clamp_bounds(node), parameters.representable
-    return bounds is None or (bounds.low <= np.float32(low) and np.float32(high) <= bounds.high)
+    return bounds is None or bool(bounds.low <= np.float32(low) and np.float32(high) <= bounds.high)

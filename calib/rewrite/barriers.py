@@ -44,6 +44,12 @@ def keep_integer(editor: Editor, layer: Layer, merges: bool) -> None:
         reader.replace_input_with(list(reader.inputs).index(layer.result), barrier)
 
 
+def keep_wide(editor: Editor, layer: Layer) -> None:
+    """A product of 16-bit activations would become MatMulNBits, which rounds them to 8 bits."""
+    if layer.kind is Kind.LINEAR:
+        layer.node.replace_input_with(1, editor.op(graph_of(layer.node), "Sum", layer.node.inputs[1]))
+
+
 def _is_absorbed(clamp: ir.Node) -> bool:
     quantizer = sole_reader(clamp.outputs[0])
     if quantizer is None or op_of(quantizer) != "QuantizeLinear" or op_of(clamp) != "Relu":

@@ -16,7 +16,7 @@ from calib.plan.placement import Placement
 from calib.prepare.normalize import forget_inner_shapes
 from calib.prepare.prepared import at_opset
 from calib.rewrite.activations import ActivationWriter
-from calib.rewrite.barriers import keep_in_float, keep_integer, would_merge_into_float
+from calib.rewrite.barriers import keep_in_float, keep_integer, keep_wide, would_merge_into_float
 from calib.rewrite.coder import Coder, Codes
 from calib.rewrite.weights import WeightWriter
 
@@ -50,7 +50,10 @@ def rewrite(prepared: ir.Model, plan: Plan, coder: Coder | None = None) -> Rewri
     weights.write(activations.input_scales, activations.output_gains)
     keep_in_float(editor, dict.fromkeys(in_float))
     for layer, merges in static.items() if placement.target.is_onnxruntime else ():
-        keep_integer(editor, layer, merges)
+        if placement.scheme(layer).bits > 8:
+            keep_wide(editor, layer)
+        else:
+            keep_integer(editor, layer, merges)
     tidy(model)
     forget_inner_shapes(model)
     _sink_constants(model)

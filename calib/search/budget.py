@@ -39,7 +39,7 @@ class Budget:
         outputs = {name: _tightened(limits) for name, limits in thresholds.outputs.items()}
         self._thresholds = replace(_tightened(thresholds), outputs=outputs)
         self.ignored = frozenset(name for name, limits in outputs.items() if limits.ignore)
-        given = (limits for limits in (thresholds, *outputs.values()))
+        given: list[Thresholds | OutputThresholds] = [thresholds, *outputs.values()]
         self.is_default = all(one.min_sqnr is one.min_cosine is one.min_agreement is None for one in given)
         self._least_db: float | None = DEFAULT_DB
         if thresholds.min_agreement is not None:

@@ -1,6 +1,7 @@
 """How each layer's inputs correlate, for error-compensated rounding."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -99,7 +100,7 @@ def _input_rows(layer: Layer, values: Floats, most: int) -> Floats:
     if is_padded:
         values = np.pad(values, [(0, 0), (0, 0), *((size // 2, size - size // 2) for size in reach.tolist())])
     spatial = tuple(range(2, values.ndim))
-    patches = np.lib.stride_tricks.sliding_window_view(values, tuple((reach + 1).tolist()), spatial)  # type: ignore[call-overload]
+    patches: Any = np.lib.stride_tricks.sliding_window_view(values, tuple((reach + 1).tolist()), spatial)
     places = (len(values), *patches.shape[2 : values.ndim])
     item, *position = np.unravel_index(_some(int(np.prod(places)), most), places)
     steps = (slice(None, None, max(1, size // max(1, count - 1))) for size, count in zip(reach, kernel, strict=True))

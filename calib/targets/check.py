@@ -133,9 +133,8 @@ def _layer_rules(node: ir.Node, target: Target) -> Iterator[str]:
             yield "the bias must stay in float"
         elif data is not None and weight is not None and not _is_product(bias, data, weight):
             yield "the bias's scale must be the input's scale times the weights'"
-    if data is not None and weight is not None and _KINDS[node.op_type] in target.quantized_outputs:
-        if not _gets_quantized(node):
-            yield "its output must be quantized too, or it runs in float"
+    if data and weight and _KINDS[node.op_type] in target.quantized_outputs and not _gets_quantized(node):
+        yield "its output must be quantized too, or it runs in float"
 
 
 def _weight_rules(layer: ir.Node, weight: ir.Node, target: Target) -> Iterator[str]:

@@ -61,5 +61,5 @@ def plan_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(*args, options=Options(**given, rules=rules), **kwargs)
 
     for flag in reversed(_FLAGS):
-        wrapper = flag(wrapper)  # type: ignore[assignment]
+        wrapper = flag(wrapper)
     return wrapper

@@ -176,7 +176,8 @@ def test_collect_merge_quantize_and_compare(here):
 
 def test_settings_and_rules_come_from_the_config_file(here):
     (here / "calib.toml").write_text(
-        'data = "data"\noutput = "out.onnx"\n[[rules]]\nmatch = "c?_node"\nexclude = true\n[[rules]]\nmatch = "c2*"\nexclude = false\n'
+        'data = "data"\noutput = "out.onnx"\n'
+        '[[rules]]\nmatch = "c?_node"\nexclude = true\n[[rules]]\nmatch = "c2*"\nexclude = false\n'
     )
 
     assert calib_cli("run model.onnx").exit_code == 0

@@ -122,8 +122,8 @@ def test_only_samples_of_equal_shape_are_stacked(tmp_path, rng):
 
 @pytest.mark.parametrize("batch", ["1", "N"])
 def test_a_model_that_fixes_its_batch_is_fed_one_sample_at_a_time(tmp_path, rng, batch):
-    text = f"g (float[{batch},8] x) => (float[1,8] y) <int64[2] row = {{1, 8}}> {{ r = Reshape(x, row)  y = MatMul(r, w) }}"
-    model = save(parse(text, w=matrix(rng, 8, 8)), tmp_path)
+    text = f"g (float[{batch},8] x) => (float[1,8] y) {{ r = Reshape(x, row)  y = MatMul(r, w) }}"
+    model = save(parse(text, w=matrix(rng, 8, 8), row=[1, 8]), tmp_path)
 
     summary = calib.collect_statistics(model, noise(rng, 1, 8, count=6), tmp_path / "stats", batch_size=4)
 

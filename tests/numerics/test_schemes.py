@@ -41,7 +41,10 @@ def test_rounding_matches_onnx_runtime_bit_for_bit_and_keeps_zero(rng, scheme):
     parameters = scheme.parameters(Range(-1.37, 4.21))
     ties = ((rng.integers(-200, 300, 2000) + 0.5) * parameters.scale).astype(np.float32)
     values = np.concatenate([ties, np.nextafter(ties, 9), np.nextafter(ties, -9), np.float32([0, 3e9, -1e20])])
-    text = f"g (float[N] x) => ({scheme.dtype}[N] q, float[N] y) {{ q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }}"
+    text = f"""g (float[N] x) => ({scheme.dtype}[N] q, float[N] y) {{
+        q = QuantizeLinear(x, s, z)
+        y = DequantizeLinear(q, s, z)
+    }}"""
     model = parse(text, 21, s=np.float32(parameters.scale), z=scheme.dtype.type(parameters.zero_point))
 
     codes, restored = outputs(model, [{"x": values}], optimize=False)

@@ -50,6 +50,12 @@ def test_sixteen_bits_are_more_accurate_than_eight(tmp_path, rng):
     assert wide > narrow + 2
 
 
+def test_sixteen_bit_products_are_not_rounded_to_eight(tmp_path, rng):
+    model = parse("g (float[4,32] x) => (float[4,32] y) { y = MatMul(x, w) }", w=np.eye(32, dtype=np.float32))
+
+    assert quantized(tmp_path, model, noise(rng, 4, 32), scheme="qsymm16").sqnr() > 80
+
+
 def test_a_given_range_is_used_as_it_is(tmp_path, rng):
     result = quantized(tmp_path, residual_cnn(rng), noise(rng, 1, 3, 8, 8), ranges={"x": (-5.1, 20.4), "r2": (0, 25.5)})
 

@@ -101,7 +101,8 @@ def test_average_pools_that_the_integer_kernel_gets_wrong_are_right(tmp_path, rn
 
 @pytest.fixture
 def saturating(tmp_path, rng):
-    text = """g (float[1,6,8,6] x) => (float[1,4,6,4] y, float[1,6,8,5] z, float[1,4,6,4] odd) <int64[1] a = {0}, int64[1] b = {3}, int64[1] c = {1}> {
+    text = """g (float[1,6,8,6] x) => (float[1,4,6,4] y, float[1,6,8,5] z, float[1,4,6,4] odd)
+        <int64[1] a = {0}, int64[1] b = {3}, int64[1] c = {1}> {
         y = Conv(x, w)
         z = MatMul(x, m)
         three = Slice(x, a, b, c)

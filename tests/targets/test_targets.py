@@ -84,19 +84,18 @@ def test_tensorrt_gets_a_quantized_skip_and_a_float_conv_output(tmp_path, rng):
 
 
 def test_qnn_gives_sixteen_bits_to_the_layer_that_needs_them(tmp_path, rng):
-    text = """g (float[16,32] x) => (float[16,32] y) <float gain = {80}> {
-        a = MatMul(x, w)
+    text = """g (float[1,16,32] x) => (float[1,16,32] y) <float gain = {80}> {
+        a = Conv(x, w)
         top = ReduceMax<axes=[1]>(x)
         lift = Mul(top, gain)
         lifted = Add(x, lift)
-        b = MatMul(lifted, differences)
+        b = Conv(lifted, differences)
         y = Add(a, b)
     }"""
-    differences = np.eye(32, dtype=np.float32) - np.roll(np.eye(32, dtype=np.float32), 1, 0)
+    differences = np.eye(16, dtype=np.float32) - np.roll(np.eye(16, dtype=np.float32), 1, 0)
+    model = parse(text, w=filters(rng, 16, 16, 1), differences=differences[..., None])
 
-    result = quantized(
-        tmp_path, parse(text, w=matrix(rng, 32, 32), differences=differences), noise(rng, 16, 32), target="qnn"
-    )
+    result = quantized(tmp_path, model, noise(rng, 1, 16, 32), target="qnn")
 
     result.assert_sound(30)
     assert (result.tensors["x"].dtype, result.tensors["lifted"].dtype) == ("uint8", "uint16")
