@@ -44,6 +44,14 @@ def test_both_branches_of_an_if_are_calibrated_apart(tmp_path, rng):
     assert not result.kernels.keys() & {"MatMul", "Gemm"}
 
 
+def test_excluding_an_if_excludes_what_is_inside(tmp_path, rng):
+    feeds = [{**feed, "first": np.array(True)} for feed in noise(rng, 4, 16)]
+
+    result = quantized(tmp_path, parse(BRANCHES, **three_matrices(rng)), feeds, exclude=["If"])
+
+    assert result.forms == {"outer": "static", "a": "float", "b": "float"}
+
+
 def test_a_branch_that_was_never_taken_gets_no_range(tmp_path, rng):
     feeds = [{**feed, "first": np.array(True)} for feed in noise(rng, 4, 16)]
 

@@ -5,7 +5,7 @@ is faster there is faster on newer CPUs too. No clock is read while planning, so
 on any machine, however busy.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import onnx_ir as ir
@@ -32,8 +32,6 @@ FLOAT_DENSE = KernelRates(0.022, 0.1, 0.1)
 INTEGER_DENSE = KernelRates(0.0105, 0.2, 0.03)
 FLOAT_DEPTHWISE = KernelRates(0.03, 0.25, 0.0)
 INTEGER_DEPTHWISE = KernelRates(0.045, 0.3, 0.0)
-UNSIGNED_SLOWDOWN = 1.9
-"""Of uint8 x uint8 against uint8 x int8."""
 # Each for one element.
 QUANTIZE, DEQUANTIZE, FIND_RANGE, ELEMENTWISE = 0.3, 0.14, 0.06, 0.17
 RELAYOUT = 0.45
@@ -125,9 +123,10 @@ class Costs:
             rates = INTEGER_DEPTHWISE if integer else FLOAT_DEPTHWISE
         else:
             rates = INTEGER_DENSE if integer else FLOAT_DENSE
-        if integer and (layer.kind is Kind.PRODUCT or (layer.kind is Kind.CONV and layer.weights[0].shape[1] % 4)):
-            # Without whole groups of four input channels, a convolution first copies out its patches.
-            products *= 1 if layer.is_depthwise else UNSIGNED_SLOWDOWN
+        # The fast kernels need int8 weights and, in a convolution, whole groups of four input channels.
+        is_uneven = layer.kind is Kind.CONV and not layer.is_depthwise and integer and layer.weights[0].shape[1] % 4
+        if is_uneven or (integer and layer.kind is Kind.PRODUCT):
+            rates = replace(rates, per_product=FLOAT_DENSE.per_product)
         return rates.time(products, outputs, weights)
 
 

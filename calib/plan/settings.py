@@ -9,7 +9,7 @@ from calib.config import suggest
 from calib.errors import InputError
 from calib.graph.layers import Layer
 from calib.graph.topology import Topology
-from calib.graph.walk import name_of
+from calib.graph.walk import name_of, subgraphs
 from calib.options import Options, Rule
 from calib.plan.model import Form
 from calib.targets.table import TARGETS, Target
@@ -72,7 +72,13 @@ class Settings:
         base = LayerSettings(
             False, options.method, options.activations, options.scheme, options.weights, block_size, options.per_tensor
         )
-        by_node = {node: _apply(base, [rule for rule in rules if matches(rule.match, node)]) for node in nodes}
+        by_node: dict[ir.Node, LayerSettings] = {}
+        inherited: dict[ir.Graph | None, tuple[Rule, ...]] = {}
+        for node in nodes:
+            # What is asked of an If or a Loop is asked of all that is inside it.
+            outer = inherited.get(node.graph, ())
+            by_node[node] = _apply(base, [rule for rule in rules if rule in outer or matches(rule.match, node)])
+            inherited |= dict.fromkeys(subgraphs(node), by_node[node].rules)
         self.layers: dict[Layer, LayerSettings] = {layer: by_node[layer.node] for layer in topology.layers}
         layer_nodes = {layer.node for layer in topology.layers}
         self.excluded = frozenset(name_of(n) for n, found in by_node.items() if found.exclude and n not in layer_nodes)
