@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+_UNCOMPUTABLE = "could not be computed"
+
 
 @dataclass(frozen=True)
 class Check:
@@ -17,6 +19,10 @@ class Check:
     caveat: str | None = None
     """Set when the samples are too few to be sure of the result."""
     samples_needed: int | None = None
+
+    @property
+    def is_uncomputable(self) -> bool:
+        return self.detail.startswith(_UNCOMPUTABLE)
 
 
 def named(kind: str, output: str | None = None) -> tuple[str, str, str | None]:
@@ -42,4 +48,4 @@ def doubted(check: Check, low: float, high: float, unit: str, needed: int | None
 
 
 def uncomputable(kind: str, output: str | None, limit: float | None, reason: str) -> Check:
-    return Check(*named(kind, output), False, f"could not be computed: {reason}", None, limit)
+    return Check(*named(kind, output), False, f"{_UNCOMPUTABLE}: {reason}", None, limit)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from calib.graph.layers import Kind, Layer
 from calib.graph.topology import past_clamp
-from calib.graph.walk import constant, input_of, op_of
+from calib.graph.walk import constant, input_of, name_of, op_of
 from calib.plan.evidence import Evidence
 from calib.plan.model import Form, LayerPlan
 from calib.plan.settings import LayerSettings, Settings
@@ -22,7 +22,9 @@ class Menu:
     unmet: tuple[str, ...] = ()
     """What was asked of the layer that it cannot do."""
     insists: bool = False
-    """Whether a rule asked for its integer form, so that speed is no reason against it."""
+    """Whether a rule or a range asked for its integer form, so that speed is no reason against it."""
+    prefers_static: bool = False
+    """Whether something was asked of its ranges, which only the static form has."""
 
 
 def menu_for(layer: Layer, settings: Settings, evidence: Evidence) -> Menu:
@@ -45,7 +47,9 @@ def menu_for(layer: Layer, settings: Settings, evidence: Evidence) -> Menu:
         choice: _obstacle(layer, choice.form, target, evidence) for choice in _wanted_forms(layer, plain, asked, target)
     }
     if integer := [choice for choice, obstacle in obstacles.items() if obstacle is None]:
-        return Menu((*integer, *stored, plain), "", unmet, any(asked.ruled(key) for key in ("activations", "scheme")))
+        has_range = any(name_of(value) in settings.options.ranges for value in layer.inputs)
+        insists = has_range or any(asked.ruled(key) for key in ("activations", "scheme"))
+        return Menu((*integer, *stored, plain), "", unmet, insists, bool(asked.method or asked.scheme))
     limit = next(filter(None, obstacles.values()))
     return Menu((*stored, plain), limit, unmet + _unmet(layer, asked, ("activations", "scheme"), limit))
 

@@ -5,6 +5,7 @@ convolution. The cheapest choice of all is then a minimum cut, which is found ex
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -12,6 +13,7 @@ from calib.graph.layers import Kind, Layer
 from calib.graph.ops import ANY_LAYOUT
 from calib.graph.topology import Topology
 from calib.graph.walk import op_of
+from calib.numerics.schemes import SCHEMES
 from calib.plan.costs import Costs
 from calib.plan.menu import Menu
 from calib.plan.model import Form, LayerPlan
@@ -22,6 +24,9 @@ Penalty = Callable[[Layer, LayerPlan], float]
 
 # What it would cost to leave all weights in float, in shares of the float model's time.
 _SIZE_PRICE = {"speed": 1.0, "coverage": 0.1, "size": 100.0}
+# How much of a layer's coverage each form gives up.
+_COVERAGE_LOSS = {Form.STATIC: 0.0, Form.DYNAMIC: 0.5, Form.PER_SAMPLE: 0.5, Form.WEIGHTS: 1.0, Form.FLOAT: 1.1}
+_WIDE_LOSS = 0.4
 # In a model this small, the call itself outweighs any kernel.
 _NEGLIGIBLE_NANOSECONDS = 100_000
 _RESOLUTION = 1e9
@@ -54,22 +59,21 @@ class Solver:
             chosen |= {layer: best[layer][node in integer][1] for node, layer in self._convs.items()}
         return chosen
 
-    def price(self, choices: Choices) -> float:
-        """Without the borders, so only a guide."""
-        return sum(self._prices[layer][choice] for layer, choice in choices.items())
-
     def _price(self, layer: Layer, choice: LayerPlan) -> float:
-        costs = self._costs
+        costs, menu = self._costs, self._menus[layer]
         size = costs.size(layer, choice) / self._float_bytes * self._size_price
-        if not (self.covers or self._menus[layer].insists):
-            return size + costs.time(layer, choice) / costs.float_time
-        share = costs.time(layer, LayerPlan(Form.FLOAT, "")) / costs.float_time + 1 / len(self._menus)
-        if self._menus[layer].insists and not self.covers:
-            share += 1
-        step = {Form.STATIC: 0.4 * choice.scheme.endswith("16"), Form.WEIGHTS: 1.0, Form.FLOAT: 1.1}.get(
-            choice.form, 0.5
-        )
-        return share * step + (size if choice.form is Form.FLOAT else 0)
+        if self.covers or menu.insists:
+            share = costs.time(layer, LayerPlan(Form.FLOAT, "")) / costs.float_time + 1 / len(self._menus)
+            loss = (
+                _WIDE_LOSS
+                if choice.form is Form.STATIC and SCHEMES[choice.scheme].bits > 8
+                else _COVERAGE_LOSS[choice.form]
+            )
+            return (share if self.covers else 1) * loss + (size if choice.form is Form.FLOAT else 0)
+        time = costs.time(layer, choice)
+        if choice.form is Form.DYNAMIC and menu.prefers_static:
+            time = max(time, costs.time(layer, replace(choice, form=Form.STATIC)) + 1)
+        return size + time / costs.float_time
 
     def _find_borders(self, topology: Topology) -> list[tuple[ir.Node, ir.Node, float]]:
         """Every tensor from a convolution on, until something ends its layout."""

@@ -58,11 +58,7 @@ class Budget:
             )
         measured = measure_outputs(zip(bench.samples, bench.expected, actual, strict=True), self._options)
         # What cannot be computed is the gate's to refuse: no plan would change it.
-        failed = (
-            c
-            for c in check_outputs(measured, self._thresholds)
-            if not c.passed and not c.detail.startswith("could not be computed")
-        )
+        failed = (c for c in check_outputs(measured, self._thresholds) if not c.passed and not c.is_uncomputable)
         return Verdict(noise, next((f"{check.name}: {check.detail}" for check in failed), None))
 
 

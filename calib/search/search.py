@@ -198,6 +198,8 @@ class Search:
 
     def _polish(self, choices: Choices) -> Choices:
         """Beyond the default budget, buy the accuracy that costs next to no time."""
+        if self._planner.solver.covers and not self._planner.settings.target.wide_scheme:
+            return choices  # there it would cost coverage
         if not self._harms and not self._is_comfortable(choices):
             self._probe_cheap_layers()
         for _ in range(_POLISHES):

@@ -4,7 +4,7 @@ import pytest
 import calib
 from calib.search.budget import decibels
 from calib.search.noise import BROKEN, NoiseMeter
-from graphs import filters, matrix, noise, normal, parse, quantized, residual_cnn
+from graphs import filters, matrix, mlp, noise, normal, parse, quantized, residual_cnn
 
 
 @pytest.fixture
@@ -126,3 +126,14 @@ def test_a_new_nan_is_broken_and_an_unchanged_mask_is_not(rng):
 
     assert noise_db(masked, masked) > 100
     assert noise_db(values, masked) == decibels(BROKEN)
+
+
+@pytest.mark.parametrize(
+    ("options", "form"),
+    [({}, "dynamic"), ({"method": "mse"}, "static"), ({"ranges": {"x": (-6, 6)}}, "static")],
+    ids=["default", "method", "range"],
+)
+def test_a_request_about_ranges_gets_the_form_that_has_them(tmp_path, rng, options, form):
+    result = quantized(tmp_path, mlp(rng, 512), noise(rng, 1, 4, 512), effort="fast", **options)
+
+    assert result.forms["first"] == form

@@ -1,17 +1,47 @@
-"""Setting samples aside for the gate."""
+"""Which samples calibrate, and which the gate measures on."""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from calib.collect.outliers import GAP, MOST_SHARE
+from calib.data.checks import likely_mistakes
 from calib.data.dataset import Dataset, Sample
+from calib.data.open import DataSource, open_dataset
+from calib.data.options import DataOptions
+from calib.jobs.source import Source
+from calib.options import DEFAULT_LIMIT
 from calib.plan.evidence import Evidence
+from calib.progress import Progress
 
 LEAST_SAMPLES = 16
 """With fewer, all are needed for calibration."""
 _SHARE, _LEAST_HELD, _MOST_HELD = 0.2, 4, 256
 
 
-def hold_back(samples: Dataset) -> tuple[Dataset, Dataset | None]:
+@dataclass(frozen=True)
+class Samples:
+    calibration: Dataset
+    gated: Dataset
+    measured_on: str
+    mistakes: list[str]
+
+
+def open_samples(
+    source: Source, data: DataSource, evaluation: DataSource, options: DataOptions, progress: Progress
+) -> Samples:
+    limited = replace(options, limit=DEFAULT_LIMIT if options.limit is None else options.limit)
+    samples = open_dataset(data, source.path, limited, graph=source.graph, labels=evaluation is None, progress=progress)
+    if evaluation is not None:
+        gated = open_dataset(
+            evaluation, source.path, replace(options, limit=None), graph=source.graph, progress=progress
+        )
+        return Samples(samples, gated, "evaluation", likely_mistakes(samples, gated))
+    calibration, held = _hold_back(samples)
+    return Samples(calibration, held or samples, "held-back" if held else "calibration", likely_mistakes(samples))
+
+
+def _hold_back(samples: Dataset) -> tuple[Dataset, Dataset | None]:
     """Those to calibrate on, and those that only the gate sees. The choice depends on their number alone."""
     if len(samples) < LEAST_SAMPLES:
         return samples, None

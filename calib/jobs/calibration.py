@@ -1,0 +1,93 @@
+"""From a prepared model and samples to a plan."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from calib.collect.collector import gather
+from calib.collect.outliers import outlier_batches
+from calib.collect.statistics import Origin, Statistics
+from calib.graph.files import weight_bytes
+from calib.graph.topology import Topology
+from calib.jobs.output import PLAN_WINS, check_quantizes
+from calib.jobs.samples import Samples, held_outliers, without
+from calib.jobs.source import check_has_layers
+from calib.options import Options
+from calib.plan.account import account
+from calib.plan.evidence import Evidence
+from calib.plan.model import Form, Plan
+from calib.plan.planner import Planner
+from calib.plan.settings import Settings
+from calib.plan.validation import check_plan
+from calib.prepare.prepared import Prepared
+from calib.progress import Progress
+from calib.record import QuantizationRecord
+from calib.runtime.machine import Machine
+from calib.runtime.memory import release_memory
+from calib.search.budget import Budget
+from calib.search.search import Found, Search
+
+
+class Calibration:
+    """`samples` loses its outliers as they are found."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        origin: Origin,
+        options: Options,
+        samples: Samples,
+        machine: Machine,
+        batch_size: int,
+        progress: Progress,
+    ) -> None:
+        self._prepared, self._origin, self._options, self.samples = prepared, origin, options, samples
+        self._machine, self._batch_size, self._progress = machine, batch_size, progress
+        self._topology = Topology(prepared.model)
+        self._outliers: list[str] = []
+        check_has_layers(prepared.path, self._topology)
+
+    def search(self, budget: Budget) -> tuple[Plan, QuantizationRecord]:
+        settings = Settings(self._topology, self._options)
+        planner = Planner(settings, self._collect())
+        if self._options.effort == "fast" or all(choice.form is Form.FLOAT for choice in planner.fastest.values()):
+            found = Found(planner.from_statistics())
+            check_quantizes(self._prepared.path, found.plan)
+        else:
+            # The search has threads of its own, and one BLAS thread gives the same sums on any number of cores.
+            with threadpool_limits(1):
+                found = Search(
+                    self._prepared, planner, self.samples.calibration, budget, self._machine, self._progress
+                ).run()
+        return found.plan, self._account(planner.evidence, found, planner.notes)
+
+    def follow(self, plan: Plan, path: Path) -> tuple[Plan, QuantizationRecord]:
+        check_plan(path, plan, self._topology)
+        check_quantizes(path, plan)
+        return plan, self._account(self._collect(), Found(plan), [] if self._options == Options() else [PLAN_WINS])
+
+    def _collect(self) -> Evidence:
+        statistics = self._gather()
+        for index in np.flatnonzero(outlier_batches(statistics)).tolist():
+            self._outliers += statistics.batches[index].samples
+        if self._outliers:
+            # Their share of the channels' totals cannot be taken out again.
+            self.samples = replace(self.samples, calibration=without(self.samples.calibration, self._outliers))
+            statistics = self._gather()
+        release_memory(weight_bytes(self._prepared.model))
+        evidence = Evidence(self._topology, statistics)
+        if self.samples.measured_on == "held-back":
+            self._outliers += held_outliers(self.samples.gated, evidence)
+        if self.samples.measured_on != "evaluation":
+            self.samples = replace(self.samples, gated=without(self.samples.gated, self._outliers))
+        return evidence
+
+    def _gather(self) -> Statistics:
+        samples, size = self.samples.calibration, self._batch_size
+        return gather(self._topology, self._origin, samples, self._machine, batch_size=size, progress=self._progress)
+
+    def _account(self, evidence: Evidence, found: Found, notes: list[str]) -> QuantizationRecord:
+        record = account(evidence, found.plan, found.failure, notes)
+        return replace(record, outliers=(*self._outliers, *record.outliers))
