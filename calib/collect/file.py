@@ -57,10 +57,6 @@ def _npy_bytes(array: NDArray[Any]) -> bytes:
     return buffer.getvalue()
 
 
-def is_statistics_file(path: Path) -> bool:
-    return zipfile.is_zipfile(path)
-
-
 def load_statistics(path: Path) -> Statistics:
     return load_with_header(path)[0]
 

@@ -7,7 +7,6 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from calib.errors import InputError
-from calib.files import sha256
 from calib.graph.map_types import hide_map_types, restore_map_types
 
 # Protobuf holds 2 GiB; the rest is room for the nodes.
@@ -39,11 +38,6 @@ def load_model(path: Path) -> ir.Model:
 def model_files(path: Path, model: ir.Model | None = None) -> list[Path]:
     """The model's own file, then its external data. Pass `model` if it is already loaded."""
     return [path, *sorted(_external_extents(model or load_model(path)))]
-
-
-def fingerprint(path: Path, model: ir.Model | None = None) -> str:
-    """A SHA-256 over the graph and its weights."""
-    return sha256(model_files(path, model))
 
 
 def weight_bytes(model: ir.Model) -> int:

@@ -71,9 +71,6 @@ class Search:
         self._effort = EFFORTS[planner.settings.options.effort]
         self._seconds = planner.costs.float_time / 1e9
         self._samples = shuffled(samples)
-        self._count = min(
-            max(int(self._effort.seconds_per_run / self._seconds), _LEAST_SAMPLES), self._effort.most_samples
-        )
         progress("Searching for the fastest accurate plan", 0, None)
         self._bench = Bench(
             prepared, self._samples, self._affordable(self._effort.most_samples), machine, budget.ignored
