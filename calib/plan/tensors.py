@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.graph.layers import Layer
+from calib.graph.topology import input_layout
 from calib.graph.walk import name_of
 from calib.numerics.estimators import ESTIMATORS
 from calib.numerics.schemes import Range, Scheme
@@ -82,7 +83,8 @@ class TensorPlanner:
             balance = choose_balance(
                 lows, highs, energies, [*map(self.noise_model, served)], scheme, per_tensor, least_db
             )
-        wants_means = any(layer.takes_bias for layer in readers) and np.abs(means).max() < np.finfo(np.float16).max
+        is_wanted = any(layer.takes_bias or self._settings.layers[layer].weights == "int4" for layer in readers)
+        wants_means = is_wanted and np.abs(means).max() < np.finfo(np.float16).max
         axis = self._topology.channels[value].axis
         return TensorPlan(span, axis, balance, means.astype(np.float16) if wants_means else None)
 
@@ -90,4 +92,5 @@ class TensorPlanner:
         writer = self._topology.writers.get(value)
         if self._is_exact(value) or (writer and self._settings.per_tensor(writer)):
             return False
-        return all(can_absorb_gains(self._topology, layer) for layer in readers)
+        layout = self._topology.channels[value]
+        return all(can_absorb_gains(self._topology, layer) and input_layout(layer) == layout for layer in readers)

@@ -73,7 +73,9 @@ class WeightWriter:
             self._write_layer(layer, bias, gains, input_scale)
 
     def _input_means(self, layer: Layer) -> NDArray[np.float16] | None:
-        if not layer.takes_bias or len(self._placement.topology.sharers[layer.weights[0].source]) > 1:
+        # At 4 bits the mean error is worth an Add of its own.
+        is_packed = op_of(layer.node) == "MatMul" and self._placement.plan.layers[layer.name].weights == "int4"
+        if not (layer.takes_bias or is_packed) or len(self._placement.topology.sharers[layer.weights[0].source]) > 1:
             return None
         tensor = self._placement.plan.tensors.get(name_of(layer.inputs[0]))
         return tensor.means if tensor and tensor.axis == (1 if layer.kind is Kind.CONV else -1) else None
@@ -186,6 +188,9 @@ class WeightWriter:
             set_input(layer.node, 2, bias)
         elif layer.bias_add is not None:
             layer.bias_add.replace_input_with(list(layer.bias_add.inputs).index(layer.bias), bias)
+        else:
+            add = self._editor.node(graph_of(layer.node), "Add", [layer.result, bias])
+            self._editor.hand_over(layer.result, add.outputs[0], keep=[add])
 
 
 def _uint4(codes: NDArray[np.int8]) -> ir.TensorProtocol:

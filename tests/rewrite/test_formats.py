@@ -102,6 +102,13 @@ def test_int4_runs_as_matmul_n_bits(tmp_path, rng, body, block_size):
     assert result.path.stat().st_size < weight.nbytes / 4.5
 
 
+def test_int4_corrects_the_mean_error_of_a_product_with_no_bias(tmp_path, rng):
+    model = parse("g (float[N,64] x) => (float[N,16] y) { y = MatMul(x, w) }", w=matrix(rng, 64, 16))
+    feeds = [{"x": feed["x"] / 10 + 1} for feed in noise(rng, 8, 64)]
+
+    quantized(tmp_path, model, feeds, weights="int4", effort="fast").assert_sound(33)
+
+
 def per_sample_reference(x, weight, scales, bias, product):
     results = []
     for item in x:
