@@ -177,7 +177,7 @@ def test_a_metric_that_gives_nan_fails_and_one_that_raises_is_bad_input(with_met
         ({"thresholds": Thresholds(max_drop=1)}, "no labels"),
         ({"thresholds": Thresholds(metric_bound=1)}, "no metric"),
         ({"options": CompareOptions(argmax_axis=2)}, "no output has an axis 2"),
-        ({"options": CompareOptions(metric="missing.py:f")}, "no Python file"),
+        ({"options": CompareOptions(metric="missing.py:f")}, "no such Python file"),
         ({"machine": Machine(provider="Abacus")}, "no provider 'Abacus'"),
         ({"reports": ["report.pdf"]}, "no report format"),
     ],
