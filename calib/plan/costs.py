@@ -1,7 +1,7 @@
 """What each form costs in time on a CPU, in nanoseconds.
 
-The rates were measured once, by `benchmarks/rates.py`, on x86 without VNNI, where integers gain least. A plan that
-is faster there is faster on newer CPUs too. No clock is read while planning, so the same inputs give the same plan
+The rates are from x86 without VNNI, where integers gain least, and `benchmarks/rates.py` checks them. A plan that
+is faster there should be on newer CPUs too. No clock is read while planning, so the same inputs give the same plan
 on any machine, however busy.
 """
 
