@@ -62,6 +62,10 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
+def total_size(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
+
+
 def sha256(files: Iterable[Path]) -> str:
     """The digest of the files' bytes, one after another."""
     digest = hashlib.sha256()

@@ -18,6 +18,7 @@ from calib.data.open import open_dataset
 from calib.data.options import DataOptions
 from calib.data.signature import TensorSpec, describe, fed_inputs, image_layout, tensor_spec
 from calib.data.supplied import is_cache
+from calib.files import total_size
 from calib.graph.files import load_model, model_files
 
 SHOWN_SAMPLES = 3
@@ -85,7 +86,7 @@ def overview(model: Path, data: Path | None = None, options: DataOptions | None 
     has_data = data is not None or options.loader is not None
     flags = _given_flags(data, options) if has_data else _likely_flags(graph)
     return Overview(
-        file_bytes=sum(file.stat().st_size for file in model_files(model, graph)),
+        file_bytes=total_size(model_files(model, graph)),
         opset=graph.opset_imports.get(""),
         inputs=tuple(map(_port, fed_inputs(graph))),
         outputs=tuple(map(_port, graph.graph.outputs)),

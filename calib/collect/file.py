@@ -1,6 +1,5 @@
 """The statistics file: a NumPy archive of plain arrays, with a JSON header. `docs/formats.md` describes it."""
 
-import io
 import json
 import math
 import zipfile
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.archive import write_archive
 from calib.collect.statistics import Batch, ChannelStatistics, Origin, Statistics, TensorStatistics, combine
 from calib.errors import InputError
 from calib.files import staged
@@ -44,17 +44,8 @@ def save_statistics(statistics: Statistics, path: Path, extra: Mapping[str, obje
     text = json.dumps(header | {"tensors": described, "batches": batches})
     arrays = {name: np.concatenate(parts) for name, parts in pieces.items()}
     arrays |= {"header": np.frombuffer(text.encode(), np.uint8), "batch_ranges": statistics.batch_ranges}
-    # Not np.savez: a fixed date makes equal statistics equal files, and the lowest level is several times quicker.
-    with staged(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        for name, array in arrays.items():
-            member = zipfile.ZipInfo(f"{name}.npy")
-            archive.writestr(member, _npy_bytes(array), zipfile.ZIP_DEFLATED, compresslevel=1)
-
-
-def _npy_bytes(array: NDArray[Any]) -> bytes:
-    buffer = io.BytesIO()
-    np.save(buffer, array, allow_pickle=False)
-    return buffer.getvalue()
+    with staged(path) as draft:
+        write_archive(draft, arrays.items(), level=1)
 
 
 def load_statistics(path: Path) -> Statistics:

@@ -19,7 +19,7 @@ from calib.compare.runner import Runner
 from calib.compare.timing import KernelRun, kernel_uses, profile_kernels, speedup, time_in_turns
 from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError
-from calib.files import sha256
+from calib.files import sha256, total_size
 from calib.graph.files import load_model, model_files
 from calib.progress import Progress, silent
 from calib.runtime.cluster import map_job
@@ -154,7 +154,7 @@ def _lost_first(samples: Dataset, outputs: Iterable[OutputComparison], count: in
 
 
 def _size(files: Iterable[Path]) -> int:
-    return sum(file.stat().st_size for file in files)
+    return total_size(files)
 
 
 def _summary(path: Path, files: list[Path], times: list[float]) -> ModelSummary:

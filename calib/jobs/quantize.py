@@ -7,7 +7,7 @@ from pathlib import Path
 from calib.collect.file import load_statistics
 from calib.collect.summary import summarize
 from calib.errors import InputError
-from calib.files import check_outputs, staged
+from calib.files import check_outputs, staged, total_size
 from calib.graph.topology import Topology
 from calib.jobs.output import PLAN_WINS, check_quantizes, output_path, write_model, written_files
 from calib.jobs.source import Source, given_paths
@@ -61,11 +61,11 @@ def quantize(
     else:
         raise InputError("quantize", "it needs statistics or a plan", "Give --stats FILE or --plan FILE.")
     check_quantizes(source.path, chosen)
-    float_bytes = sum(file.stat().st_size for file in source.files)
+    float_bytes = total_size(source.files)
     del source
     with staged(target) as draft:
         write_model(prepared, chosen, draft)
-        written = sum(file.stat().st_size for file in draft.parent.iterdir())
+        written = total_size(draft.parent.iterdir())
         if save_plan is not None:
             write_plan(chosen, Path(save_plan))
     return Quantized(target, written, float_bytes, chosen.layers, tuple(notes))

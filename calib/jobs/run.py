@@ -7,7 +7,7 @@ from pathlib import Path
 from calib.compare.options import CompareOptions
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
-from calib.files import check_outputs, staged
+from calib.files import check_outputs, staged, total_size
 from calib.gate.thresholds import Thresholds
 from calib.jobs.calibration import Calibration
 from calib.jobs.output import output_path, write_model, written_files
@@ -72,7 +72,7 @@ def run(
         prepared, origin = source.prepared_for(samples.calibration)
     else:
         prepared, origin = source.prepared_as(given.origin, Path(plan)), given.origin
-    size = sum(file.stat().st_size for file in source.files)
+    size = total_size(source.files)
     del source
     release_memory(size)
     job = Calibration(prepared, origin, options, samples, machine, batch_size, progress)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from calib.archive import write_archive
 from calib.collect.statistics import Origin
 from calib.config import suggest
 from calib.errors import InputError
@@ -105,11 +106,8 @@ def _channel_entry(tensor: TensorPlan) -> dict[str, object]:
 
 def _pack(roundings: Mapping[str, Rounding]) -> bytes:
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for index, rounding in enumerate(roundings.values()):
-            member = io.BytesIO()
-            np.save(member, np.ascontiguousarray(rounding.offsets))
-            archive.writestr(zipfile.ZipInfo(f"{index}.npy"), member.getvalue(), zipfile.ZIP_DEFLATED, compresslevel=4)
+    offsets = ((str(index), np.ascontiguousarray(one.offsets)) for index, one in enumerate(roundings.values()))
+    write_archive(buffer, offsets, level=4)
     return buffer.getvalue()
 
 
