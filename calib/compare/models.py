@@ -61,10 +61,10 @@ def compare_models(
 ) -> Comparison:
     """Load both files as their user would, and measure. `shown_path` is the quantized model's name in messages."""
     progress("Timing both models", 0, None)
-    release_memory(_size([float_model]))
+    release_memory(total_size([float_model]))
     ports, float_files, quantized_files = _read_graphs(float_model, quantized, shown_path or quantized)
-    release_memory(_size(float_files))
-    huge = _size(float_files) > _HUGE_BYTES
+    release_memory(total_size(float_files))
+    huge = total_size(float_files) > _HUGE_BYTES
     reference = Runner(float_model, float_model, machine.provider, frugal=huge)
     candidate = Runner(quantized, shown_path or quantized, machine.provider, ports, frugal=huge)
     pair = ModelPair(reference, candidate, options)
@@ -78,7 +78,7 @@ def compare_models(
     metric = measure_metric(options.metric, reference, candidate, samples, progress) if options.metric else None
     reference.close()
     candidate.close()
-    release_memory(_size(float_files))
+    release_memory(total_size(float_files))
 
     probed = _lost_first(samples, outputs)
     layers, note = analyse_layers(float_model, quantized, candidate, probed, kernels, options, machine, progress)
@@ -153,9 +153,5 @@ def _lost_first(samples: Dataset, outputs: Iterable[OutputComparison], count: in
     return samples.subset(list(dict.fromkeys(chosen))[:count])
 
 
-def _size(files: Iterable[Path]) -> int:
-    return total_size(files)
-
-
 def _summary(path: Path, files: list[Path], times: list[float]) -> ModelSummary:
-    return ModelSummary(str(path), sha256(files), _size(files), statistics.median(times))
+    return ModelSummary(str(path), sha256(files), total_size(files), statistics.median(times))
