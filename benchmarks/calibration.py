@@ -126,7 +126,7 @@ def kernel(folders: list[Path], _: str) -> None:
         accumulator = Accumulator(dict.fromkeys(tensors))
         ratios = [
             sum(seconds(partial(np.histogram, array, 2048)) for array in tensors.values())
-            / sum(seconds(partial(accumulator.add, name, array, 0)) for name, array in tensors.items())
+            / seconds(partial(accumulator.add, tuple(tensors), tensors, 0))
             for _ in range(TURNS + 2)
         ]
         print_row(folder.name, median(ratios))

@@ -3,13 +3,12 @@
 import threading
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from calib.collect.accumulator import Accumulator
 from calib.collect.batches import Group, describe, stack
 from calib.collect.statistics import Batch, Origin, Statistics, in_order
 from calib.collect.subgraphs import expose_inner_tensors
@@ -20,21 +19,34 @@ from calib.prepare.prepared import refused_sample
 from calib.runtime.session import RuntimeRefusal, pack, unpack
 from calib.runtime.stages import StagedModel
 
+if TYPE_CHECKING:
+    from calib.collect.accumulator import Accumulator
+
+
+def accumulator_class() -> "type[Accumulator]":
+    """Imported late: its kernels take most of a second to load, and a cluster's client never runs them."""
+    from calib.collect.accumulator import Accumulator
+
+    return Accumulator
+
 
 class Observer:
     """The hooked model. Called with batches it returns their statistics, which makes it a job for a cluster."""
 
     def __init__(self, topology: Topology, origin: Origin, provider: str) -> None:
         self.origin, self._provider = origin, provider
-        self.layouts = {name: topology.channels.get(value) for name, value in topology.hooks.items()}
+        layouts = {name: topology.channels.get(value) for name, value in topology.hooks.items()}
         self._model = topology.model
-        self._hooks = {name: name for name in self.layouts}
+        carriers: dict[str, str] = {}
         inner = [name for name, value in topology.hooks.items() if value.graph is not topology.model.graph]
         if inner:
             self._model = topology.model.clone()
-            self._hooks = expose_inner_tensors(self._model, self.layouts)
-            self.layouts |= {name: replace(layout, axis=-1) for name in inner if (layout := self.layouts[name])}
-        self._inputs = [name for value in self._model.graph.inputs if (name := name_of(value)) in self._hooks]
+            carriers = expose_inner_tensors(self._model, layouts)
+            layouts |= {name: replace(layout, axis=-1) for name in inner if (layout := layouts[name])}
+        self.names = list(layouts)
+        self.layouts = {carriers.get(name, name): layout for name, layout in layouts.items()}
+        """In the order of `names`, and by the name that each tensor has at the top level."""
+        self._inputs = tuple(name for value in self._model.graph.inputs if (name := name_of(value)) in layouts)
         self._staged: StagedModel | None = None
         self._lock = threading.Lock()
 
@@ -53,15 +65,13 @@ class Observer:
     def staged(self) -> StagedModel:
         with self._lock:
             if self._staged is None:
-                self._staged = StagedModel(self._model, self._hooks, provider=self._provider)
+                self._staged = StagedModel(self._model, self.layouts, provider=self._provider)
             return self._staged
 
-    def run(self, feed: Feed, accumulator: Accumulator, half: int) -> None:
-        for name in self._inputs:
-            accumulator.add(name, feed[name], half)
+    def run(self, feed: Feed, accumulator: "Accumulator", half: int) -> None:
+        accumulator.add(self._inputs, feed, half)
         for stage, values in self.staged().steps(feed):
-            for name in stage.hooks:
-                accumulator.add(self._hooks[name], values[name], half)
+            accumulator.add(stage.hooks, values, half)
 
 
 class Tally:
@@ -69,7 +79,7 @@ class Tally:
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self._accumulator = Accumulator(observer.layouts)
+        self._accumulator = accumulator_class()(observer.layouts)
         self._batches: list[Batch] = []
         self._ranges: list[NDArray[np.float32]] = []
 
@@ -85,4 +95,5 @@ class Tally:
 
     def statistics(self) -> Statistics:
         table = np.array(self._ranges, np.float32).reshape(len(self._batches), len(self._observer.layouts), 2)
-        return in_order(Statistics(self._observer.origin, self._accumulator.totals(), tuple(self._batches), table))
+        tensors = dict(zip(self._observer.names, self._accumulator.totals().values(), strict=True))
+        return in_order(Statistics(self._observer.origin, tensors, tuple(self._batches), table))

@@ -18,13 +18,13 @@ _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 
 
 def expose_inner_tensors(model: ir.Model, layouts: Mapping[str, Channels | None]) -> dict[str, str]:
-    """Edit the model, and map the top-level name of each hook that can be seen to the hook."""
+    """Edit the model, and name the top-level value that carries each inner hook that can be brought out."""
     editor = Editor(model)
     owners = {graph: node for node in model.graph.all_nodes() for graph in subgraphs(node)}
     # A new output of a node moves its other outputs along, and their readers with them. So read each hook first.
     inner = [value for value in all_values(model) if value.name in layouts and value.graph is not model.graph]
     taps = {name_of(value): editor.op(graph_of(value), "Identity", value) for value in inner}
-    exposed = {name: name for name in layouts if name not in taps}
+    carriers = {}
     for name, value in taps.items():
         graph = graph_of(value)
         chain = []
@@ -38,9 +38,9 @@ def expose_inner_tensors(model: ir.Model, layouts: Mapping[str, Channels | None]
         value = _as_rows(editor, value, layout, columns)
         for node in chain:
             value = _EXITS[op_of(node)](editor, node, value, columns)
-        exposed[name_of(value)] = name
+        carriers[name] = name_of(value)
     model.graph.sort()
-    return exposed
+    return carriers
 
 
 def _ints(editor: Editor, *numbers: int) -> ir.Value:

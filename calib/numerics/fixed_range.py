@@ -2,11 +2,11 @@
 
 import math
 
+import numba
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from calib.errors import InputError
-from calib.numerics.kernels import count_fixed_range
 
 MOST_BINS = 1 << 24
 
@@ -24,5 +24,13 @@ def histogram(values: ArrayLike, num_bins: int, offset: float, range: float) -> 
     if flat.dtype not in (np.float32, np.uint8):
         flat = flat.astype(np.float64)
     counts = np.zeros(num_bins, np.int64)
-    count_fixed_range(flat, float(offset), float(range), counts)
+    _count(flat, float(offset), float(range), counts)
     return counts
+
+
+@numba.njit(cache=True, nogil=True)
+def _count(values: NDArray[np.float64], offset: float, width: float, counts: NDArray[np.int64]) -> None:
+    for value in values:
+        if offset <= value < offset + width:
+            # Rounding can carry the last value under the upper edge onto it.
+            counts[min(int((value - offset) * len(counts) / width), len(counts) - 1)] += 1

@@ -24,9 +24,9 @@ class Histogram:
     counts: NDArray[np.int64]
 
     @classmethod
-    def from_dense(cls, counts: NDArray[np.int64]) -> "Histogram":
+    def from_dense(cls, counts: NDArray[np.integer]) -> "Histogram":
         keys = np.flatnonzero(counts != 0)
-        return cls(keys.astype(np.uint16), counts[keys])
+        return cls(keys.astype(np.uint16), counts[keys].astype(np.int64))
 
     def __add__(self, other: "Histogram") -> "Histogram":
         dense = np.zeros(BINS, np.int64)

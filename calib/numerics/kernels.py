@@ -5,100 +5,167 @@ Floats are compared as integers here: the compiler vectorizes an integer minimum
 
 import numba
 import numpy as np
+from numba.extending import register_jitable
 from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Ordered = NDArray[np.int32]
+Counts = NDArray[np.uint32]
 
 _MAGNITUDE = np.int32(0x7FFFFFFF)
 _INFINITY = np.int32(0x7F800000)
 NO_LOW, NO_HIGH = np.int32(0x7FFFFFFF), np.int32(-0x80000000)
 """What the ordered minimum and maximum of nothing are."""
 
+TENSORS_PER_CALL = 8
+"""A thread that comes back from a call may have to wait for the GIL, which takes longer than a small tensor does."""
 # Zeros, half of what a Relu gives, take turns among the first bins so that no increment waits for the last.
 ZERO_BINS = 16
-BLOCK = 2048
+# So short that the processor makes one block's keys while it is still counting the last block's.
+_BLOCK = 64
 
 # Indices are unsigned throughout: a signed one is checked for wrap-around, which stops vectorization.
 _at = np.uint64
-_compiled = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "nsz"}, error_model="numpy")
-_inner = numba.njit(inline="always")
+_compiled = register_jitable(fastmath={"reassoc", "nsz"}, error_model="numpy", no_cfunc_wrapper=True)
 
 
-def from_ordered(ordered: NDArray[np.int32]) -> NDArray[np.float32]:
+def from_ordered(ordered: Ordered) -> Floats:
     """The floats behind ordered integers. `NO_LOW` and `NO_HIGH` become NaN."""
     return (ordered ^ ((ordered >> 31) & _MAGNITUDE)).view(np.float32)
 
 
-@_inner
-def _widen(low: np.int32, high: np.int32, value: np.float32) -> tuple[np.int32, np.int32, np.float32]:
-    """The ordered bounds with a finite value taken in, and that value or else zero."""
+@_compiled
+def _ordered(value: np.float32) -> np.int32:
     bits = np.float32(value).view(np.int32)
-    finite = np.int32(bits & _MAGNITUDE) < _INFINITY
-    ordered = np.int32(bits ^ np.int32(np.int32(bits >> 31) & _MAGNITUDE))
-    as_low, as_high = ordered if finite else NO_LOW, ordered if finite else NO_HIGH
-    return min(low, as_low), max(high, as_high), value if finite else np.float32(0)
+    return np.int32(bits ^ np.int32(np.int32(bits >> 31) & _MAGNITUDE))
 
 
 @_compiled
-def count_bins(
-    values: NDArray[np.float32], counts: NDArray[np.int64], keys: NDArray[np.uint16]
-) -> tuple[np.int32, np.int32]:
-    """Add the values to a dense `Histogram`, and return their ordered finite minimum and maximum.
+def _is_finite(ordered: np.int32) -> np.bool_:
+    return ~_INFINITY < ordered < _INFINITY
 
-    `keys` is working room for `BLOCK` values.
-    """
-    low, high = NO_LOW, NO_HIGH
-    for start in range(0, len(values), BLOCK):
-        size = len(values) - start if len(values) - start < BLOCK else BLOCK
-        for index in range(size):
-            value = values[_at(start + index)]
-            key = np.uint16(np.float32(value).view(np.int32) >> 16)
-            keys[_at(index)] = key if np.uint16(key & 0x7FFF) >= ZERO_BINS else np.uint16(index & (ZERO_BINS - 1))
-            low, high, _ = _widen(low, high, value)
-        for index in range(size):
-            counts[keys[_at(index)]] += 1
+
+@_compiled
+def _key(value: np.float32, lane: int) -> np.uint16:
+    key = np.uint16(np.float32(value).view(np.int32) >> 16)
+    return key if np.uint16(key & 0x7FFF) >= ZERO_BINS else np.uint16(lane & (ZERO_BINS - 1))
+
+
+@_compiled
+def _count_bins(values: Floats, counts: Counts, keys: NDArray[np.uint16]) -> tuple[np.int32, np.int32]:
+    """Add the values to a dense `Histogram`. Returns their ordered minimum and maximum, finite or not."""
+    low, high, fours = NO_LOW, NO_HIGH, keys.view(np.uint64)
+    in_blocks = len(values) - len(values) % _BLOCK
+    for start in range(0, in_blocks, _BLOCK):
+        for lane in range(_BLOCK):
+            value = values[_at(start + lane)]
+            keys[_at(lane)] = _key(value, lane)
+            low, high = min(low, _ordered(value)), max(high, _ordered(value))
+        for index in range(_BLOCK // 4):
+            four = fours[_at(index)]
+            for shift in range(0, 64, 16):
+                counts[np.uint16(four >> _at(shift))] += 1
+    for index in range(in_blocks, len(values)):
+        counts[_key(values[index], index)] += 1
+        low, high = min(low, _ordered(values[index])), max(high, _ordered(values[index]))
     return low, high
 
 
 @_compiled
-def reduce_channels(
-    values: NDArray[np.float32], run: int, edges: NDArray[np.int32], limbs: NDArray[np.int64], sums: NDArray[np.float32]
-) -> None:
-    """Update each channel's ordered minimum and maximum, and the `ExactSums` of its values and their squares.
+def _reduce_rows(values: Floats, lows: Ordered, highs: Ordered, sums: Floats, squares: Floats) -> None:
+    for start in range(0, len(values), len(lows)):
+        for channel in range(len(lows)):
+            at, value = _at(channel), values[_at(start + channel)]
+            lows[at], highs[at] = min(lows[at], _ordered(value)), max(highs[at], _ordered(value))
+            sums[at] += value
+            squares[at] += value * value
 
-    `run` neighbouring values share a channel. `sums` is working room for two zeros a channel, and is left so.
-    """
-    channels = edges.shape[1]
-    for start in range(0, len(values), channels * run):
-        if run == 1:
-            for channel in range(channels):
-                at = _at(channel)
-                edges[0, at], edges[1, at], _ = _widen(edges[0, at], edges[1, at], values[_at(start + channel)])
-            for channel in range(channels):
-                value = _widen(NO_LOW, NO_HIGH, values[_at(start + channel)])[2]
-                sums[_at(channel)] += value
-                sums[_at(channels + channel)] += value * value
-            continue
-        for channel in range(channels):
-            low, high, total, square = edges[0, channel], edges[1, channel], np.float32(0), np.float32(0)
+
+@_compiled
+def _reduce_planes(values: Floats, run: int, lows: Ordered, highs: Ordered, sums: Floats, squares: Floats) -> None:
+    for start in range(0, len(values), len(lows) * run):
+        for channel in range(len(lows)):
+            low, high, total, square = lows[channel], highs[channel], np.float32(0), np.float32(0)
             for index in range(run):
-                low, high, value = _widen(low, high, values[_at(start + channel * run + index)])
+                value = values[_at(start + channel * run + index)]
+                low, high = min(low, _ordered(value)), max(high, _ordered(value))
                 total += value
                 square += value * value
-            edges[0, channel], edges[1, channel] = low, high
+            lows[channel], highs[channel] = low, high
             sums[channel] += total
-            sums[channels + channel] += square
-    for power in range(2):
-        for channel in range(channels):
-            bits = np.float32(sums[_at(power * channels + channel)]).view(np.int32)
-            sums[_at(power * channels + channel)] = 0
-            exponent = (bits >> 23) & 0xFF  # an overflow to infinity counts as 2**128
-            if exponent:
-                shifted = ((bits & 0x7FFFFF) | 0x800000) << (exponent & 15)
-                limbs[_at(power), _at(exponent >> 4), _at(channel)] += -shifted if bits < 0 else shifted
+            squares[channel] += square
 
 
-@numba.njit(cache=True, nogil=True)
-def count_fixed_range(values: NDArray[np.float64], offset: float, width: float, counts: NDArray[np.int64]) -> None:
-    for value in values:
-        if offset <= value < offset + width:
-            # Rounding can carry the last value under the upper edge onto it.
-            counts[min(int((value - offset) * len(counts) / width), len(counts) - 1)] += 1
+@_compiled
+def _reduce_finite(
+    values: Floats, run: int, lows: Ordered, highs: Ordered, sums: Floats, squares: Floats
+) -> tuple[np.int32, np.int32]:
+    """The slow way, for a tensor that holds NaN or infinity. Returns the ordered bounds of its other values."""
+    low, high = NO_LOW, NO_HIGH
+    for index, value in enumerate(values):
+        ordered = _ordered(value)
+        if _is_finite(ordered):
+            low, high = min(low, ordered), max(high, ordered)
+            if len(lows):
+                channel = index // run % len(lows)
+                lows[channel], highs[channel] = min(lows[channel], ordered), max(highs[channel], ordered)
+                sums[channel] += value
+                squares[channel] += value * value
+    return low, high
+
+
+@_compiled
+def _move_to_limbs(sums: Floats, limbs: NDArray[np.int64], first: int) -> None:
+    """Add the sums to the dense `ExactSums` of the channels from `first` on, and leave them zero."""
+    for channel in range(len(sums)):
+        bits = np.float32(sums[channel]).view(np.int32)
+        sums[channel] = 0
+        exponent = (bits >> 23) & 0xFF  # an overflow to infinity counts as 2**128
+        if exponent:
+            shifted = ((bits & 0x7FFFFF) | 0x800000) << (exponent & 15)
+            limbs[_at(exponent >> 4), _at(first + channel)] += -shifted if bits < 0 else shifted
+
+
+def _array(dtype: numba.types.Type, rank: int) -> numba.types.Array:
+    return numba.types.Array(dtype, rank, "C")
+
+
+# Stated, so that read-only and writable tensors can share a tuple.
+_OBSERVE_ARGUMENTS = (
+    numba.types.UniTuple(_array(numba.float32, 1).copy(readonly=True), TENSORS_PER_CALL),
+    *(_array(numba.int64, 2), _array(numba.uint32, 2), _array(numba.int32, 2)),
+    *(_array(numba.int32, 2), _array(numba.int64, 3), _array(numba.float32, 2)),
+)
+
+
+@numba.njit(_OBSERVE_ARGUMENTS, cache=True, nogil=True)
+def observe(
+    tensors: tuple[Floats, ...],
+    places: NDArray[np.int64],
+    counts: Counts,
+    bounds: Ordered,
+    edges: Ordered,
+    limbs: NDArray[np.int64],
+    room: Floats,
+) -> None:
+    """Add flat tensors to the totals. No index is checked.
+
+    `places` has a row for each tensor in use: its row in `counts` and `bounds`, its first channel in `edges` and
+    `limbs`, its number of channels or else zero, and how many neighbouring values share a channel. `room` is two rows
+    of zeros, as long as the most channels.
+    """
+    keys = np.empty(_BLOCK, np.uint16)
+    for index in range(len(places)):
+        values, (row, first, channels, run) = tensors[index], places[index]
+        lows, highs = edges[0, first : first + channels], edges[1, first : first + channels]
+        sums, squares = room[0, :channels], room[1, :channels]
+        low, high = _count_bins(values, counts[row], keys)
+        if not (_is_finite(low) and _is_finite(high)):
+            low, high = _reduce_finite(values, run, lows, highs, sums, squares)
+        elif channels and run == 1:
+            _reduce_rows(values, lows, highs, sums, squares)
+        elif channels:
+            _reduce_planes(values, run, lows, highs, sums, squares)
+        bounds[row, 0], bounds[row, 1] = low, high
+        _move_to_limbs(sums, limbs[0], first)
+        _move_to_limbs(squares, limbs[1], first)

@@ -28,6 +28,7 @@ _CROSSING_TYPES = {f"tensor({name.lower()})": ir.DataType[name] for name in _NUM
 class Stage:
     model: ir.Model
     session: Session
+    inputs: tuple[str, ...]
     hooks: tuple[str, ...]
     """The hooked tensors that this stage computes."""
     carried: frozenset[str]
@@ -35,7 +36,7 @@ class Stage:
 
     def run(self, live: Mapping[str, Any], session: Session | None = None) -> Values:
         """`live` and what this stage adds to it. `session` may stand in for the stage's own."""
-        feed = {name: live[name] for value in self.model.graph.inputs if (name := name_of(value)) in live}
+        feed = {name: live[name] for name in self.inputs if name in live}
         return {**live, **(session or self.session).run(feed)}
 
     def carry(self, values: Mapping[str, Any]) -> Values:
@@ -148,7 +149,7 @@ class _Cutter:
             elif output.name in crossing:
                 return None
         hooks = tuple(name_of(value) for value in made if value.name in self._hooks)
-        return Stage(part, session, hooks, frozenset(map(name_of, live)))
+        return Stage(part, session, tuple(map(name_of, part.graph.inputs)), hooks, frozenset(map(name_of, live)))
 
     def _extract(self, nodes: list[ir.Node], reads: list[ir.Value], outputs: list[ir.Value]) -> ir.Model:
         view = ir.GraphView(

@@ -1,4 +1,5 @@
 import math
+from dataclasses import asdict
 from fractions import Fraction
 
 import numpy as np
@@ -16,12 +17,12 @@ def observed(arrays, layout=None):
     accumulator = Accumulator({"t": layout})
     bounds = []
     for index, array in enumerate(arrays):
-        accumulator.add("t", array, index % 2)
+        accumulator.add(("t",), {"t": array}, index % 2)
         bounds.append(accumulator.end_batch()[0])
     return accumulator.totals()["t"], np.array(bounds)
 
 
-@pytest.mark.parametrize("size", [1, 7, 2048, 2049, 10_001])
+@pytest.mark.parametrize("size", [1, 7, 64, 65, 10_001])
 def test_counts_and_bounds_match_numpy(rng, size):
     values = (rng.standard_normal(size) * 10.0 ** rng.integers(-20, 20, size)).astype(np.float32)
     values[1 : 1 + len(SPECIAL)] = SPECIAL[: size - 1]
@@ -47,8 +48,8 @@ def test_a_batch_without_finite_values_has_no_bounds(values):
     ("shape", "axis"), [((2, 5, 7, 9), 1), ((3, 5, 1, 1), 1), ((4, 11, 37), -1), ((6,), -1)], ids=str
 )
 def test_channel_statistics_match_numpy(rng, shape, axis):
-    arrays = [rng.standard_normal(shape, dtype=np.float32) + 1 for _ in range(4)]
-    arrays[0].flat[0], arrays[1].flat[-1] = np.nan, np.inf
+    arrays = [rng.standard_normal(shape, dtype=np.float32) + 1 for _ in range(6)]
+    arrays[0].flat[0], arrays[1].flat[-1], arrays[2].flat[1] = np.nan, np.inf, -np.inf
 
     channels = observed(arrays, Channels(axis, shape[axis], None))[0].channels
 
@@ -58,6 +59,37 @@ def test_channel_statistics_match_numpy(rng, shape, axis):
         assert channels.highs[half].tolist() == rows[half::2].max((0, 1)).tolist()
     np.testing.assert_allclose(channels.sums.total(), rows.sum((0, 1)), rtol=1e-5)
     np.testing.assert_allclose(channels.squares.total(), (rows**2).sum((0, 1)), rtol=1e-5)
+
+
+def test_tensors_taken_together_give_what_each_gives_alone(rng):
+    layouts = {f"t{i}": Channels(1, i + 1, 3) if i % 3 else None for i in range(19)}
+    batches = [
+        {name: rng.standard_normal((2, i + 1, length), dtype=np.float32) for i, name in enumerate(layouts)}
+        for length in (50, 1, 0, 9)
+    ]
+    batches[0]["t4"].flags.writeable = False
+    accumulator, bounds = Accumulator(layouts), []
+
+    for index, batch in enumerate(batches):
+        accumulator.add(tuple(layouts), batch, index % 2)
+        bounds.append(accumulator.end_batch())
+
+    for row, (name, together) in enumerate(accumulator.totals().items()):
+        alone, own_bounds = observed([batch[name] for batch in batches], layouts[name])
+        np.testing.assert_equal(asdict(together), asdict(alone))
+        np.testing.assert_equal(np.array(bounds)[:, row], own_bounds)
+
+
+def test_a_bin_counts_past_32_bits():
+    accumulator, ones = Accumulator({"t": None}), {"t": np.ones(100, np.float32)}
+    accumulator.add(("t",), ones, 0)
+    # As if 2**32 - 150 more ones had been counted.
+    accumulator._counts[accumulator._counts > 0] += 2**32 - 150
+    accumulator._room -= 2**32 - 150
+
+    accumulator.add(("t",), ones, 0)
+
+    assert accumulator.totals()["t"].histogram.counts.tolist() == [2**32 + 50]
 
 
 def test_sums_over_batches_lose_nothing():

@@ -56,7 +56,7 @@ def test_rounding_matches_onnx_runtime_bit_for_bit_and_keeps_zero(rng, scheme):
 
 def estimate(method, values, scheme=U8):
     accumulator = Accumulator({"t": None})
-    accumulator.add("t", values, 0)
+    accumulator.add(("t",), {"t": values}, 0)
     seen = Range(float(values.min()), float(values.max()))
     return ESTIMATORS[method](accumulator.totals()["t"].histogram.finite.within(seen), seen, scheme)
 
