@@ -1,7 +1,7 @@
 """Grouping samples into the batches that are run."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -24,16 +24,15 @@ def windows(count: int, batch_size: int) -> list[range]:
     return [range(start, min(start + batch_size, count)) for start in range(0, count, batch_size)]
 
 
-def read_groups(samples: Dataset, runs: Iterable[range]) -> Iterator[list[Group]]:
-    """For each window, its samples grouped by shape."""
-    for window in runs:
-        groups: dict[object, Group] = {}
-        for position in window:
-            if (sample := samples.read(position)) is not None:
-                shapes = sorted((name, array.shape) for name, array in sample.feed.items())
-                key = tuple(shapes) if all(shape for _, shape in shapes) else position
-                groups.setdefault(key, []).append((position, sample))
-        yield list(groups.values())
+def read_groups(samples: Dataset, window: range) -> list[Group]:
+    """The window's samples, grouped by shape."""
+    groups: dict[object, Group] = {}
+    for position in window:
+        if (sample := samples.read(position)) is not None:
+            shapes = sorted((name, array.shape) for name, array in sample.feed.items())
+            key = tuple(shapes) if all(shape for _, shape in shapes) else position
+            groups.setdefault(key, []).append((position, sample))
+    return list(groups.values())
 
 
 def stack(group: Group) -> Feed:

@@ -2,24 +2,31 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from calib.collect.batches import Group, can_stack, feed_bytes, read_groups, stack, windows
-from calib.collect.observer import Observer, Tally
+from calib.collect.observer import Observer, Tally, accumulator_class
 from calib.collect.statistics import Origin, Statistics, combine
 from calib.data.dataset import Dataset
 from calib.errors import InputError
 from calib.graph.topology import Topology
 from calib.progress import Progress, silent
-from calib.runtime.cluster import map_job
+from calib.runtime.cluster import cluster_threads, map_job
 from calib.runtime.machine import Machine
 from calib.runtime.session import RuntimeRefusal
-from calib.runtime.workers import map_threads
+from calib.runtime.workers import map_threads, start
 
 CHECKPOINT_SECONDS = 5.0
 STAGE = "Collecting statistics"
 # A task for a cluster is large enough to outweigh its statistics, and small enough to share out and to redo.
-_TASK_BYTES, _TASK_BATCHES = 1 << 22, 64
+_TASK_BYTES, _TASK_BATCHES, _LEAST_TASK_BATCHES = 1 << 25, 256, 4
+_TASKS_PER_THREAD = 2
+
+
+def warm_up(machine: Machine) -> None:
+    """Load the kernels while the caller prepares the model."""
+    if machine.scheduler is None:
+        start(accumulator_class, machine.threads)
 
 
 def gather(
@@ -57,10 +64,9 @@ def observe_all(
 ) -> Statistics:
     runs = windows(len(samples), 1) if runs is None else runs
     total = earlier
-    pending = _counted(read_groups(samples, runs), len(runs), progress)
     started = time.monotonic()
     spread = _on_threads if machine.scheduler is None else _on_cluster
-    for parts in spread(observer, pending, machine):
+    for parts in spread(observer, samples, runs, machine, progress):
         total = combine([total, *parts] if total else parts)
         if checkpoint is not None and time.monotonic() - started >= CHECKPOINT_SECONDS:
             checkpoint(total)
@@ -79,25 +85,28 @@ def _stacks(observer: Observer, samples: Dataset, batch_size: int) -> bool:
     return True
 
 
-def _counted(items: Iterable[list[Group]], total: int, progress: Progress) -> Iterator[list[Group]]:
-    for done, item in enumerate(items):
-        progress(STAGE, done, total)
-        yield item
+def _counted(runs: Sequence[range], progress: Progress) -> Iterator[range]:
+    for done, window in enumerate(runs):
+        progress(STAGE, done, len(runs))
+        yield window
 
 
-def _on_threads(observer: Observer, pending: Iterator[list[Group]], machine: Machine) -> Iterator[Sequence[Statistics]]:
-    """Each thread runs whole batches on one core, so the result does not depend on how many there are."""
+def _on_threads(
+    observer: Observer, samples: Dataset, runs: Sequence[range], machine: Machine, progress: Progress
+) -> Iterator[Sequence[Statistics]]:
+    """Each thread reads and runs whole batches on one core, so the result does not depend on how many there are."""
     tallies: dict[int, Tally] = {}
+    pending = _counted(runs, progress)
 
-    def observe(groups: list[Group]) -> None:
+    def observe(window: range) -> None:
         thread = threading.get_ident()
         if thread not in tallies:
             tallies[thread] = Tally(observer)
-        tallies[thread].observe(groups)
+        tallies[thread].observe(read_groups(samples, window))
 
-    def until(deadline: float) -> Iterator[list[Group]]:
-        for groups in pending:
-            yield groups
+    def until(deadline: float) -> Iterator[range]:
+        for window in pending:
+            yield window
             if time.monotonic() > deadline:
                 return
 
@@ -108,10 +117,13 @@ def _on_threads(observer: Observer, pending: Iterator[list[Group]], machine: Mac
         seconds = _next_interval(paused_at)
 
 
-def _on_cluster(observer: Observer, pending: Iterator[list[Group]], machine: Machine) -> Iterator[Sequence[Statistics]]:
+def _on_cluster(
+    observer: Observer, samples: Dataset, runs: Sequence[range], machine: Machine, progress: Progress
+) -> Iterator[Sequence[Statistics]]:
     total: Statistics | None = None
     deadline = time.monotonic() + CHECKPOINT_SECONDS
-    for part in map_job(observer, _tasks(pending), machine):
+    tasks = _tasks(samples, _counted(runs, progress), len(runs), cluster_threads(machine))
+    for part in map_job(observer, tasks, machine):
         total = combine([total, part]) if total else part
         if time.monotonic() > deadline:
             paused_at = time.monotonic()
@@ -126,11 +138,13 @@ def _next_interval(paused_at: float) -> float:
     return max(CHECKPOINT_SECONDS, 30 * (time.monotonic() - paused_at))
 
 
-def _tasks(pending: Iterator[list[Group]]) -> Iterator[list[Group]]:
+def _tasks(samples: Dataset, pending: Iterator[range], count: int, threads: int) -> Iterator[list[Group]]:
+    """Tasks shrink as the `count` windows run out, so that the workers end together."""
     task: list[Group] = []
-    for groups in pending:
-        task += groups
-        if len(task) >= _TASK_BATCHES or feed_bytes(task) >= _TASK_BYTES:
+    for done, window in enumerate(pending, 1):
+        task += read_groups(samples, window)
+        share = (count - done) / (_TASKS_PER_THREAD * threads)
+        if len(task) >= min(_TASK_BATCHES, max(_LEAST_TASK_BATCHES, share)) or feed_bytes(task) >= _TASK_BYTES:
             yield task
             task = []
     if task:

@@ -23,7 +23,16 @@ FORMAT, VERSION = "calib-statistics", 1
 _TYPES = {"keys": np.uint16, "counts": np.int64, "bounds": np.float32, "limbs": np.int64, "sums": np.int64}
 
 
-def save_statistics(statistics: Statistics, path: Path, extra: Mapping[str, object] | None = None) -> None:
+def save_statistics(statistics: Statistics, path: Path) -> None:
+    _save(statistics, path, {}, level=1)
+
+
+def save_checkpoint(statistics: Statistics, path: Path, job: Mapping[str, object]) -> None:
+    """Not compressed, since the pass waits for it."""
+    _save(statistics, path, {"job": job}, level=0)
+
+
+def _save(statistics: Statistics, path: Path, extra: Mapping[str, object], level: int) -> None:
     pieces: dict[str, list[NDArray[Any]]] = {name: [np.empty(0, dtype)] for name, dtype in _TYPES.items()}
     described = []
     for name, tensor in statistics.tensors.items():
@@ -40,12 +49,12 @@ def save_statistics(statistics: Statistics, path: Path, extra: Mapping[str, obje
             }
         described.append(entry)
     batches = [[batch.position, batch.samples, batch.digests] for batch in statistics.batches]
-    header = {"format": FORMAT, "version": VERSION, "model": asdict(statistics.origin), **(extra or {})}
+    header = {"format": FORMAT, "version": VERSION, "model": asdict(statistics.origin), **extra}
     text = json.dumps(header | {"tensors": described, "batches": batches})
     arrays = {name: np.concatenate(parts) for name, parts in pieces.items()}
     arrays |= {"header": np.frombuffer(text.encode(), np.uint8), "batch_ranges": statistics.batch_ranges}
     with staged(path) as draft:
-        write_archive(draft, arrays.items(), level=1)
+        write_archive(draft, arrays.items(), level)
 
 
 def load_statistics(path: Path) -> Statistics:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from calib.collect.batches import digest
-from calib.collect.collector import gather
-from calib.collect.file import load_with_header, save_statistics
+from calib.collect.collector import gather, warm_up
+from calib.collect.file import load_with_header, save_checkpoint, save_statistics
 from calib.collect.statistics import Origin, Statistics
 from calib.collect.summary import Summary, summarize
 from calib.data.dataset import Dataset
@@ -43,13 +43,15 @@ def collect_statistics(
     """
     if not 0 <= shard[0] < shard[1]:
         raise InputError("--shard", f"there is no shard {shard[0]} of {shard[1]}", "Give I/N, with I from 0 to N - 1.")
-    source, machine = Source(Path(model)), machine or Machine()
+    machine = machine or Machine()
+    source = Source(Path(model), machine.threads)
     output, checkpoint = Path(output), Path(f"{output}.checkpoint")
     check_outputs([output, checkpoint], [*source.files, *given_paths(data)])
     samples = open_dataset(
         data, source.path, data_options or DataOptions(), graph=source.graph, labels=False, progress=progress
     )
     check_reachable(machine)
+    warm_up(machine)
     progress("Preparing the model", 0, None)
     prepared, origin = source.prepared_for(samples)
     del source
@@ -65,7 +67,7 @@ def collect_statistics(
         batch_size=batch_size,
         shard=shard,
         earlier=_resumed(checkpoint, origin, job, samples) if resume and checkpoint.exists() else None,
-        checkpoint=lambda so_far: save_statistics(so_far, checkpoint, {"job": job}),
+        checkpoint=lambda so_far: save_checkpoint(so_far, checkpoint, job),
         progress=progress,
     )
     save_statistics(statistics, output)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from calib.collect.collector import warm_up
 from calib.compare.options import CompareOptions
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
@@ -58,7 +59,7 @@ def run(
     model, report_paths = Path(model), [Path(path) for path in reports]
     check_for_target(options)
     check_report_paths(report_paths)
-    source = Source(model)
+    source = Source(model, machine.threads)
     target = output_path(model, output)
     others = data, evaluation, plan, thresholds.baseline, data_options.labels, data_options.tokenizer
     check_outputs([*written_files(target, save_plan), *report_paths], [*source.files, *given_paths(*others)])
@@ -66,6 +67,7 @@ def run(
     samples = open_samples(source, data, evaluation, data_options, progress)
     preflight(source.graph, samples.gated, thresholds, compare_options)
     check_reachable(machine)
+    warm_up(machine)
 
     progress("Preparing the model", 0, None)
     if given is None or plan is None:

@@ -1,6 +1,7 @@
 """The float model that a job starts from."""
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from calib.collect.statistics import Origin
@@ -10,19 +11,22 @@ from calib.files import sha256
 from calib.graph.files import load_model, model_files
 from calib.graph.topology import Topology
 from calib.prepare.prepared import Prepared, prepare, prepare_checked
+from calib.runtime.workers import start
 
 
 class Source:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, threads: int = 1) -> None:
         self.path, self.graph = path, load_model(path)
         self.files = model_files(path, self.graph)
+        self._threads = threads
 
     def prepared_for(self, samples: Dataset) -> tuple[Prepared, Origin]:
         first = next(iter(samples), None)
         if first is None:
             raise InputError("--data", "no sample could be read", "Run without --skip-bad to see why.")
+        digest = start(partial(sha256, self.files), self._threads)
         prepared = prepare_checked(self.path, self.graph, first)
-        return prepared, Origin(self.path.name, sha256(self.files), prepared.simplified)
+        return prepared, Origin(self.path.name, digest(), prepared.simplified)
 
     def prepared_as(self, origin: Origin, stored_in: Path) -> Prepared:
         """In the form that a statistics file or a plan was made for."""

@@ -7,6 +7,7 @@ expected noise in those layers' results.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,7 +46,13 @@ class NoiseModel:
 
     def through(self, per_channel: Vector) -> float:
         """The energy in the result of independent inputs with these energies."""
-        return float(np.sum(np.square(self.weights, dtype=np.float64) * self._columns(per_channel)))
+        return float(np.sum(self._column_energies * by_column(self.layer, per_channel)))
+
+    @cached_property
+    def _column_energies(self) -> Vector:
+        by_group = self.weights.reshape(self.layer.groups, -1, self.weights.shape[1])
+        energies: Vector = np.square(by_group, dtype=np.float64).sum(1)
+        return energies
 
     def of_weights(self, energies: Vector, gains: Vector, per_tensor: bool) -> float:
         steps = (self.weights * self._columns(gains)).max(1) / 127

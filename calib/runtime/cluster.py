@@ -33,6 +33,17 @@ def check_reachable(machine: Machine) -> None:
         _connect(machine.scheduler).close()
 
 
+def cluster_threads(machine: Machine) -> int:
+    """How many tasks the machine's cluster runs at once, just now."""
+    assert machine.scheduler is not None
+    with _connect(machine.scheduler) as client:
+        return _threads(client)
+
+
+def _threads(client: Any) -> int:
+    return max(1, sum(client.nthreads().values()))
+
+
 def _connect(address: str) -> Any:
     """A client of a scheduler that has at least one worker."""
     distributed = import_extra("distributed", "cluster")
@@ -72,7 +83,7 @@ def _map_cluster(job: Callable[[Item], Result], items: Iterable[Item], address: 
                     # Items travel inside their tasks on purpose: the scheduler can then rerun them on any worker.
                     warnings.filterwarnings("ignore", "Sending large graph")
                     pending.append(client.submit(run_held_job, name, _Opaque(item).take, pure=False))
-                while len(pending) >= _ITEMS_PER_THREAD * max(1, sum(client.nthreads().values())):
+                while len(pending) >= _ITEMS_PER_THREAD * _threads(client):
                     yield _result(pending.popleft(), client, address)
             while pending:
                 yield _result(pending.popleft(), client, address)

@@ -9,8 +9,21 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+def start(work: Callable[[], Result], threads: int) -> Callable[[], Result]:
+    """Begin the work beside the caller if there is a thread to spare. The returned function gives its result."""
+    if threads == 1:
+        return work
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future.result
+
+
 def map_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
     """Results in the items' order. The calling thread draws items, a few ahead, while the others work."""
+    if threads == 1:
+        yield from map(work, items)
+        return
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Result]] = deque()
     try:
