@@ -15,12 +15,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean, median
 
 import numpy as np
 import onnxruntime as ort
-from measure import CALIB, measured, print_header, print_row, run_peer
+from measure import CALIB, Usage, measured, print_header, print_row, run_peer
 
 from calib.collect.accumulator import Accumulator
 from calib.collect.collector import observe_all
@@ -31,7 +32,7 @@ from calib.graph.topology import Topology
 from calib.jobs.source import Source
 from calib.runtime.machine import CPU_PROVIDER, Machine
 
-TURNS = 3
+TURNS = 5
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -58,13 +59,13 @@ def overhead_of(folder: Path, observer: Observer, samples: Dataset, threads: int
             session.run(None, sample.feed)
 
     each = min(seconds(partial(plain, samples.subset([0]))) for _ in range(2))
-    chosen = samples.subset(index % len(samples) for index in range(max(8, round(1.5 / each))))
+    chosen = samples.subset(index % len(samples) for index in range(max(8, round(2 / each))))
     collect = partial(observe_all, observer, machine=Machine(threads))
     collect(samples.subset([0, 1]))
     return median(seconds(partial(collect, chosen)) / seconds(partial(plain, chosen)) for _ in range(TURNS))
 
 
-def overhead(folders: list[Path], _: str) -> None:
+def overhead(folders: list[Path], _: argparse.Namespace) -> None:
     counts, rows = sorted({1, Machine().threads}), []
     print_header(["Model", *(f"{count} thread{'s' * (count > 1)}" for count in counts)])
     for folder in folders:
@@ -74,25 +75,27 @@ def overhead(folders: list[Path], _: str) -> None:
     print_row("Geometric mean", *map(geometric_mean, zip(*rows, strict=True)))
 
 
-def commands(folders: list[Path], python: str) -> None:
-    print_header(["Model", "calib, s", "ort-minmax / calib", "nncf / calib", "collect, MiB", "ort-minmax, MiB"])
+def collect_and_quantize(folder: Path, output: Path) -> Usage:
+    """The time of both, and the memory of `collect`."""
+    model, stats = folder / "model.onnx", output.with_suffix(".stats")
+    collect = measured(CALIB, "collect", model, "--data", folder / "data", "-o", stats)
+    quantize = measured(CALIB, "quantize", model, "--stats", stats, "-o", output)
+    return collect._replace(seconds=collect.seconds + quantize.seconds)
+
+
+def commands(folders: list[Path], given: argparse.Namespace) -> None:
+    """calib runs before and after each peer, since a shared machine's speed drifts."""
+    print_header(["Model", "Peer", "calib, s", "Peer, s", "Peer / calib", "collect, MiB", "Peer, MiB"])
     for folder in folders:
         with tempfile.TemporaryDirectory() as scratch:
-            stats, output = Path(scratch, "stats"), Path(scratch, "out.onnx")
-            collect = measured(CALIB, "collect", folder / "model.onnx", "--data", folder / "data", "-o", stats)
-            ours = (
-                collect.seconds
-                + measured(CALIB, "quantize", folder / "model.onnx", "--stats", stats, "-o", output).seconds
-            )
-            minmax, nncf = (run_peer(python, peer, folder, output) for peer in ("ort-minmax", "nncf"))
-        print_row(
-            folder.name,
-            ours,
-            minmax.seconds / ours,
-            nncf.seconds / ours,
-            round(collect.peak_mib),
-            round(minmax.peak_mib),
-        )
+            output = Path(scratch, "out.onnx")
+            before = collect_and_quantize(folder, output)
+            for peer in given.peers.split(","):
+                theirs = run_peer(given.peer_python, peer, folder, output)
+                after = collect_and_quantize(folder, output)
+                ours, before = (before.seconds + after.seconds) / 2, after
+                peaks = round(after.peak_mib), round(theirs.peak_mib)
+                print_row(folder.name, peer, ours, theirs.seconds, theirs.seconds / ours, *peaks)
 
 
 def repeated(folder: Path, scratch: str, times: int) -> Path:
@@ -104,7 +107,7 @@ def repeated(folder: Path, scratch: str, times: int) -> Path:
     return data
 
 
-def memory(folders: list[Path], _: str) -> None:
+def memory(folders: list[Path], _: argparse.Namespace) -> None:
     print_header(["Model", "Command", "MiB", "MiB at ten times the samples"])
     for folder in folders:
         with tempfile.TemporaryDirectory() as scratch:
@@ -117,7 +120,7 @@ def memory(folders: list[Path], _: str) -> None:
                 print_row(folder.name, command, *(round(usage.peak_mib) for usage in runs))
 
 
-def kernel(folders: list[Path], _: str) -> None:
+def kernel(folders: list[Path], _: argparse.Namespace) -> None:
     print_header(["Model", "numpy.histogram / calib"])
     for folder in folders:
         observer, samples = hooked(folder)
@@ -152,11 +155,11 @@ def dask_cluster(workers: int) -> Iterator[tuple[str, list[subprocess.Popen[byte
             process.wait()
 
 
-def cluster(folders: list[Path], _: str) -> None:
-    print_header(["Model", "Workers", "Seconds", "Against one", "Same statistics"])
-    for folder in folders:
+def cluster(folders: list[Path], _: argparse.Namespace) -> None:
+    print_header(["Model", "Samples", "Workers", "Seconds", "Against one", "Same statistics"])
+    for folder, copies in product(folders, (1, 4)):
         with tempfile.TemporaryDirectory() as scratch:
-            data, times = repeated(folder, scratch, 4), []
+            data, times = repeated(folder, scratch, copies), []
             for index, (label, workers) in enumerate([("1", 1), ("2", 2), ("2, one killed", 2)]):
                 with dask_cluster(workers) as (address, processes):
                     if index == 2:
@@ -164,7 +167,7 @@ def cluster(folders: list[Path], _: str) -> None:
                     arguments = "--data", data, "--scheduler", address, "-o", Path(scratch, str(index))
                     times.append(measured(CALIB, "collect", folder / "model.onnx", *arguments).seconds)
                 same = Path(scratch, str(index)).read_bytes() == Path(scratch, "0").read_bytes()
-                print_row(folder.name, label, times[-1], times[0] / times[-1], same)
+                print_row(folder.name, len(list(data.iterdir())), label, times[-1], times[0] / times[-1], same)
 
 
 if __name__ == "__main__":
@@ -174,7 +177,6 @@ if __name__ == "__main__":
     parser.add_argument("zoo", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--peer-python", default=sys.executable)
+    parser.add_argument("--peers", default="ort-minmax,nncf", help="ort-percentile needs many GB on most models")
     given = parser.parse_args()
-    benchmarks[given.benchmark](
-        [given.zoo / name for name in given.names] or sorted(given.zoo.iterdir()), given.peer_python
-    )
+    benchmarks[given.benchmark]([given.zoo / name for name in given.names] or sorted(given.zoo.iterdir()), given)
