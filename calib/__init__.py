@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from calib.gate.thresholds import OutputThresholds as OutputThresholds
     from calib.gate.thresholds import Thresholds as Thresholds
     from calib.jobs.collect import collect_statistics as collect_statistics
+    from calib.jobs.compare import compare_files as compare_files
     from calib.jobs.merge import merge_statistics as merge_statistics
     from calib.jobs.quantize import quantize as quantize
     from calib.jobs.run import run as run
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from calib.report.report import Report as Report
     from calib.runtime.machine import Machine as Machine
     from calib.targets.check import check_target as check_target
-    from calib.verify import compare as compare_files
 
 _MODULES = {
     "CompareOptions": "compare.options",
@@ -38,7 +38,7 @@ _MODULES = {
     "Thresholds": "gate.thresholds",
     "check_target": "targets.check",
     "collect_statistics": "jobs.collect",
-    "compare_files": "verify",
+    "compare_files": "jobs.compare",
     "histogram": "numerics.fixed_range",
     "merge_statistics": "jobs.merge",
     "quantize": "jobs.quantize",

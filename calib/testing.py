@@ -7,9 +7,9 @@ from calib.compare.options import CompareOptions
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.gate.thresholds import Thresholds
+from calib.jobs.compare import compare_files
 from calib.report.report import Report
 from calib.report.wording import basis, layer_row, printable
-from calib.verify import compare
 
 
 def assert_faithful(
@@ -24,7 +24,7 @@ def assert_faithful(
     """Compare the models and assert that the gate passes. Other keywords are fields of `Thresholds`."""
     __tracebackhide__ = True
     limits, options = Thresholds(**thresholds), options or CompareOptions(layers="default")
-    report = compare(float_model, quantized, data, thresholds=limits, options=options, data_options=data_options)
+    report = compare_files(float_model, quantized, data, thresholds=limits, options=options, data_options=data_options)
     assert_passed(report)
     return report
 

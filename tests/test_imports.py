@@ -1,5 +1,11 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
+
+import calib
 
 
 def printed(code):
@@ -16,3 +22,15 @@ def test_what_was_put_off_still_works():
     code = "import calib; calib.run; import onnx_ir, sympy; print((onnx_ir.SymbolicDim('n') * 2).evaluate({'n': 4}))"
 
     assert printed(f"{code}; print(sympy.__spec__.name)") == ["8", "sympy"]
+
+
+@pytest.mark.parametrize("name", calib.__all__)
+def test_every_public_name_resolves(name):
+    assert getattr(calib, name).__name__ == name
+
+
+def test_the_manual_and_the_package_name_the_same_api():
+    manual = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
+
+    assert set(re.findall(r"^\| `(\w+)\(", manual, re.MULTILINE)) == {name for name in calib.__all__ if name.islower()}
+    assert [name for name in calib.__all__ if name not in manual] == []

@@ -14,6 +14,7 @@ from calib.jobs.calibration import Calibration
 from calib.jobs.output import output_path, write_model, written_files
 from calib.jobs.samples import open_samples
 from calib.jobs.source import Source, given_paths
+from calib.jobs.verify import preflight, verify
 from calib.options import Options
 from calib.plan.file import load_plan
 from calib.plan.file import save_plan as write_plan
@@ -26,7 +27,6 @@ from calib.runtime.cluster import check_reachable
 from calib.runtime.machine import Machine
 from calib.runtime.memory import release_memory
 from calib.search.budget import Budget
-from calib.verify import preflight, verify
 
 _LAYER_ANALYSIS = {"fast": "quick", "default": "default", "max": "thorough"}
 

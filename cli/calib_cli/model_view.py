@@ -12,13 +12,13 @@ from calib.data.options import PRESETS, DataOptions
 from calib_cli.terminal import plain
 
 if TYPE_CHECKING:
-    from calib.overview import DataOverview
+    from calib.jobs.overview import DataOverview
 
 _SHOWN_LAYERS = 100
 
 
 def show_model(console: Console, model: Path, data: Path | None, data_options: DataOptions) -> None:
-    from calib.overview import overview
+    from calib.jobs.overview import overview
 
     found = overview(model, data, data_options)
     summary = f"{model}: {decimal(found.file_bytes)}, opset {found.opset}, {sum(found.op_counts.values()):,} nodes"

@@ -5,12 +5,12 @@ import onnx
 import onnx.parser
 from onnx import helper, numpy_helper
 
+from calib import compare_files
 from calib.compare.options import CompareOptions
 from calib.compare.outputs import measure_outputs
 from calib.data.dataset import Sample
 from calib.runtime.machine import Machine
 from calib.runtime.session import PackedModel, Session
-from calib.verify import compare
 
 
 def parse(text, imports='"": 17', **constants):
@@ -139,7 +139,7 @@ def save_cnn(folder, rng, spoil=None):
 
 
 def report_on(folder, float_model, quantized, feeds, **settings):
-    return compare(*save(folder, float_model, quantized, feeds), **{"machine": Machine(threads=2), **settings})
+    return compare_files(*save(folder, float_model, quantized, feeds), **{"machine": Machine(threads=2), **settings})
 
 
 def measured(wanted, got, **options):

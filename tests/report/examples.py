@@ -9,9 +9,9 @@ import numpy as np
 from calib.compare.options import CompareOptions
 from calib.data.dataset import Dataset, Sample
 from calib.gate.thresholds import Thresholds
+from calib.jobs.verify import verify
 from calib.record import BatchParameters, LayerRecord, QuantizationRecord, TensorRecord
 from calib.runtime.machine import Machine
-from calib.verify import verify
 from compare.pairs import CNN_TENSORS, cnn, qdq, save
 
 OUTPUT = "a|b"

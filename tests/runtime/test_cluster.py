@@ -67,5 +67,11 @@ def test_an_unreachable_scheduler_is_a_clear_error(tmp_path, rng, monkeypatch):
     monkeypatch.setattr("calib.runtime.cluster._CONNECT_SECONDS", 1)
     machine = calib.Machine(scheduler=free_address())
 
+    model, stages = save(residual_cnn(rng), tmp_path), []
+    job = {"data": noise(rng, 1, 3, 8, 8), "machine": machine, "progress": lambda stage, *_: stages.append(stage)}
+
     with pytest.raises(calib.InputError, match="no Dask scheduler answers"):
-        calib.run(save(residual_cnn(rng), tmp_path), noise(rng, 1, 3, 8, 8), machine=machine)
+        calib.run(model, **job)
+    with pytest.raises(calib.InputError, match="no Dask scheduler answers"):
+        calib.compare_files(model, model, **job)
+    assert stages == []

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+import calib
 from calib.compare.options import CompareOptions
 from calib.data.options import DataOptions
 from calib.gate.thresholds import Thresholds
@@ -37,10 +38,8 @@ def compare(
     machine: Machine,
 ) -> None:
     """Report on a model from any quantizer, and gate it."""
-    from calib import verify
-
     with progress_display() as progress:
-        report = verify.compare(
+        report = calib.compare_files(
             float_model,
             quantized,
             data,

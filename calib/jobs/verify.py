@@ -1,7 +1,7 @@
-"""From two model files and samples to a report with a verdict."""
+"""What `run` and `compare` share: from two model files and samples to a report with a verdict."""
 
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -15,71 +15,19 @@ from calib.compare.options import CompareOptions
 from calib.compare.results import Comparison
 from calib.config import suggest
 from calib.data.dataset import Dataset
-from calib.data.open import DataSource, open_dataset
-from calib.data.options import DataOptions
 from calib.errors import InputError
-from calib.files import check_outputs
 from calib.gate.baseline import read_baseline
 from calib.gate.thresholds import Thresholds, flag_of
 from calib.gate.verdict import run_gate
-from calib.graph.files import load_model, model_files
 from calib.graph.walk import name_of
 from calib.progress import Progress, silent
 from calib.record import QuantizationRecord
 from calib.report.advice import advise
-from calib.report.files import check_report_paths, write_report
-from calib.report.json_file import plain_data
 from calib.report.report import Report
 from calib.runtime.machine import Machine
 from calib.runtime.session import resolve_provider
 
 _TIMING_SECONDS, _GATED_TIMING_SECONDS = 0.25, 2.0
-
-
-def compare(
-    float_model: str | Path,
-    quantized: str | Path,
-    data: DataSource,
-    *,
-    thresholds: Thresholds | None = None,
-    options: CompareOptions | None = None,
-    data_options: DataOptions | None = None,
-    machine: Machine | None = None,
-    reports: Iterable[str | Path] = (),
-    progress: Progress = silent,
-) -> Report:
-    """Compare a quantized model from any tool with its float model, gate it, and write the `reports`.
-
-    `data` is a path, or any iterable of feeds. A failed gate raises nothing: see `Report.passed`.
-    """
-    float_model, quantized, paths = Path(float_model), Path(quantized), [Path(path) for path in reports]
-    thresholds, data_options, machine = thresholds or Thresholds(), data_options or DataOptions(), machine or Machine()
-    options = options or CompareOptions()
-    options = replace(options, layers=options.layers or "thorough")
-    check_report_paths(paths)
-    resolve_provider(machine.provider)
-    graph = load_model(float_model)
-    source = Path(data) if isinstance(data, str | Path) else None
-    others = [source, thresholds.baseline, data_options.labels, data_options.tokenizer, data_options.preprocess]
-    inputs = [*model_files(float_model, graph), *model_files(quantized), *(Path(path) for path in others if path)]
-    check_outputs(paths, inputs)
-    samples = open_dataset(data, float_model, data_options, graph=graph)
-    preflight(graph, samples, thresholds, options)
-    del graph
-    report = verify(
-        float_model,
-        quantized,
-        samples,
-        thresholds=thresholds,
-        options=options,
-        machine=machine,
-        progress=progress,
-        measured_on="evaluation",
-        settings=plain_data({"data": source, "data_options": data_options}),
-    )
-    for path in paths:
-        write_report(report, path)
-    return report
 
 
 def preflight(float_graph: ir.Model, samples: Dataset, thresholds: Thresholds, options: CompareOptions) -> None:

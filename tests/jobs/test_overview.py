@@ -6,7 +6,7 @@ import onnx.parser
 import pytest
 
 from calib.data.options import DataOptions
-from calib.overview import Port, overview
+from calib.jobs.overview import Port, overview
 
 CNN = Path(__file__).parents[1] / "sample_models" / "cnn"
 

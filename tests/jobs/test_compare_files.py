@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from calib import compare_files
 from calib.compare import models, pair
 from calib.compare.options import CompareOptions
 from calib.data.dataset import Dataset, Sample
@@ -8,7 +9,6 @@ from calib.errors import InputError
 from calib.files import sha256
 from calib.gate.thresholds import OutputThresholds, Thresholds
 from calib.runtime.machine import Machine
-from calib.verify import compare
 from compare.pairs import CNN_TENSORS, cnn, noise, parse, qdq, report_on, run, save, save_cnn, weights
 
 PLAIN = "g (float[1,8] x) => (float[1,8] y) { y = Identity(x) }"
@@ -48,7 +48,7 @@ def test_top1_top5_and_the_drop_between_them(tmp_path):
     samples = labelled(feeds, [0, 0, 2, 3, 4, 1, 4, 5, 5, 6])
     paths = save(tmp_path, parse(PLAIN), parse(swapped))[:2]
 
-    lenient, strict = (compare(*paths, samples, thresholds=Thresholds(max_drop=points)) for points in (10, 9.9))
+    lenient, strict = (compare_files(*paths, samples, thresholds=Thresholds(max_drop=points)) for points in (10, 9.9))
 
     accuracy = lenient.comparison.accuracy
     assert (accuracy.float_top1.percent, accuracy.quantized_top1.percent, accuracy.drop) == (70, 60, 10)
@@ -60,7 +60,7 @@ def test_top1_top5_and_the_drop_between_them(tmp_path):
 
 def test_a_label_outside_the_classes_fails_the_drop_check_and_says_why(tmp_path, rng):
     samples = labelled(noise(rng, 2, 1, 8), [0, 8])
-    report = compare(*save(tmp_path, parse(PLAIN), parse(PLAIN))[:2], samples, thresholds=Thresholds(max_drop=50))
+    report = compare_files(*save(tmp_path, parse(PLAIN), parse(PLAIN))[:2], samples, thresholds=Thresholds(max_drop=50))
     assert failed(report) == ["top-1 drop"]
     assert "s1: its label is 8, but y has 8 classes" in report.warnings[0]
 
@@ -83,8 +83,10 @@ def test_quantized_inputs_and_outputs_are_converted_with_the_models_own_paramete
 def test_speed_and_size_are_gated(tmp_path, rng):
     paths = save_cnn(tmp_path, rng)
     size = paths[1].stat().st_size
-    assert failed(compare(*paths, thresholds=Thresholds(max_size=size, min_speedup=1e-6), options=NO_LAYERS)) == []
-    report = compare(*paths, thresholds=Thresholds(max_size=size - 1, min_speedup=1e6), options=NO_LAYERS)
+    assert (
+        failed(compare_files(*paths, thresholds=Thresholds(max_size=size, min_speedup=1e-6), options=NO_LAYERS)) == []
+    )
+    report = compare_files(*paths, thresholds=Thresholds(max_size=size - 1, min_speedup=1e6), options=NO_LAYERS)
     assert failed(report) == ["speed-up", "size"]
     assert [step.flags for step in report.next_steps] == [("--optimize", "speed"), ("--optimize", "size")]
 
@@ -101,7 +103,7 @@ def test_a_baseline_passes_the_same_model_and_fails_one_that_the_defaults_would_
     assert failed(worse) == ["baseline sqnr of y"]
     assert failed(larger) == ["baseline size"]
 
-    on_other_data = compare(*save(tmp_path, model, model)[:2], feeds[:8], thresholds=Thresholds(baseline=old))
+    on_other_data = compare_files(*save(tmp_path, model, model)[:2], feeds[:8], thresholds=Thresholds(baseline=old))
     assert any("other samples" in warning for warning in on_other_data.warnings)
 
 
@@ -117,7 +119,7 @@ def test_a_baseline_passes_the_same_model_and_fails_one_that_the_defaults_would_
 def test_a_baseline_that_cannot_be_used_is_refused(tmp_path, rng, text, cause):
     (tmp_path / "old.json").write_text(text)
     with pytest.raises(InputError, match=cause):
-        compare(*save_cnn(tmp_path, rng), thresholds=Thresholds(baseline=tmp_path / "old.json"))
+        compare_files(*save_cnn(tmp_path, rng), thresholds=Thresholds(baseline=tmp_path / "old.json"))
 
 
 METRICS = """
@@ -184,7 +186,7 @@ def test_a_metric_that_gives_nan_fails_and_one_that_raises_is_bad_input(with_met
 )
 def test_a_gate_that_cannot_be_applied_is_refused_before_any_model_runs(tmp_path, rng, settings, message):
     with pytest.raises(InputError, match=message):
-        compare(*save_cnn(tmp_path, rng), progress=lambda *_: pytest.fail("work began"), **settings)
+        compare_files(*save_cnn(tmp_path, rng), progress=lambda *_: pytest.fail("work began"), **settings)
 
 
 def test_models_with_other_outputs_are_refused(tmp_path, rng):
@@ -217,7 +219,7 @@ def test_strings_and_sequences_are_compared_and_traced(tmp_path, rng):
 
 def test_a_huge_model_is_run_in_turns_with_the_same_result(tmp_path, rng, monkeypatch):
     paths = save_cnn(tmp_path, rng)
-    usual = compare(*paths, options=NO_LAYERS).comparison
+    usual = compare_files(*paths, options=NO_LAYERS).comparison
     monkeypatch.setattr(models, "_HUGE_BYTES", 0)
     monkeypatch.setattr(pair, "_HELD_BYTES", 5000)
     loaded_together, original = [], pair.ModelPair._result
@@ -227,7 +229,7 @@ def test_a_huge_model_is_run_in_turns_with_the_same_result(tmp_path, rng, monkey
         return original(self, *arguments)
 
     monkeypatch.setattr(pair.ModelPair, "_result", watch)
-    frugal = compare(*paths).comparison
+    frugal = compare_files(*paths).comparison
 
     assert loaded_together == [False] * 16
     assert frugal.samples_sha256 == usual.samples_sha256
@@ -240,5 +242,5 @@ def test_a_cluster_gives_the_same_comparison(tmp_path, rng):
     paths = save_cnn(tmp_path, rng)
     settings = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with distributed.LocalCluster(**settings, local_directory=str(tmp_path)) as cluster:
-        spread = compare(*paths, options=NO_LAYERS, machine=Machine(scheduler=cluster.scheduler_address))
-    assert spread.comparison.outputs == compare(*paths, options=NO_LAYERS, machine=Machine(1)).comparison.outputs
+        spread = compare_files(*paths, options=NO_LAYERS, machine=Machine(scheduler=cluster.scheduler_address))
+    assert spread.comparison.outputs == compare_files(*paths, options=NO_LAYERS, machine=Machine(1)).comparison.outputs

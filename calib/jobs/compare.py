@@ -1,0 +1,66 @@
+"""A report and a verdict for a model from any tool."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from calib.compare.options import CompareOptions
+from calib.data.open import DataSource, open_dataset
+from calib.data.options import DataOptions
+from calib.files import check_outputs
+from calib.gate.thresholds import Thresholds
+from calib.graph.files import load_model, model_files
+from calib.jobs.source import given_paths
+from calib.jobs.verify import preflight, verify
+from calib.progress import Progress, silent
+from calib.report.files import check_report_paths, write_report
+from calib.report.json_file import plain_data
+from calib.report.report import Report
+from calib.runtime.cluster import check_reachable
+from calib.runtime.machine import Machine
+
+
+def compare_files(
+    float_model: str | Path,
+    quantized: str | Path,
+    data: DataSource,
+    *,
+    thresholds: Thresholds | None = None,
+    options: CompareOptions | None = None,
+    data_options: DataOptions | None = None,
+    machine: Machine | None = None,
+    reports: Iterable[str | Path] = (),
+    progress: Progress = silent,
+) -> Report:
+    """Compare a quantized model from any tool with its float model, gate it, and write the `reports`.
+
+    `data` is a path, or any iterable of feeds. A failed gate raises nothing: see `Report.passed`.
+    """
+    float_model, quantized, paths = Path(float_model), Path(quantized), [Path(path) for path in reports]
+    thresholds, data_options, machine = thresholds or Thresholds(), data_options or DataOptions(), machine or Machine()
+    options = options or CompareOptions()
+    options = replace(options, layers=options.layers or "thorough")
+    check_report_paths(paths)
+    graph = load_model(float_model)
+    source = Path(data) if isinstance(data, str | Path) else None
+    others = [source, thresholds.baseline, data_options.labels, data_options.tokenizer, data_options.preprocess]
+    inputs = [*model_files(float_model, graph), *model_files(quantized), *given_paths(*others)]
+    check_outputs(paths, inputs)
+    samples = open_dataset(data, float_model, data_options, graph=graph, progress=progress)
+    preflight(graph, samples, thresholds, options)
+    check_reachable(machine)
+    del graph
+    report = verify(
+        float_model,
+        quantized,
+        samples,
+        thresholds=thresholds,
+        options=options,
+        machine=machine,
+        progress=progress,
+        measured_on="evaluation",
+        settings=plain_data({"data": source, "data_options": data_options}),
+    )
+    for path in paths:
+        write_report(report, path)
+    return report
