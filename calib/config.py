@@ -1,13 +1,12 @@
 """Finding and reading the settings file."""
 
-import difflib
 import tomllib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from calib.errors import InputError
+from calib.errors import InputError, suggest, unreadable
 
 
 @dataclass(frozen=True)
@@ -21,17 +20,6 @@ class Settings:
     def resolve(self, path: str) -> Path:
         """A path in the file is relative to the file."""
         return self.path.parent / Path(path).expanduser()
-
-
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence for an error's fix: the nearest choice, or the first few if none is near."""
-    by_lower = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
-    if nearest:
-        return f"Did you mean {by_lower[nearest[0]]!r}?"
-    shown = list(by_lower.values())
-    more = f" and {len(shown) - 12} more" if len(shown) > 12 else ""
-    return f"Choose from {', '.join(shown[:12])}{more}." if shown else "Remove it."
 
 
 def find_settings(folder: Path) -> Path | None:
@@ -69,7 +57,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise InputError(path, f"cannot be read ({error.strerror})", "Give the path of a .toml file.") from error
+        raise unreadable(path, error, "Give the path of a .toml file.") from error
     except UnicodeDecodeError as error:
         raise InputError(path, "is not UTF-8 text", "Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:

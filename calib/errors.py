@@ -1,6 +1,8 @@
-"""The error that is the caller's to fix."""
+"""The error that is the caller's to fix, and the parts of its messages that recur."""
 
+import difflib
 import importlib
+from collections.abc import Iterable
 from types import ModuleType
 
 
@@ -13,6 +15,25 @@ class InputError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.cause.rstrip('.')}. {self.fix}"
+
+
+def unreadable(path: object, error: OSError, fix: str) -> InputError:
+    return InputError(path, f"cannot be read ({error.strerror})", fix)
+
+
+def flag_of(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence for an error's fix: the nearest choice, or the first few if none is near."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    if nearest:
+        return f"Did you mean {by_lower[nearest[0]]!r}?"
+    shown = list(by_lower.values())
+    more = f" and {len(shown) - 12} more" if len(shown) > 12 else ""
+    return f"Choose from {', '.join(shown[:12])}{more}." if shown else "Remove it."
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

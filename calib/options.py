@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from calib.config import suggest
-from calib.errors import InputError
+from calib.errors import InputError, flag_of, suggest
 
 CHOICES: dict[str, tuple[str, ...]] = {
     "method": ("minmax", "percentile", "entropy", "mse"),
@@ -27,7 +26,7 @@ BLOCK_SIZES = (16, 32, 64, 128, 256)
 def _check(settings: Any, subject: str = "") -> None:
     """Refuse a value that is not on offer, and bring choices to lower case."""
     for item in fields(settings):
-        value, flag = getattr(settings, item.name), subject or "--" + item.name.replace("_", "-")
+        value, flag = getattr(settings, item.name), subject or flag_of(item.name)
         if value is not None and item.name in CHOICES:
             if str(value).lower() not in CHOICES[item.name]:
                 raise InputError(

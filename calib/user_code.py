@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from calib.config import suggest
-from calib.errors import InputError
+from calib.errors import InputError, suggest
 
 
 def load_function(spec: str, role: str) -> Callable[..., Any]:

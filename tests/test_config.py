@@ -1,7 +1,7 @@
 import pytest
 
-from calib.config import find_settings, read_settings, suggest
-from calib.errors import InputError
+from calib.config import find_settings, read_settings
+from calib.errors import InputError, suggest
 
 
 def test_calib_toml_wins_and_other_projects_are_left_alone(tmp_path):

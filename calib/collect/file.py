@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from calib.archive import write_archive
 from calib.collect.statistics import Batch, ChannelStatistics, Origin, Statistics, TensorStatistics, combine
-from calib.errors import InputError
+from calib.errors import InputError, unreadable
 from calib.files import staged
 from calib.numerics.histogram import Histogram
 from calib.numerics.sums import ExactSums
@@ -77,7 +77,7 @@ def load_with_header(path: Path) -> tuple[Statistics, dict[str, Any]]:
     except InputError:
         raise
     except OSError as error:
-        raise InputError(path, f"cannot be read ({error.strerror})", "Give a file from `calib collect`.") from error
+        raise unreadable(path, error, "Give a file from `calib collect`.") from error
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             path, "not a statistics file, or a damaged one", "Make it again with `calib collect`."

@@ -15,7 +15,6 @@ from calib.collect.subgraphs import expose_inner_tensors
 from calib.data.dataset import Feed
 from calib.graph.topology import Topology
 from calib.graph.walk import name_of
-from calib.prepare.prepared import refused_sample
 from calib.runtime.session import RuntimeRefusal, pack, unpack
 from calib.runtime.stages import StagedModel
 
@@ -89,7 +88,7 @@ class Tally:
             try:
                 self._observer.run(stack(group), self._accumulator, batch.position.bit_count() % 2)
             except RuntimeRefusal as refusal:
-                raise refused_sample(batch.name, refusal) from refusal
+                raise refusal.of_sample(batch.name) from refusal
             self._batches.append(batch)
             self._ranges.append(self._accumulator.end_batch())
 

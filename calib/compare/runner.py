@@ -40,8 +40,7 @@ class Runner:
                 try:
                     self._session = Session(self.source, options, self.provider)
                 except RuntimeRefusal as error:
-                    cause = f"ONNX Runtime cannot load it: {error}"
-                    raise InputError(self.shown_path, cause, "Give a model that it runs.") from error
+                    raise error.of_model(self.shown_path) from error
             return self._session
 
     def close(self) -> None:

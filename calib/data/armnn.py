@@ -3,12 +3,11 @@
 import re
 from pathlib import Path
 
-from calib.config import suggest
 from calib.data.bundles import Bundle
 from calib.data.delimited import split_rows
 from calib.data.listing import suffix
 from calib.data.source import Request, decoding
-from calib.errors import InputError
+from calib.errors import InputError, suggest
 
 _FILE_NAME = re.compile(r"[^,;\t]*\.[a-zA-Z]{2,11}")
 

@@ -8,10 +8,9 @@ from typing import Any
 
 from PIL.Image import Resampling
 
-from calib.config import suggest
 from calib.data.options import PRESETS, RESIZE_MODES, DataOptions
 from calib.data.source import decoding, read_text
-from calib.errors import InputError
+from calib.errors import InputError, suggest
 
 Size = tuple[int, int]
 """Height and width."""

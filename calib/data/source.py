@@ -11,7 +11,7 @@ from typing import Any, overload
 
 from calib.data.options import DataOptions
 from calib.data.signature import TensorSpec, listed
-from calib.errors import InputError
+from calib.errors import InputError, unreadable
 
 MAX_SAMPLE_BYTES = 2 * 2**30
 MAX_UNPACKED_BYTES = 64 * 2**30
@@ -138,9 +138,7 @@ def decoding(path: object, kind: str) -> Iterator[None]:
         raise
     except Exception as error:
         if isinstance(error, OSError) and error.filename is not None:
-            raise InputError(
-                path, f"cannot be read ({error.strerror})", "Check the path and its permissions."
-            ) from error
+            raise unreadable(path, error, "Check the path and its permissions.") from error
         if isinstance(error, UnicodeDecodeError) and error.encoding == "utf-8" and kind == "text":
             line = error.object.count(b"\n", 0, error.start) + 1
             raise InputError(f"{path}:{line}", "is not UTF-8 text", "Save the file as UTF-8.") from error

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from calib.config import suggest
 from calib.data.conform import conform
 from calib.data.dataset import Dataset, Feed
 from calib.data.spool import Spool
 from calib.data.supplied import Supplied
-from calib.errors import InputError
+from calib.errors import InputError, suggest
 from calib.progress import Progress
 from calib.runtime.session import RuntimeRefusal, Session
 
@@ -28,7 +27,7 @@ def with_state(
     try:
         session = Session(model)
     except RuntimeRefusal as error:
-        raise InputError(model, f"ONNX Runtime cannot load it: {error}", "Export it again.") from error
+        raise error.of_model(model) from error
     for output, _ in links:
         if output not in session.outputs:
             raise InputError("--state", f"the model has no output {output!r}", suggest(output, session.outputs))

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.config import suggest
 from calib.data.array_files import open_arrays
 from calib.data.conform import UNNAMED, cast, conform
 from calib.data.dataset import Feed
 from calib.data.options import DataOptions
 from calib.data.signature import TensorSpec
-from calib.errors import InputError
+from calib.errors import InputError, suggest
 
 _CACHE = re.compile(r"past_key_values|past_(key|value)|past[._]?\d|past$|(key|value|k|v|kv)_cache", re.IGNORECASE)
 _CACHE_SWITCH = "use_cache_branch"

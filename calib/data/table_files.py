@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from calib.config import suggest
 from calib.data.delimited import Rows, extent, split_rows
 from calib.data.listing import suffix
 from calib.data.source import check_size, counted, decoding, read_text
-from calib.errors import InputError, import_extra
+from calib.errors import InputError, import_extra, suggest
 
 _SEARCHED_ROWS = 100
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from calib.compare.results import Comparison
-from calib.errors import InputError
+from calib.errors import InputError, unreadable
 from calib.gate.check import Check, bounded, uncomputable
 from calib.gate.thresholds import OutputThresholds, Thresholds
 from calib.report.version import FORMAT, VERSION
@@ -38,7 +38,7 @@ def read_baseline(path: Path) -> Baseline:
         if report["version"] <= VERSION:
             return _baseline(report["comparison"])
     except OSError as error:
-        raise InputError(path, f"cannot be read ({error.strerror})", fix) from error
+        raise unreadable(path, error, fix) from error
     except (ValueError, LookupError, TypeError, RecursionError, OverflowError) as error:
         raise InputError(path, "not a JSON report of calib's, or a damaged one", fix) from error
     raise InputError(

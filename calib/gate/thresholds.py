@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from calib.config import suggest
-from calib.errors import InputError
+from calib.errors import InputError, flag_of, suggest
 
 _BOUNDS = {
     "min_sqnr": (-math.inf, math.inf),
@@ -19,10 +18,6 @@ _BOUNDS = {
     "metric_bound": (-math.inf, math.inf),
     "max_metric_loss": (-math.inf, math.inf),
 }
-
-
-def flag_of(field_name: str) -> str:
-    return "--" + field_name.replace("_", "-")
 
 
 def _check_bounds(limits: Any) -> None:

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from calib.errors import InputError
+from calib.errors import InputError, unreadable
 from calib.graph.map_types import hide_map_types, restore_map_types
 
 # Protobuf holds 2 GiB; the rest is room for the nodes.
@@ -22,7 +22,7 @@ def load_model(path: Path) -> ir.Model:
         hide_map_types(proto)
         model = ir.from_proto(proto)
     except OSError as error:
-        raise InputError(path, f"cannot be read ({error.strerror})", "Give the path of an .onnx file.") from error
+        raise unreadable(path, error, "Give the path of an .onnx file.") from error
     except (DecodeError, ir.serde.SerdeError, ValueError) as error:
         raise _not_a_model(path) from error
     if not model.graph.outputs or not model.opset_imports:

@@ -11,11 +11,10 @@ import numpy as np
 from calib.collect.collector import gather
 from calib.collect.file import load_statistics
 from calib.collect.statistics import Statistics
-from calib.config import suggest
 from calib.data.dataset import Dataset
 from calib.data.open import DataSource, open_dataset
 from calib.data.options import DataOptions
-from calib.errors import InputError
+from calib.errors import InputError, suggest
 from calib.files import check_outputs, staged
 from calib.graph.topology import Topology
 from calib.graph.walk import all_values, name_of
@@ -23,7 +22,6 @@ from calib.jobs.source import Source, given_paths
 from calib.numerics.fixed_range import histogram
 from calib.numerics.schemes import SCHEMES, Range
 from calib.plan.account import batch_parameters
-from calib.prepare.prepared import refused_sample
 from calib.runtime.machine import Machine
 from calib.runtime.session import RuntimeRefusal
 from calib.runtime.stages import StagedModel
@@ -132,13 +130,13 @@ def _values_of(
     try:
         staged_model = StagedModel(model, [name], provider=machine.provider)
     except RuntimeRefusal as refusal:
-        raise InputError(source.path, f"ONNX Runtime cannot load it ({refusal})", "Export it again.") from refusal
+        raise refusal.of_model(source.path) from refusal
     for sample in samples:
         try:
             steps = (values[name] for stage, values in staged_model.steps(sample.feed) if name in stage.hooks)
             array = np.asarray(sample.feed[name] if name in sample.feed else next(steps))
         except RuntimeRefusal as refusal:
-            raise refused_sample(sample.name, refusal) from refusal
+            raise refusal.of_sample(sample.name) from refusal
         if array.dtype.kind not in "fiub":
             raise InputError("--tensor", f"{name!r} does not hold numbers", "Choose another tensor.")
         yield array

@@ -18,6 +18,7 @@ from calib.data.open import open_dataset
 from calib.data.options import DataOptions
 from calib.data.signature import TensorSpec, describe, fed_inputs, image_layout, tensor_spec
 from calib.data.supplied import is_cache
+from calib.errors import flag_of
 from calib.files import total_size
 from calib.graph.files import load_model, model_files
 
@@ -149,7 +150,7 @@ def _given_flags(data: Path | None, options: DataOptions) -> list[str]:
     """The flags that repeat these options."""
     words = [] if data is None else ["--data", str(data)]
     for field, value in vars(options).items():
-        flag = "--" + field.replace("_", "-")
+        flag = flag_of(field)
         if value is True:
             words.append(flag)
         elif field in ("inputs", "state"):

@@ -13,11 +13,10 @@ from calib.compare.metric import load_metric
 from calib.compare.models import compare_models
 from calib.compare.options import CompareOptions
 from calib.compare.results import Comparison
-from calib.config import suggest
 from calib.data.dataset import Dataset
-from calib.errors import InputError
+from calib.errors import InputError, flag_of, suggest
 from calib.gate.baseline import read_baseline
-from calib.gate.thresholds import Thresholds, flag_of
+from calib.gate.thresholds import Thresholds
 from calib.gate.verdict import run_gate
 from calib.graph.walk import name_of
 from calib.progress import Progress, silent

@@ -15,8 +15,7 @@ import numpy as np
 
 from calib.archive import write_archive
 from calib.collect.statistics import Origin
-from calib.config import suggest
-from calib.errors import InputError
+from calib.errors import InputError, suggest, unreadable
 from calib.files import staged
 from calib.numerics.schemes import SCHEMES, Range
 from calib.options import BLOCK_SIZES, CHOICES
@@ -76,9 +75,7 @@ def load_plan(path: Path) -> Plan:
     except InputError:
         raise
     except OSError as error:
-        raise InputError(
-            error.filename, f"cannot be read ({error.strerror})", "Give what --save-plan wrote."
-        ) from error
+        raise unreadable(error.filename, error, "Give what --save-plan wrote.") from error
     except KeyError as error:
         raise InputError(path, f"{error} is missing", "Put it back, or save the plan again.") from error
     except (AttributeError, OverflowError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:

@@ -5,8 +5,7 @@ from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
-from calib.config import suggest
-from calib.errors import InputError
+from calib.errors import InputError, suggest
 from calib.graph.layers import Layer
 from calib.graph.topology import Topology
 from calib.graph.walk import name_of, subgraphs

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from calib.config import suggest
-from calib.errors import InputError
+from calib.errors import InputError, suggest
 from calib.graph.layers import Kind, Layer
 from calib.graph.topology import Topology, past_clamp
 from calib.graph.walk import name_of

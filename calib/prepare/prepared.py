@@ -116,16 +116,11 @@ def _float_outputs(path: Path, sample: Sample) -> dict[str, Any]:
     try:
         session = Session(path, _one_run_options())
     except RuntimeRefusal as refusal:
-        fix = "Export it again, or install an ONNX Runtime that has its ops."
-        raise InputError(path, f"ONNX Runtime cannot load it ({refusal})", fix) from refusal
+        raise refusal.of_model(path) from refusal
     try:
         return session.run(sample.feed)
     except RuntimeRefusal as refusal:
-        raise refused_sample(sample.name, refusal) from refusal
-
-
-def refused_sample(name: str, refusal: RuntimeRefusal) -> InputError:
-    return InputError(name, f"the float model fails on this sample ({refusal})", "Check its shapes and values.")
+        raise refusal.of_sample(sample.name) from refusal
 
 
 def _same(expected: Any, actual: Any, least_db: float) -> bool:

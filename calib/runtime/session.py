@@ -24,6 +24,13 @@ _DETACHED_TYPES = {ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8, ir.
 class RuntimeRefusal(Exception):
     """ONNX Runtime would not load or run a model. The caller knows whose fault that is."""
 
+    def of_model(self, path: Path) -> InputError:
+        fix = "Export it again, or install an ONNX Runtime that has its ops."
+        return InputError(path, f"ONNX Runtime cannot load it ({self})", fix)
+
+    def of_sample(self, name: str) -> InputError:
+        return InputError(name, f"the float model fails on this sample ({self})", "Check its shapes and values.")
+
 
 @dataclass(frozen=True)
 class PackedModel:

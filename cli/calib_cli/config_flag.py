@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import click
 
-from calib.config import Settings, find_settings, read_settings, suggest
+from calib.config import Settings, find_settings, read_settings
 from calib.data.options import PRESETS
-from calib.errors import InputError
+from calib.errors import InputError, suggest
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
