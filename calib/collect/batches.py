@@ -1,7 +1,6 @@
 """Grouping samples into the batches that are run."""
 
 import zlib
-from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -45,6 +44,7 @@ def describe(group: Group) -> Batch:
 
 
 def digest(feed: Feed) -> int:
+    """Several times quicker than `Sample.sha256`. Statistics store it, so it must not change."""
     checksum = 0
     for _, array in sorted(feed.items()):
         is_text = array.dtype.kind in "OU"
@@ -52,7 +52,3 @@ def digest(feed: Feed) -> int:
             ascii(array.tolist()).encode() if is_text else array.ravel().view(np.uint8).data, checksum
         )
     return checksum
-
-
-def feed_bytes(groups: Sequence[Group]) -> int:
-    return sum(array.nbytes for group in groups for _, sample in group for array in sample.feed.values())

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from calib.collect.batches import Group, can_stack, feed_bytes, read_groups, stack, windows
+from calib.collect.batches import Group, can_stack, read_groups, stack, windows
 from calib.collect.observer import Observer, Tally, accumulator_class
 from calib.collect.statistics import Origin, Statistics, combine
 from calib.data.dataset import Dataset
@@ -141,11 +141,14 @@ def _next_interval(paused_at: float) -> float:
 def _tasks(samples: Dataset, pending: Iterator[range], count: int, threads: int) -> Iterator[list[Group]]:
     """Tasks shrink as the `count` windows run out, so that the workers end together."""
     task: list[Group] = []
+    size = 0
     for done, window in enumerate(pending, 1):
-        task += read_groups(samples, window)
+        groups = read_groups(samples, window)
+        task += groups
+        size += sum(sample.nbytes for group in groups for _, sample in group)
         share = (count - done) / (_TASKS_PER_THREAD * threads)
-        if len(task) >= min(_TASK_BATCHES, max(_LEAST_TASK_BATCHES, share)) or feed_bytes(task) >= _TASK_BYTES:
+        if len(task) >= min(_TASK_BATCHES, max(_LEAST_TASK_BATCHES, share)) or size >= _TASK_BYTES:
             yield task
-            task = []
+            task, size = [], 0
     if task:
         yield task

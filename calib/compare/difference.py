@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 from calib.compare.decisions import Decisions, compare_decisions
 from calib.compare.options import CompareOptions
 from calib.compare.slices import Floats, SliceTally, tally_slices
-from calib.compare.values import as_array
+from calib.numerics.schemes import MASK_MAGNITUDE
+from calib.runtime.values import as_array
 
-# A value this large is a mask that stands for infinity, and would hide every error beside it.
-_MASK = 1e30
 _POINTS = 40
 _GOLDEN_RATIO = 0.6180339887498949
 
@@ -58,14 +57,14 @@ def set_aside_non_finite(wanted: NDArray[Any], got: NDArray[Any]) -> tuple[Float
     """Both with zeros for what is not a plain number; how many values remain; and how many differ in being so."""
     finite = np.isfinite(wanted) & np.isfinite(got)
     same = (wanted == got) | (np.isnan(wanted) & np.isnan(got))
-    kept = finite & ~(same & (np.abs(wanted) > _MASK))
+    kept = finite & ~(same & (np.abs(wanted) > MASK_MAGNITUDE))
     return np.where(kept, wanted, 0.0), np.where(kept, got, 0.0), int(kept.sum()), int(np.sum(~finite & ~same))
 
 
 def _with_errors(found: Difference, wanted: Floats, got: Floats) -> Difference:
     values, low, high = wanted.size, wanted.min(), wanted.max()
     with np.errstate(invalid="ignore", over="ignore"):
-        if not (low > -_MASK and high < _MASK and np.isfinite(got.sum())):
+        if not (low > -MASK_MAGNITUDE and high < MASK_MAGNITUDE and np.isfinite(got.sum())):
             wanted, got, values, invalid = set_aside_non_finite(wanted, got)
             low, high = wanted.min(), wanted.max()
             if invalid:

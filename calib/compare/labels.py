@@ -10,7 +10,7 @@ from calib.compare.decisions import place_of, score_rows
 from calib.compare.intervals import RateTally, paired_interval
 from calib.compare.options import CompareOptions
 from calib.compare.results import Accuracy
-from calib.compare.values import as_array
+from calib.runtime.values import as_array
 
 _TOP = 5
 

@@ -1,18 +1,15 @@
 """Both models on each sample, with only the differences kept."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from calib.compare.difference import Difference, find_difference
 from calib.compare.labels import Placing, place_label
 from calib.compare.options import CompareOptions
 from calib.compare.runner import Runner
-from calib.compare.values import as_array
 from calib.data.dataset import Sample
+from calib.runtime.values import as_array
 
 _HELD_BYTES = 2**28
 
@@ -50,7 +47,7 @@ class ModelPair:
         for sample in samples:
             wanted = self.reference(sample)
             held.append((sample, wanted))
-            size += sum(as_array(value)[0].nbytes for value in (*wanted.values(), *sample.feed.values()))
+            size += sample.nbytes + sum(as_array(value)[0].nbytes for value in wanted.values())
             if size > _HELD_BYTES:
                 break
         return held
@@ -58,12 +55,4 @@ class ModelPair:
     def _result(self, sample: Sample, wanted: Mapping[str, Any], got: Mapping[str, Any]) -> SampleResult:
         differences = {name: find_difference(value, got[name], self.options) for name, value in wanted.items()}
         placing = None if sample.label is None else place_label(sample.label, wanted, got, self.options)
-        return SampleResult(sample.name, _digest(sample), differences, placing)
-
-
-def _digest(sample: Sample) -> bytes:
-    digest = hashlib.sha256()
-    for name, array in sorted(sample.feed.items()):
-        digest.update(repr((name, array.dtype.name, array.shape)).encode())
-        digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else np.ravel(array).data)
-    return digest.digest()
+        return SampleResult(sample.name, sample.sha256(), differences, placing)

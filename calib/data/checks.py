@@ -1,6 +1,5 @@
 """Signs that the data is not what its owner meant."""
 
-import hashlib
 import itertools
 from collections.abc import Sequence
 
@@ -49,7 +48,7 @@ def _survey(dataset: Dataset, suspects: Sequence[str]) -> tuple[dict[bytes, list
     first = next(iter(dataset), None)
     if first is None or not first.feed:
         return {}, [], 0
-    size = max(1, sum(array.nbytes for array in first.feed.values()))
+    size = max(1, first.nbytes)
     count = min(len(dataset), MAX_CHECKED_SAMPLES, max(2, MAX_CHECKED_BYTES // size))
     # A copied file usually keeps its name, so namesakes are read first.
     namesakes, searched = set(suspects), itertools.islice(dataset.names, _SEARCHED_NAMES if suspects else 0)
@@ -59,18 +58,10 @@ def _survey(dataset: Dataset, suspects: Sequence[str]) -> tuple[dict[bytes, list
     names: dict[bytes, list[str]] = {}
     constant = []
     for sample in dataset.subset(sorted(set(chosen))):
-        names.setdefault(_digest(sample.feed), []).append(sample.name)
+        names.setdefault(sample.sha256(), []).append(sample.name)
         if _is_constant(sample.feed):
             constant.append(sample.name)
     return names, constant, sum(map(len, names.values()))
-
-
-def _digest(feed: Feed) -> bytes:
-    digest = hashlib.sha1(usedforsecurity=False)
-    for name, array in sorted(feed.items()):
-        digest.update(f"{name}{array.shape}".encode())
-        digest.update(repr(array.tolist()).encode() if array.dtype.kind == "O" else array.ravel().view("u1").data)
-    return digest.digest()
 
 
 def _is_constant(feed: Feed) -> bool:

@@ -1,5 +1,6 @@
 """Samples that are named at once and read on demand."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +17,18 @@ class Sample:
     name: str
     feed: Feed
     label: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.feed.values())
+
+    def sha256(self) -> bytes:
+        """Of the feed. Reports store a digest of these, so it must not change."""
+        digest = hashlib.sha256()
+        for name, array in sorted(self.feed.items()):
+            digest.update(repr((name, array.dtype.name, array.shape)).encode())
+            digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.ravel().view("u1").data)
+        return digest.digest()
 
 
 @dataclass(frozen=True)

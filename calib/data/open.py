@@ -192,7 +192,7 @@ def _from_stream(
             sample = maker.sample(index, _feed_name(index), arrays, _feed_name(index))
         if sample is None:
             continue
-        size += sum(array.nbytes for array in sample.feed.values())
+        size += sample.nbytes
         if not limit or len(kept) < limit:
             heapq.heappush(kept, (-rank, spool.add(sample)))
         elif rank < -kept[0][0]:

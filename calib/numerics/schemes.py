@@ -8,6 +8,9 @@ from numpy.typing import ArrayLike, NDArray
 
 _LEAST_SCALE = float(np.finfo(np.float32).tiny)
 
+MASK_MAGNITUDE = 1e30
+"""Far beyond any activation: where the masks that stand in for infinity begin."""
+
 
 class Range(NamedTuple):
     low: float

@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 from calib.graph.layers import Kind, Layer
 from calib.graph.topology import past_clamp
 from calib.graph.walk import constant, input_of, name_of, op_of
+from calib.numerics.schemes import MASK_MAGNITUDE
 from calib.plan.evidence import Evidence
 from calib.plan.model import Form, LayerPlan
 from calib.plan.settings import LayerSettings, Settings
 from calib.targets.table import Target
-
-# Far beyond any activation, and where the masks that stand in for -inf begin.
-_MASK_MAGNITUDE = 1e30
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ def weights_obstacle(layer: Layer) -> str | None:
     if layer.obstacle:
         return layer.obstacle
     arrays = [weight.array for weight in layer.weights] + [bias for bias in [constant(layer.bias)] if bias is not None]
-    is_plain = all(array.max() < _MASK_MAGNITUDE and array.min() > -_MASK_MAGNITUDE for array in arrays)
+    is_plain = all(array.max() < MASK_MAGNITUDE and array.min() > -MASK_MAGNITUDE for array in arrays)
     return None if is_plain else "its weights hold NaN, infinity or a stand-in for it"
 
 
@@ -84,7 +82,7 @@ def _obstacle(layer: Layer, form: Form, target: Target, evidence: Evidence) -> s
     if not evidence.reached(layer):
         return "the calibration data never reached it, so it has no range"
     seen = [evidence.seen(value) for value in (*layer.inputs, past_clamp(layer.result))]
-    if any(span and max(-span.low, span.high) >= _MASK_MAGNITUDE for span in seen):
+    if any(span and max(-span.low, span.high) >= MASK_MAGNITUDE for span in seen):
         return "a stand-in for infinity passes through it"
     if form is not Form.STATIC and not evidence.is_always_finite(layer.inputs[0]):
         return "its input holds NaN or infinity, which would spoil a range found at run time"

@@ -1,6 +1,5 @@
 """Preparing a model, and checking that it still computes the same thing."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +21,7 @@ from calib.prepare.normalize import forget_inner_shapes, normalize
 from calib.prepare.patterns import join_hard_sigmoids, plain_attributes
 from calib.prepare.precision import compute_in_float32, other_precisions
 from calib.runtime.session import RuntimeRefusal, Session, detach_weights, session_options
+from calib.runtime.values import as_array
 
 # Far above float32 rounding, and far below what a wrong rewrite or 8 bits would cost.
 _SAME_DB = 60
@@ -123,15 +123,9 @@ def _float_outputs(path: Path, sample: Sample) -> dict[str, Any]:
         raise refusal.of_sample(sample.name) from refusal
 
 
-def _same(expected: Any, actual: Any, least_db: float) -> bool:
-    if isinstance(expected, Mapping):
-        return expected.keys() == actual.keys() and _same([*expected.values()], [*actual.values()], least_db)
-    if isinstance(expected, list):
-        return len(expected) == len(actual) and all(
-            _same(*pair, least_db) for pair in zip(expected, actual, strict=True)
-        )
-    expected, actual = np.asarray(expected), np.asarray(actual)
-    if expected.shape != actual.shape:
+def _same(before: Any, after: Any, least_db: float) -> bool:
+    (expected, layout), (actual, new_layout) = as_array(before), as_array(after)
+    if layout != new_layout:
         return False
     if expected.dtype.kind != "f":
         # Rounding may move a near tie in a mask or a list of indices.

@@ -95,12 +95,11 @@ class ActivationWriter:
 
     def _describe_port(self, port: ir.Value, parameters: Parameters) -> None:
         port.type = ir.TensorType(ir.DataType.from_numpy(parameters.scheme.dtype))
-        described = {
+        self._ports[name_of(port)] = {
             "dtype": parameters.scheme.dtype.name,
             "scale": parameters.scale,
             "zero_point": parameters.zero_point,
         }
-        self._ports[name_of(port)] = dict(described)
 
     def _divide(self, value: ir.Value, gains: Floats) -> ir.Value:
         """The tensor over its gains: from its producer if nothing else needs the plain one, or else from a Mul."""
@@ -115,10 +114,11 @@ class ActivationWriter:
             writer = topology.writers.get(value)
             if writer and can_emit_gains(topology, value) and self._placement.form(writer) is not Form.FLOAT:
                 self.output_gains[writer] = gains
-            elif not (topology.channels[value].axis == -1 and self._fold_into_norm(value, gains)):
-                return self._editor.op(graph_of(value), "Mul", value, self._broadcast(value, np.reciprocal(gains)))
-            self._rename(value)
-            return value
+            if writer in self.output_gains or (
+                topology.channels[value].axis == -1 and self._fold_into_norm(value, gains)
+            ):
+                self._rename(value)
+                return value
         return self._editor.op(graph_of(value), "Mul", value, self._broadcast(value, np.reciprocal(gains)))
 
     def _fold_into_norm(self, value: ir.Value, gains: Floats) -> bool:

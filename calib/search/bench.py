@@ -19,6 +19,7 @@ from calib.runtime.machine import Machine
 from calib.runtime.memory import release_memory
 from calib.runtime.session import Session
 from calib.runtime.stages import run_stagewise
+from calib.runtime.values import as_array
 from calib.runtime.workers import map_threads
 from calib.search.noise import NoiseMeter, Outputs
 
@@ -44,11 +45,8 @@ class Bench:
         first = list(islice(samples, _LEAST_SAMPLES))
         run_float = self._runner(prepared.model)
         self.expected = run_float(first)
-        held = sum(
-            getattr(value, "nbytes", 0)
-            for pair in zip(first, self.expected, strict=True)
-            for value in (*pair[0].feed.values(), *pair[1].values())
-        )
+        held = sum(sample.nbytes for sample in first)
+        held += sum(as_array(value)[0].nbytes for outputs in self.expected for value in outputs.values())
         count = max(min(count, _HELD_BYTES * len(first) // max(held, 1)), len(first))
         self.samples = list(islice(samples, count))
         self.expected += run_float(self.samples[len(first) :]) if len(self.samples) > len(first) else []

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from calib.compare.intervals import decibels
 from calib.compare.options import CompareOptions
 from calib.compare.outputs import measure_outputs
 from calib.gate.checks import check_outputs
@@ -30,7 +31,7 @@ class Verdict:
 
     @property
     def db(self) -> float:
-        return decibels(self.noise)
+        return decibels(1, self.noise)
 
 
 class Budget:
@@ -52,18 +53,14 @@ class Budget:
 
     def judge(self, bench: Bench, actual: Sequence[Outputs]) -> Verdict:
         noise = bench.meter.worst(actual)
-        if self._least_db is not None and decibels(noise) < self._least_db:
+        if self._least_db is not None and decibels(1, noise) < self._least_db:
             return Verdict(
-                noise, f"{decibels(noise):.1f} dB at the outputs, where the budget is {self._least_db:.0f} dB"
+                noise, f"{decibels(1, noise):.1f} dB at the outputs, where the budget is {self._least_db:.0f} dB"
             )
         measured = measure_outputs(zip(bench.samples, bench.expected, actual, strict=True), self._options)
         # What cannot be computed is the gate's to refuse: no plan would change it.
         failed = (c for c in check_outputs(measured, self._thresholds) if not c.passed and not c.is_uncomputable)
         return Verdict(noise, next((f"{check.name}: {check.detail}" for check in failed), None))
-
-
-def decibels(noise: float) -> float:
-    return -10 * math.log10(max(noise, 1e-20))
 
 
 def _tightened(limits: Limits) -> Limits:

@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.numerics.schemes import MASK_MAGNITUDE
+from calib.runtime.values import as_array
+
 Outputs = Mapping[str, Any]
 Array = NDArray[np.float32]
 
@@ -26,18 +29,20 @@ _NOISE_PER_DISAGREEMENT = 0.1
 class NoiseMeter:
     def __init__(self, expected: Sequence[Outputs], ignored: frozenset[str] = frozenset()) -> None:
         names = [name for name in expected[0] if name not in ignored]
-        meters = {name: _OutputMeter([_flat(outputs[name]) for outputs in expected]) for name in names}
+        meters = {name: _OutputMeter([as_array(outputs[name])[0] for outputs in expected]) for name in names}
         # Labels and counts follow from the real values beside them, which change more smoothly.
         self._meters = {name: meter for name, meter in meters.items() if meter.is_real} or meters
 
     def noise(self, actual: Sequence[Outputs]) -> float:
         """For the first of the expected samples, or for all."""
         return sum(
-            meter.noise([_flat(outputs[name]) for outputs in actual]) for name, meter in self._meters.items()
+            meter.noise([as_array(outputs[name])[0] for outputs in actual]) for name, meter in self._meters.items()
         ) / len(self._meters)
 
     def worst(self, actual: Sequence[Outputs]) -> float:
-        return max(meter.noise([_flat(outputs[name]) for outputs in actual]) for name, meter in self._meters.items())
+        return max(
+            meter.noise([as_array(outputs[name])[0] for outputs in actual]) for name, meter in self._meters.items()
+        )
 
 
 class _OutputMeter:
@@ -92,7 +97,7 @@ def _energy(array: Array) -> float:
 
 def _finite(array: NDArray[Any]) -> Array:
     """The same object where nothing had to be changed. Masks count as zero."""
-    plain = np.abs(array.astype(np.float32, copy=False)) < 1e30
+    plain = np.abs(array.astype(np.float32, copy=False)) < MASK_MAGNITUDE
     return array if array.dtype == np.float32 and plain.all() else np.where(plain, array, 0).astype(np.float32)
 
 
@@ -111,12 +116,3 @@ def _small_slices(arrays: list[Array]) -> list[tuple[int, NDArray[np.bool_]]]:
         if gaps.size and gaps[-1] + 1 >= _LEAST_SHARE_OF_SLICES * len(ordered):
             found.append((axis, peaks <= ordered[gaps[-1]]))
     return found
-
-
-def _flat(value: Any) -> NDArray[Any]:
-    """Any output as one array. A sequence or a map gives its values in order."""
-    if isinstance(value, Mapping):
-        return np.array([*value.values()])
-    if isinstance(value, list):
-        return np.concatenate([_flat(item).ravel() for item in value]) if value else np.zeros(0, np.float32)
-    return np.zeros(0, np.float32) if value is None else np.asarray(value)

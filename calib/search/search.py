@@ -8,6 +8,7 @@ clock, so it gives the same plan every time.
 import math
 from dataclasses import dataclass, replace
 
+from calib.compare.intervals import decibels
 from calib.data.dataset import Dataset
 from calib.graph.layers import Layer
 from calib.plan.model import Form, LayerPlan, Plan
@@ -19,7 +20,7 @@ from calib.rewrite.coder import Coder
 from calib.runtime.machine import Machine
 from calib.runtime.stages import StagedModel
 from calib.search.bench import Bench, shuffled
-from calib.search.budget import Budget, Verdict, decibels
+from calib.search.budget import Budget, Verdict
 from calib.search.moments import can_compensate, measure_moments
 from calib.search.probe import Trial, measure_harms
 
@@ -244,7 +245,7 @@ class Search:
     def _failure(self, choices: Choices) -> str:
         harms = {layer.name: harm for layer, choice in choices.items() if (harm := self._harms.get((layer, choice)))}
         worst = sorted(harms, key=harms.__getitem__, reverse=True)[:3]
-        blamed = ", ".join(f"{name} ({decibels(harms[name]):.0f} dB on its own)" for name in worst)
+        blamed = ", ".join(f"{name} ({decibels(1, harms[name]):.0f} dB on its own)" for name in worst)
         return f"No useful plan meets the budget. The best one misses it with {self._judge(choices).missed}." + (
             f" The layers most at fault are {blamed}." if blamed else ""
         )
@@ -252,7 +253,7 @@ class Search:
     def _finished(self, choices: Choices) -> Plan:
         planner = self._planner
         harms = {
-            layer: f"it alone takes the outputs to {decibels(self._harms[layer, choice]):.0f} dB"
+            layer: f"it alone takes the outputs to {decibels(1, self._harms[layer, choice]):.0f} dB"
             for layer, choice in planner.fastest.items()
             if (layer, choice) in self._harms
         }

@@ -10,7 +10,18 @@ import onnx_ir as ir
 from calib.graph.files import load_model
 from calib.graph.layers import Kind
 from calib.graph.ops import Role, role_of
-from calib.graph.walk import all_values, attribute, constant, input_of, name_of, op_of, operand, stored
+from calib.graph.walk import (
+    all_values,
+    attribute,
+    constant,
+    input_of,
+    name_of,
+    op_of,
+    operand,
+    other_operand,
+    sole_reader,
+    stored,
+)
 from calib.numerics.schemes import SCHEMES
 from calib.options import Options
 from calib.plan.model import Form
@@ -156,17 +167,17 @@ def _weight_rules(layer: ir.Node, weight: ir.Node, target: Target) -> Iterator[s
 
 
 def _bias_add(node: ir.Node) -> ir.Node | None:
-    readers = node.outputs[0].consumers()
-    if node.op_type != "MatMul" or len(readers) != 1 or op_of(readers[0]) != "Add":
+    add = sole_reader(node.outputs[0])
+    if node.op_type != "MatMul" or add is None or op_of(add) != "Add":
         return None
-    other = next((value for value in readers[0].inputs if value is not node.outputs[0]), None)
+    other = other_operand(add, node.outputs[0])
     source = _dequantizer(other)
-    return readers[0] if stored(source.inputs[0] if source else other) is not None else None
+    return add if stored(source.inputs[0] if source else other) is not None else None
 
 
 def _bias_of(node: ir.Node) -> ir.Value | None:
     add = _bias_add(node)
-    return next(value for value in add.inputs if value is not node.outputs[0]) if add else input_of(node, 2)
+    return other_operand(add, node.outputs[0]) if add else input_of(node, 2)
 
 
 def _is_product(bias: ir.Node, data: ir.Node, weight: ir.Node) -> bool:
@@ -180,6 +191,6 @@ def _is_product(bias: ir.Node, data: ir.Node, weight: ir.Node) -> bool:
 
 def _gets_quantized(node: ir.Node) -> bool:
     value = (_bias_add(node) or node).outputs[0]
-    if len(readers := value.consumers()) == 1 and role_of(readers[0]) is Role.CLAMP and not value.is_graph_output():
-        value = readers[0].outputs[0]
+    if (reader := sole_reader(value)) is not None and role_of(reader) is Role.CLAMP:
+        value = reader.outputs[0]
     return not value.is_graph_output() and all(_is(reader, "QuantizeLinear") for reader in value.consumers())
