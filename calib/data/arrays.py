@@ -1,6 +1,5 @@
 """Samples from array files: one in each file, or many stacked along the first axis."""
 
-import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ from calib.data.array_files import Loaded, Stored, is_headerless, open_arrays, o
 from calib.data.bundles import Bundle
 from calib.data.conform import batched_shape, match_names, unflatten
 from calib.data.signature import TensorSpec
-from calib.data.source import LABEL, Pieces, Request, Source
+from calib.data.source import LABEL, Pieces, Request, Source, shared_cache
 from calib.errors import InputError
 
 LARGEST_BATCH = 64
@@ -41,7 +40,7 @@ def read_arrays(folder: Path, bundles: Sequence[Bundle], request: Request) -> So
                 return Source(folder, names, whole)
             break
 
-    @functools.lru_cache(maxsize=8)
+    @shared_cache(8)
     def stack(file: int) -> tuple[dict[str, Stored], int | None, set[str]]:
         arrays = arrays_of(file)
         rows = _stacked_rows(arrays, specs)

@@ -1,6 +1,5 @@
 """Samples from WAV and FLAC files, for models that take a waveform."""
 
-import functools
 import math
 import re
 from pathlib import Path
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from calib.data.listing import Listing
 from calib.data.signature import TensorSpec
-from calib.data.source import Pieces, Request, Source, check_size, decoding
+from calib.data.source import Pieces, Request, Source, check_size, decoding, shared_cache
 from calib.errors import InputError, import_extra
 
 # libsndfile reads what is left of a cut WAV file, and only notes the difference in its log.
@@ -32,7 +31,6 @@ def read_audio(listing: Listing, request: Request) -> Source:
         raise InputError(listing.folder, f"{spec} does not say how long a step is", fix)
     paths = [listing.folder / file for file in listing.files]
 
-    @functools.lru_cache(maxsize=4 if window else 0)
     def waveform(file: int) -> NDArray[np.float32]:
         return _decode(paths[file], rate, channels)
 
@@ -51,12 +49,13 @@ def read_audio(listing: Listing, request: Request) -> Source:
         with request.skipping():
             counts[file] = math.ceil(_length(path, rate) / hop)
     pieces = Pieces.indexed(listing.files, counts)
+    kept_waveform = shared_cache(4)(waveform)
 
     def read(index: int) -> dict[str, NDArray[Any]]:
         # What a piece shares with the one before is its context, so the first piece starts with silence.
         file, step = pieces.locate(index)
         start = step * hop - max(0, window - hop)
-        part = waveform(file)[max(0, start) : start + window]
+        part = kept_waveform(file)[max(0, start) : start + window]
         piece = np.zeros((window, channels), np.float32)
         piece[max(0, -start) :][: len(part)] = part
         return arrays(piece)

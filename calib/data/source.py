@@ -1,17 +1,20 @@
 """What every reader is given, and what it hands back."""
 
 import bisect
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 from calib.data.options import DataOptions
 from calib.data.signature import TensorSpec, listed
 from calib.errors import InputError, unreadable
+
+Opened = TypeVar("Opened")
 
 MAX_SAMPLE_BYTES = 2 * 2**30
 MAX_UNPACKED_BYTES = 64 * 2**30
@@ -117,6 +120,21 @@ class Pieces(Sequence[str]):
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
         return self._name(*self.locate(index))
+
+
+def shared_cache(size: int) -> Callable[[Callable[[int], Opened]], Callable[[int], Opened]]:
+    """Keep the last few files open. Threads that want the same one wait for it, and do not each decode a copy."""
+
+    def decorate(open_file: Callable[[int], Opened]) -> Callable[[int], Opened]:
+        cached, lock = functools.lru_cache(size)(open_file), threading.Lock()
+
+        def locked(file: int) -> Opened:
+            with lock:
+                return cached(file)
+
+        return locked
+
+    return decorate
 
 
 def counted(count: int, noun: str) -> str:
