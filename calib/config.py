@@ -10,7 +10,7 @@ from calib.errors import InputError, suggest, unreadable
 
 
 @dataclass(frozen=True)
-class Settings:
+class SettingsFile:
     path: Path
     flags: dict[str, Any]
     """Values by long flag name, spelled with dashes."""
@@ -30,7 +30,7 @@ def find_settings(folder: Path) -> Path | None:
     return shared if shared.is_file() and _tool_table(_read_toml(shared)) is not None else None
 
 
-def read_settings(path: Path, flags: Collection[str]) -> Settings:
+def read_settings(path: Path, flags: Collection[str]) -> SettingsFile:
     """`flags` are the long flag names that may be keys."""
     document = _read_toml(path)
     table = _tool_table(document)
@@ -50,7 +50,7 @@ def read_settings(path: Path, flags: Collection[str]) -> Settings:
         if flag in values:
             raise InputError(path, f"{flag} is set twice", "Remove one.")
         values[flag] = value
-    return Settings(path, values, rules, outputs)
+    return SettingsFile(path, values, rules, outputs)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -1,16 +1,14 @@
 """`--config`: a settings file supplies the defaults of whichever command is running."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-from calib.config import Settings, find_settings, read_settings
+from calib.config import SettingsFile, find_settings, read_settings
 from calib.data.options import PRESETS
 from calib.errors import InputError, suggest
-
-Command = TypeVar("Command", bound=Callable[..., Any])
+from calib_cli.flags import PATH, Command
 
 
 class FlagOnly(click.Option):
@@ -20,7 +18,7 @@ class FlagOnly(click.Option):
 def config_flag(command: Command) -> Command:
     return click.option(
         "--config",
-        type=click.Path(path_type=Path),
+        type=PATH,
         metavar="FILE",
         is_eager=True,
         expose_value=False,
@@ -56,7 +54,7 @@ def _options(command: click.Command) -> dict[str, click.Option]:
     }
 
 
-def _default(ctx: click.Context, option: click.Option, flag: str, settings: Settings) -> Any:
+def _default(ctx: click.Context, option: click.Option, flag: str, settings: SettingsFile) -> Any:
     value = settings.flags[flag]
     if option.is_bool_flag:
         if not isinstance(value, bool):
@@ -78,14 +76,14 @@ def _default(ctx: click.Context, option: click.Option, flag: str, settings: Sett
     return default
 
 
-def _word(value: Any, flag: str, settings: Settings) -> str:
+def _word(value: Any, flag: str, settings: SettingsFile) -> str:
     """The value as it would be typed, so that the file and the flags are checked alike."""
     if isinstance(value, dict):
         raise InputError(settings.path, f"{flag} is a table", f"Write {flag} = VALUE.")
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _anchored(word: str, option: click.Option, flag: str, settings: Settings) -> str:
+def _anchored(word: str, option: click.Option, flag: str, settings: SettingsFile) -> str:
     if flag == "input" and word.lower().endswith(".npy"):
         name, _, file = word.partition("=")
         return f"{name}={settings.resolve(file)}"

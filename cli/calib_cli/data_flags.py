@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,8 @@ from typing import Any
 import click
 
 from calib.data.options import PRESETS, RESIZE_MODES, DataOptions
+from calib.options import DEFAULT_LIMIT
+from calib_cli.flags import Command, with_flags
 
 
 def _assignment(value: str) -> tuple[str, str]:
@@ -37,15 +38,15 @@ def _size(value: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
-_PATH = click.Path(exists=True, path_type=Path)
+_EXISTING = click.Path(exists=True, path_type=Path)
 _COUNT = click.IntRange(min=1)
 
-_OPTIONS = [
+_FLAGS = [
     click.option(
         "--limit",
         type=click.IntRange(min=0),
         metavar="N",
-        help="Use a seeded sample of N across the whole set; 0 uses all. Calibration takes 512 by default.",
+        help=f"Use a seeded sample of N across the whole set; 0 uses all. [default: {DEFAULT_LIMIT} for run, else all]",
     ),
     click.option("--skip-bad", is_flag=True, help="List damaged samples and go on without them."),
     click.option("--loader", metavar="FILE.py:FUNCTION", help="A function of yours that yields feeds."),
@@ -64,7 +65,7 @@ _OPTIONS = [
         metavar="OUTPUT=INPUT",
         help="Feed an output back as an input at the next step.",
     ),
-    click.option("--labels", type=_PATH, metavar="FILE", help="File names with their classes, or the class names."),
+    click.option("--labels", type=_EXISTING, metavar="FILE", help="File names with their classes, or the class names."),
     click.option("--label-column", metavar="NAME", help="The table column with the class. [default: label]"),
     click.option("--column", "columns", multiple=True, metavar="NAME", help="A table column to use as a feature."),
     click.option(
@@ -77,7 +78,7 @@ _OPTIONS = [
     click.option("--std", type=_numbers, metavar="R,G,B", help="Divides the pixels after --mean."),
     click.option("--bgr", is_flag=True, help="Feed the channels as blue, green, red."),
     click.option("--resize", type=click.Choice(RESIZE_MODES), help="How an image reaches the model's size."),
-    click.option("--tokenizer", type=_PATH, metavar="FILE", help="Text: the model's tokenizer.json."),
+    click.option("--tokenizer", type=_EXISTING, metavar="FILE", help="Text: the model's tokenizer.json."),
     click.option(
         "--text-column",
         "text_columns",
@@ -97,7 +98,7 @@ _OPTIONS = [
 ]
 
 
-def data_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+def data_flags(command: Command) -> Command:
     """Add the flags to a command, which receives them as one keyword argument, `data_options`."""
 
     @functools.wraps(command)
@@ -105,6 +106,4 @@ def data_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         options = DataOptions(**{field.name: flags.pop(field.name) for field in fields(DataOptions)})
         return command(*args, data_options=options, **flags)
 
-    for option in reversed(_OPTIONS):
-        gathered = option(gathered)
-    return gathered
+    return with_flags(_FLAGS, gathered)

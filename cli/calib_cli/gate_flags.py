@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from click.core import ParameterSource
 
 from calib.compare.options import LAYER_DEPTHS, CompareOptions
 from calib.gate.thresholds import OutputThresholds, Thresholds
+from calib_cli.flags import PATH, Command, Flag, with_flags
 
 _PER_OUTPUT = ("min_sqnr", "min_cosine", "min_agreement")
 _PLAIN = (
@@ -47,14 +47,13 @@ class ByteCount(click.ParamType[int]):
         return round(float(match[1]) * int((1024 if match[3] else 1000) ** " kmg".index(match[2] or " ")))
 
 
-def _limit(flag: str, unit: str, text: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _limit(flag: str, unit: str, text: str) -> Flag:
     return click.option(flag, type=Limit(), multiple=True, metavar=f"[OUTPUT=]{unit}", help=text)
 
 
-_PATH = click.Path(path_type=Path)
-_OPTIONS = [
+_FLAGS = [
     click.option(
-        "--report", type=_PATH, multiple=True, metavar="FILE", help="Write a .html, .json, .md or .xml report."
+        "--report", type=PATH, multiple=True, metavar="FILE", help="Write a .html, .json, .md or .xml report."
     ),
     _limit("--min-sqnr", "DB", "Gate: the least signal-to-noise ratio, for all outputs or one."),
     _limit("--min-cosine", "X", "Gate: the least cosine similarity."),
@@ -62,7 +61,7 @@ _OPTIONS = [
     click.option("--max-drop", type=float, metavar="POINTS", help="Gate: the most top-1 accuracy to lose."),
     click.option("--min-speedup", type=float, metavar="X", help="Gate: how many times faster than float."),
     click.option("--max-size", type=ByteCount(), metavar="SIZE", help="Gate: the largest model, as in 12MB."),
-    click.option("--baseline", type=_PATH, metavar="FILE", help="Gate: fail on a regression from this JSON report."),
+    click.option("--baseline", type=PATH, metavar="FILE", help="Gate: fail on a regression from this JSON report."),
     click.option("--ignore-output", multiple=True, metavar="OUTPUT", help="Keep an output out of the gate."),
     click.option("--metric", metavar="FILE.py:FUNCTION", help="Gate on a measure of your own."),
     click.option("--metric-bound", type=float, metavar="X", help="Gate: the worst value that the metric may have."),
@@ -75,7 +74,7 @@ _OPTIONS = [
 ]
 
 
-def gate_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+def gate_flags(command: Command) -> Command:
     """Add the flags, and hand the command `thresholds`, `compare_options` and `reports`."""
 
     @functools.wraps(command)
@@ -85,9 +84,7 @@ def gate_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         options = CompareOptions(**given, layers=layers)
         return command(*args, thresholds=thresholds, compare_options=options, reports=report, **flags)
 
-    for option in reversed(_OPTIONS):
-        gathered = option(gathered)
-    return gathered
+    return with_flags(_FLAGS, gathered)
 
 
 def _thresholds(ctx: click.Context, flags: dict[str, Any]) -> Thresholds:

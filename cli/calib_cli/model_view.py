@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.filesize import decimal
 from rich.table import Table
 
 from calib.data.options import PRESETS, DataOptions
+from calib.report.wording import size
 from calib_cli.terminal import plain
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def show_model(console: Console, model: Path, data: Path | None, data_options: D
     from calib.jobs.overview import overview
 
     found = overview(model, data, data_options)
-    summary = f"{model}: {decimal(found.file_bytes)}, opset {found.opset}, {sum(found.op_counts.values()):,} nodes"
+    summary = f"{model}: {size(found.file_bytes)}, opset {found.opset}, {sum(found.op_counts.values()):,} nodes"
     console.print(plain(summary, "bold"), soft_wrap=True)
     _table(console, ["Input", "Type"], ([port.name, port.type] for port in found.inputs))
     _table(console, ["Output", "Type"], ([port.name, port.type] for port in found.outputs))

@@ -1,23 +1,13 @@
 """Flags that say how to quantize."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import click
 
-from calib.options import CHOICES, Options, Rule
-
-PATH = click.Path(path_type=Path)
-
-
-def choice(
-    name: str, help: str, default: str | None = None, cls: type[click.Option] = click.Option
-) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    kind = click.Choice(CHOICES[name], case_sensitive=False)
-    return click.option(f"--{name}", cls=cls, type=kind, default=default, show_default=default is not None, help=help)
+from calib.options import Options, Rule
+from calib_cli.flags import PATH, Command, choice, with_flags
 
 
 def _ranges(ctx: click.Context, param: click.Parameter, words: tuple[str, ...]) -> dict[str, tuple[float, float]]:
@@ -50,16 +40,14 @@ _FLAGS = (
 )
 
 
-def plan_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+def plan_flags(command: Command) -> Command:
     """Add the flags, and hand the command `output`, `plan`, `save_plan` and one `options`."""
 
     @functools.wraps(command)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def gathered(*args: Any, **kwargs: Any) -> Any:
         meta = click.get_current_context().meta
         rules = tuple(Rule.from_table(table, meta["calib.config"]) for table in meta.get("calib.rules", ()))
         given = {item.name: kwargs.pop(item.name) for item in fields(Options) if item.name in kwargs}
         return command(*args, options=Options(**given, rules=rules), **kwargs)
 
-    for flag in reversed(_FLAGS):
-        wrapper = flag(wrapper)
-    return wrapper
+    return with_flags(_FLAGS, gathered)

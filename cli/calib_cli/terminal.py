@@ -10,6 +10,7 @@ from rich.progress import Progress as Bars
 from rich.text import Text
 
 from calib.progress import Progress
+from calib.report.wording import printable
 
 _LOG_SECONDS = 20
 
@@ -20,7 +21,7 @@ def make_console(*, stderr: bool = False) -> Console:
 
 def plain(text: object, style: str = "") -> Text:
     """Text as written: no markup is read, and control characters show as escapes."""
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text)), style)
+    return Text(printable(text), style)
 
 
 def show_notes(console: Console, notes: Iterable[str]) -> None:

@@ -8,9 +8,8 @@ import click
 import calib
 from calib_cli.config_flag import FlagOnly, config_flag
 from calib_cli.data_flags import data_flags
+from calib_cli.flags import PATH, batch_size_flag, data_flag
 from calib_cli.machine_flags import machine_flags
-from calib_cli.plan_flags import PATH
-from calib_cli.sample_flags import batch_size_flag, data_flag
 from calib_cli.statistics_view import show_written
 from calib_cli.terminal import make_console, progress_display
 

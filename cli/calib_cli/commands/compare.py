@@ -11,18 +11,17 @@ from calib.gate.thresholds import Thresholds
 from calib.runtime.machine import Machine
 from calib_cli.config_flag import config_flag
 from calib_cli.data_flags import data_flags
+from calib_cli.flags import PATH
 from calib_cli.gate_flags import gate_flags
 from calib_cli.machine_flags import machine_flags
 from calib_cli.summary import show_report
 from calib_cli.terminal import make_console, progress_display
 
-_PATH = click.Path(path_type=Path)
-
 
 @click.command()
-@click.argument("float_model", metavar="FLOAT", type=_PATH)
-@click.argument("quantized", type=_PATH)
-@click.option("--data", type=_PATH, metavar="PATH", help="The samples to compare on: a folder or a file.")
+@click.argument("float_model", metavar="FLOAT", type=PATH)
+@click.argument("quantized", type=PATH)
+@click.option("--data", type=PATH, metavar="PATH", help="The samples to compare on: a folder or a file.")
 @gate_flags
 @data_flags
 @machine_flags

@@ -11,10 +11,9 @@ from calib.runtime.machine import Machine
 from calib_cli import statistics_view
 from calib_cli.config_flag import FlagOnly, config_flag
 from calib_cli.data_flags import data_flags
+from calib_cli.flags import PATH, batch_size_flag, choice, data_flag
 from calib_cli.machine_flags import machine_flags
 from calib_cli.model_view import show_model
-from calib_cli.plan_flags import PATH, choice
-from calib_cli.sample_flags import batch_size_flag, data_flag
 from calib_cli.terminal import make_console, plain, show_notes
 
 

@@ -6,7 +6,7 @@ import click
 
 import calib
 from calib_cli.config_flag import FlagOnly
-from calib_cli.plan_flags import PATH
+from calib_cli.flags import PATH
 from calib_cli.statistics_view import show_written
 from calib_cli.terminal import make_console
 

@@ -8,7 +8,8 @@ import click
 
 import calib
 from calib_cli.config_flag import config_flag
-from calib_cli.plan_flags import PATH, plan_flags
+from calib_cli.flags import PATH
+from calib_cli.plan_flags import plan_flags
 from calib_cli.terminal import make_console, plain, show_notes
 
 

@@ -8,10 +8,10 @@ import click
 import calib
 from calib_cli.config_flag import config_flag
 from calib_cli.data_flags import data_flags
+from calib_cli.flags import PATH, batch_size_flag, choice, data_flag
 from calib_cli.gate_flags import gate_flags
 from calib_cli.machine_flags import machine_flags
-from calib_cli.plan_flags import PATH, choice, plan_flags
-from calib_cli.sample_flags import batch_size_flag, data_flag
+from calib_cli.plan_flags import plan_flags
 from calib_cli.summary import show_report
 from calib_cli.terminal import make_console, progress_display
 

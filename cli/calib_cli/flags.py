@@ -1,0 +1,36 @@
+"""What the commands' flags are made from, and the few flags that belong to no group."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from calib.options import CHOICES
+
+Command = Callable[..., Any]
+Flag = Callable[[Command], Command]
+
+PATH = click.Path(path_type=Path)
+
+
+def choice(name: str, help: str, default: str | None = None, cls: type[click.Option] = click.Option) -> Flag:
+    kind = click.Choice(CHOICES[name], case_sensitive=False)
+    return click.option(f"--{name}", cls=cls, type=kind, default=default, show_default=default is not None, help=help)
+
+
+def with_flags(flags: Sequence[Flag], command: Command) -> Command:
+    """`--help` lists them in this order."""
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
+
+
+data_flag = click.option("--data", type=PATH, metavar="PATH", help="The calibration samples: a folder or a file.")
+batch_size_flag = click.option(
+    "--batch-size",
+    type=click.IntRange(min=1),
+    default=1,
+    metavar="N",
+    help="Stack up to this many samples of equal shape, where the model allows it.",
+)
