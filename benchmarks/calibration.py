@@ -29,7 +29,7 @@ from calib.collect.observer import Observer
 from calib.data.dataset import Dataset
 from calib.data.open import open_dataset
 from calib.graph.topology import Topology
-from calib.jobs.source import Source
+from calib.jobs.float_model import FloatModel
 from calib.runtime.machine import CPU_PROVIDER, Machine
 
 TURNS = 5
@@ -43,7 +43,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 def hooked(folder: Path) -> tuple[Observer, Dataset]:
     samples = open_dataset(folder / "data", folder / "model.onnx")
-    prepared, origin = Source(folder / "model.onnx").prepared_for(samples)
+    prepared, origin = FloatModel(folder / "model.onnx").prepared_for(samples)
     return Observer(Topology(prepared.model), origin, CPU_PROVIDER), samples
 
 

@@ -11,9 +11,9 @@ from calib.collect.outliers import outlier_batches
 from calib.collect.statistics import Origin, Statistics
 from calib.graph.files import weight_bytes
 from calib.graph.topology import Topology
+from calib.jobs.float_model import check_has_layers
 from calib.jobs.output import PLAN_WINS, check_quantizes
 from calib.jobs.samples import Samples, held_outliers, without
-from calib.jobs.source import check_has_layers
 from calib.options import Options
 from calib.plan.account import account
 from calib.plan.evidence import Evidence

@@ -16,7 +16,7 @@ from calib.errors import InputError
 from calib.files import check_outputs
 from calib.graph.files import weight_bytes
 from calib.graph.topology import Topology
-from calib.jobs.source import Source, check_has_layers, given_paths
+from calib.jobs.float_model import FloatModel, check_has_layers, given_paths
 from calib.progress import Progress, silent
 from calib.runtime.cluster import check_reachable
 from calib.runtime.machine import Machine
@@ -44,7 +44,7 @@ def collect_statistics(
     if not 0 <= shard[0] < shard[1]:
         raise InputError("--shard", f"there is no shard {shard[0]} of {shard[1]}", "Give I/N, with I from 0 to N - 1.")
     machine = machine or Machine()
-    source = Source(Path(model), machine.threads)
+    source = FloatModel(Path(model), machine.threads)
     output, checkpoint = Path(output), Path(f"{output}.checkpoint")
     check_outputs([output, checkpoint], [*source.files, *given_paths(data)])
     samples = open_dataset(

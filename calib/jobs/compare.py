@@ -10,7 +10,7 @@ from calib.data.options import DataOptions
 from calib.files import check_outputs
 from calib.gate.thresholds import Thresholds
 from calib.graph.files import load_model, model_files
-from calib.jobs.source import given_paths
+from calib.jobs.float_model import given_paths
 from calib.jobs.verify import preflight, verify
 from calib.progress import Progress, silent
 from calib.report.files import check_report_paths, write_report

@@ -18,7 +18,7 @@ from calib.errors import InputError, suggest
 from calib.files import check_outputs, staged
 from calib.graph.topology import Topology
 from calib.graph.walk import all_values, name_of
-from calib.jobs.source import Source, given_paths
+from calib.jobs.float_model import FloatModel, given_paths
 from calib.numerics.fixed_range import histogram
 from calib.numerics.schemes import SCHEMES, Range
 from calib.plan.account import batch_parameters
@@ -71,7 +71,7 @@ def statistics_of(
     if not is_model:
         check_outputs(given_paths(table), [file])
         return load_statistics(file)
-    source = Source(file)
+    source = FloatModel(file)
     check_outputs(given_paths(table), [*source.files, *given_paths(data)])
     samples = open_dataset(data, file, options, graph=source.graph, labels=False)
     prepared, origin = source.prepared_for(samples)
@@ -109,7 +109,7 @@ def count_tensor(
 ) -> FixedCounts:
     """Exact counts, in a fixed range, of any tensor of the model as it was exported."""
     counts, values = histogram([], bins, offset, width), 0
-    source = Source(model)
+    source = FloatModel(model)
     samples = open_dataset(data, model, options, graph=source.graph, labels=False)
     for array in _values_of(source, samples, name, machine):
         counts += histogram(array, bins, offset, width)
@@ -118,7 +118,7 @@ def count_tensor(
 
 
 def _values_of(
-    source: Source, samples: Dataset, name: str, machine: Machine
+    source: FloatModel, samples: Dataset, name: str, machine: Machine
 ) -> Iterator[np.typing.NDArray[np.generic]]:
     model = source.graph
     model.graph.sort()

@@ -9,8 +9,8 @@ from calib.collect.summary import summarize
 from calib.errors import InputError
 from calib.files import check_outputs, staged, total_size
 from calib.graph.topology import Topology
+from calib.jobs.float_model import FloatModel, given_paths
 from calib.jobs.output import PLAN_WINS, check_quantizes, output_path, write_model, written_files
-from calib.jobs.source import Source, given_paths
 from calib.options import Options
 from calib.plan.evidence import Evidence
 from calib.plan.file import load_plan
@@ -42,7 +42,7 @@ def quantize(
     """Write the model that a `statistics` file or a `plan` leads to. Nothing is run, so nothing is gated."""
     options = options or Options()
     check_for_target(options)
-    source = Source(Path(model))
+    source = FloatModel(Path(model))
     target = output_path(source.path, output)
     check_outputs(written_files(target, save_plan), [*source.files, *given_paths(statistics, plan)])
     if plan is not None:

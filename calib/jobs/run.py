@@ -11,9 +11,9 @@ from calib.data.options import DataOptions
 from calib.files import check_outputs, staged, total_size
 from calib.gate.thresholds import Thresholds
 from calib.jobs.calibration import Calibration
+from calib.jobs.float_model import FloatModel, given_paths
 from calib.jobs.output import output_path, write_model, written_files
 from calib.jobs.samples import open_samples
-from calib.jobs.source import Source, given_paths
 from calib.jobs.verify import preflight, verify
 from calib.options import Options
 from calib.plan.file import load_plan
@@ -59,7 +59,7 @@ def run(
     model, report_paths = Path(model), [Path(path) for path in reports]
     check_for_target(options)
     check_report_paths(report_paths)
-    source = Source(model, machine.threads)
+    source = FloatModel(model, machine.threads)
     target = output_path(model, output)
     others = data, evaluation, plan, thresholds.baseline, data_options.labels, data_options.tokenizer
     check_outputs([*written_files(target, save_plan), *report_paths], [*source.files, *given_paths(*others)])

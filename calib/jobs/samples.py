@@ -9,7 +9,7 @@ from calib.data.checks import likely_mistakes
 from calib.data.dataset import Dataset, Sample
 from calib.data.open import DataSource, open_dataset
 from calib.data.options import DataOptions
-from calib.jobs.source import Source
+from calib.jobs.float_model import FloatModel
 from calib.options import DEFAULT_LIMIT
 from calib.plan.evidence import Evidence
 from calib.progress import Progress
@@ -28,7 +28,7 @@ class Samples:
 
 
 def open_samples(
-    source: Source, data: DataSource, evaluation: DataSource, options: DataOptions, progress: Progress
+    source: FloatModel, data: DataSource, evaluation: DataSource, options: DataOptions, progress: Progress
 ) -> Samples:
     limited = replace(options, limit=DEFAULT_LIMIT if options.limit is None else options.limit)
     samples = open_dataset(data, source.path, limited, graph=source.graph, labels=evaluation is None, progress=progress)

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from calib.compare.difference import Difference, find_difference
-from calib.compare.layers.budget import DEPTHS, Budget, Depth
+from calib.compare.layers.budget import DEPTHS, Depth, TracingBudget
 from calib.compare.layers.forms import describe_layers
 from calib.compare.layers.matching import Match, match_layers
 from calib.compare.layers.ranking import rank_layers, with_partners
@@ -105,7 +105,7 @@ class _Study:
         places = [index for index, match in enumerate(matches) if match.probe]
         first = next(iter(samples))
         wanted, sizes = self.tracer.float_outputs(first.feed)
-        budget = Budget(depth, [matches[place].node for place in places], sizes)
+        budget = TracingBudget(depth, [matches[place].node for place in places], sizes)
         chosen = list(islice(samples, budget.samples))
         scouted = self._scout(first, wanted, budget, len(chosen))
         # Where the budget covers every layer, one that the first sample left alone is replayed too.
@@ -138,7 +138,7 @@ class _Study:
         alone = {places[index] for index in own.keys() - self.tracer.rescaled}
         return rank_layers(with_partners(matches, measured, alone)), note
 
-    def _scout(self, sample: Sample, wanted: Values, budget: Budget, samples: int, retries: int = 3) -> _Trace:
+    def _scout(self, sample: Sample, wanted: Values, budget: TracingBudget, samples: int, retries: int = 3) -> _Trace:
         """Trace the first sample, on which the layers worth running on to the outputs are picked."""
         trace, held = _Trace(), dict[int, Step]()
         for step in self.tracer.steps(sample.feed, self.candidate.feed(sample)):

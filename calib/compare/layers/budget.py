@@ -32,7 +32,7 @@ DEPTHS = {
 }
 
 
-class Budget:
+class TracingBudget:
     """For the probed `layers`, whose results hold `sizes` values."""
 
     def __init__(self, depth: Depth, layers: Sequence[ir.Node], sizes: Sequence[int]) -> None:

@@ -14,7 +14,7 @@ from calib.prepare.prepared import Prepared, prepare, prepare_checked
 from calib.runtime.workers import start
 
 
-class Source:
+class FloatModel:
     def __init__(self, path: Path, threads: int = 1) -> None:
         self.path, self.graph = path, load_model(path)
         self.files = model_files(path, self.graph)

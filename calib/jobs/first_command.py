@@ -1,0 +1,67 @@
+"""The `calib run` command that a model, or the data given for it, points to."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.data.options import DataOptions
+from calib.data.signature import TensorSpec, fed_inputs, image_layout, tensor_spec
+from calib.data.supplied import is_cache
+from calib.errors import flag_of
+
+
+def first_command(model: Path, graph: ir.Model, data: Path | None, options: DataOptions) -> str:
+    """Words in capitals are for the user to fill in."""
+    has_data = data is not None or options.loader is not None
+    return shlex.join(
+        ["calib", "run", str(model), *(_given_flags(data, options) if has_data else _likely_flags(graph))]
+    )
+
+
+def _likely_flags(graph: ir.Model) -> list[str]:
+    """Flags for the kind of data that the inputs' names and shapes point to."""
+    specs = [spec for value in fed_inputs(graph) if (spec := tensor_spec(value)) and not is_cache(spec)]
+    outputs = [spec for value in graph.graph.outputs if (spec := tensor_spec(value))]
+    states = {spec.name: output for spec in specs[1:] if (output := _next_state(spec, outputs))}
+    scalars = [spec.name for spec in specs[1:] if spec.shape == () and spec.name not in states]
+    fed = [spec for spec in specs if spec.name not in states and spec.name not in scalars]
+    flags = ["--data", "DATA"]
+    if any(re.search("ids|token", spec.name) and spec.dtype.kind == "i" for spec in fed):
+        flags = ["--data", "TEXTS.txt", "--tokenizer", "tokenizer.json"]
+    elif len(fed) == 1 and len(fed[0].shape or ()) == 4 and (layout := image_layout(fed[0])):
+        flags = ["--data", "IMAGES"] + ([] if fed[0].dtype == np.uint8 else ["--preprocess", "PRESET"])
+        flags += [] if layout.height and layout.width else ["--size", "HEIGHTxWIDTH"]
+    elif len(fed) == 1 and re.search(r"audio|wav|speech|input_values|\bsr\b", " ".join([fed[0].name, *scalars])):
+        flags = ["--data", "RECORDINGS", "--sample-rate", "HZ"]
+        flags += ["--window", "SAMPLES"] if states and fed[0].fixed(-1) is None else []
+    flags += [word for name in scalars for word in ("--input", f"{name}=VALUE")]
+    return flags + [word for name, output in states.items() for word in ("--state", f"{output}={name}")]
+
+
+def _next_state(spec: TensorSpec, outputs: Sequence[TensorSpec]) -> str | None:
+    """The output that is named like this input, as stateN is like state, or h_out like h_in."""
+    stem = re.escape(spec.name.removesuffix("_in").removeprefix("in_").removesuffix("0"))
+    pattern = re.compile(rf"(new_|next_|out_)?{stem}_?(n|out|next|new)?", re.IGNORECASE)
+    return next((output.name for output in outputs if pattern.fullmatch(output.name)), None)
+
+
+def _given_flags(data: Path | None, options: DataOptions) -> list[str]:
+    """The flags that repeat these options."""
+    words = [] if data is None else ["--data", str(data)]
+    for field, value in vars(options).items():
+        flag = flag_of(field)
+        if value is True:
+            words.append(flag)
+        elif field in ("inputs", "state"):
+            words += [word for pair in value for word in (flag.removesuffix("s"), "=".join(pair))]
+        elif field in ("columns", "text_columns"):
+            words += [word for column in value for word in (flag.removesuffix("s"), column)]
+        elif isinstance(value, tuple):
+            words += [flag, ("x" if field == "size" else ",").join(map(str, value))]
+        elif value is not None and value is not False:
+            words += [flag, str(value)]
+    return words
