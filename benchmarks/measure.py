@@ -1,6 +1,7 @@
 """Timing whole commands, and printing tables."""
 
-import os
+import json
+import resource
 import subprocess
 import sys
 import time
@@ -19,13 +20,17 @@ class Usage(NamedTuple):
 
 def measured(*command: object) -> Usage:
     """Run a command quietly. An exit code over 1 is an error."""
+    # On Linux a child's peak starts at its parent's, so a small process in between does the measuring.
+    usage = Usage(*json.loads(subprocess.check_output([sys.executable, __file__, *map(str, command)])))
+    if usage.exit_code not in (0, 1):
+        raise subprocess.CalledProcessError(usage.exit_code, list(map(str, command)))
+    return usage
+
+
+def _run(command: list[str]) -> Usage:
     start = time.perf_counter()
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode not in (0, 1):
-        raise subprocess.CalledProcessError(process.returncode, process.args)
-    return Usage(time.perf_counter() - start, usage.ru_maxrss / 1024, process.returncode)
+    code = subprocess.call(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return Usage(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024, code)
 
 
 def run_peer(python: str, peer: str, folder: Path, output: Path) -> Usage:
@@ -44,3 +49,7 @@ def print_row(*cells: object) -> None:
 def print_header(titles: Iterable[str]) -> None:
     print_row(*(names := list(titles)))
     print("|" + "---|" * len(names))
+
+
+if __name__ == "__main__":
+    print(json.dumps(_run(sys.argv[1:])))
