@@ -114,9 +114,9 @@ class ActivationWriter:
             writer = topology.writers.get(value)
             if writer and can_emit_gains(topology, value) and self._placement.form(writer) is not Form.FLOAT:
                 self.output_gains[writer] = gains
-            if writer in self.output_gains or (
-                topology.channels[value].axis == -1 and self._fold_into_norm(value, gains)
-            ):
+                self._rename(value)
+                return value
+            if topology.channels[value].axis == -1 and self._fold_into_norm(value, gains):
                 self._rename(value)
                 return value
         return self._editor.op(graph_of(value), "Mul", value, self._broadcast(value, np.reciprocal(gains)))

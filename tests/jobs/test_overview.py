@@ -8,7 +8,7 @@ import pytest
 from calib.data.options import DataOptions
 from calib.jobs.overview import Port, overview
 
-CNN = Path(__file__).parents[1] / "sample_models" / "cnn"
+CNN = Path(__file__).parents[2] / "sample_models" / "cnn"
 
 
 def test_the_sample_cnn_and_its_data():

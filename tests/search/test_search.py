@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import calib
-from calib.search.budget import decibels
+from calib.compare.intervals import decibels
 from calib.search.noise import BROKEN, NoiseMeter
 from graphs import filters, matrix, mlp, noise, normal, parse, quantized, residual_cnn
 
@@ -105,7 +105,7 @@ def test_the_search_never_sees_the_gates_samples(tmp_path, rng):
 
 
 def noise_db(expected, actual):
-    return decibels(NoiseMeter([{"y": array} for array in expected]).worst([{"y": array} for array in actual]))
+    return decibels(1, NoiseMeter([{"y": array} for array in expected]).worst([{"y": array} for array in actual]))
 
 
 def test_noise_is_judged_without_the_offset_that_a_softmax_ignores(rng):
@@ -125,7 +125,7 @@ def test_a_new_nan_is_broken_and_an_unchanged_mask_is_not(rng):
     masked = np.where(np.arange(20) < 5, -np.inf, values).astype(np.float32)
 
     assert noise_db(masked, masked) > 100
-    assert noise_db(values, masked) == decibels(BROKEN)
+    assert noise_db(values, masked) == decibels(1, BROKEN)
 
 
 @pytest.mark.parametrize(
