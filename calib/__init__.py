@@ -6,7 +6,7 @@ The names are imported on first use, so that `calib --help` loads no runtime and
 import importlib
 from typing import TYPE_CHECKING
 
-from calib.imports import deferring
+from calib.imports import import_quickly
 
 if TYPE_CHECKING:
     from calib.compare.options import CompareOptions as CompareOptions
@@ -51,6 +51,4 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module 'calib' has no attribute {name!r}")
-        # ONNX IR needs these only for arithmetic on open dimensions, and they take half of the time to start.
-        with deferring("sympy", "onnx_ir._symbolic_shapes"):
-            return getattr(importlib.import_module(f"calib.{_MODULES[name]}"), name)
+        return getattr(import_quickly(f"calib.{_MODULES[name]}"), name)

@@ -18,8 +18,15 @@ def _withdraw(stand_in: _StandIn) -> None:
         del sys.modules[stand_in.__name__]
 
 
+def import_quickly(name: str) -> ModuleType:
+    """Import one of calib's modules."""
+    # ONNX IR needs these only for arithmetic on open dimensions, and they take half of the time to start.
+    with _deferring("sympy", "onnx_ir._symbolic_shapes"):
+        return importlib.import_module(name)
+
+
 @contextmanager
-def deferring(*names: str) -> Iterator[None]:
+def _deferring(*names: str) -> Iterator[None]:
     """Whatever imports these modules inside the block loads them only when it first uses them."""
     stand_ins = [_StandIn(name) for name in names]
     for stand_in in stand_ins:

@@ -11,7 +11,7 @@ from calib.data.dataset import Dataset
 from calib.errors import InputError
 from calib.graph.topology import Topology
 from calib.progress import Progress, silent
-from calib.runtime.cluster import cluster_threads, map_job
+from calib.runtime.cluster import cluster_threads, map_job, preload_on_workers
 from calib.runtime.machine import Machine
 from calib.runtime.session import RuntimeRefusal
 from calib.runtime.workers import map_threads, start
@@ -27,6 +27,8 @@ def warm_up(machine: Machine) -> None:
     """Load the kernels while the caller prepares the model."""
     if machine.scheduler is None:
         start(accumulator_class, machine.threads)
+    else:
+        preload_on_workers(machine.scheduler, "calib.collect.observer", "calib.collect.accumulator")
 
 
 def gather(

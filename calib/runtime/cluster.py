@@ -33,6 +33,14 @@ def check_reachable(machine: Machine) -> None:
         _connect(machine.scheduler).close()
 
 
+def preload_on_workers(address: str, *modules: str) -> None:
+    """Have the workers import modules while the caller goes on. A worker that cannot will say so in its first task."""
+    with _connect(address) as client:
+        from calib.runtime.worker_plugin import preload
+
+        client.run(preload, modules, wait=False, on_error="ignore")
+
+
 def cluster_threads(machine: Machine) -> int:
     """How many tasks the machine's cluster runs at once, just now."""
     assert machine.scheduler is not None
@@ -71,7 +79,7 @@ def _await_worker(client: Any, address: str) -> None:
 
 def _map_cluster(job: Callable[[Item], Result], items: Iterable[Item], address: str) -> Iterator[Result]:
     with _connect(address) as client:
-        from calib.runtime.worker_plugin import HeldJob, run_held_job
+        from calib.runtime.worker_plugin import HeldJob, Opaque, run_held_job
 
         # The scheduler keeps a plugin and gives it once to each worker, also to one that joins or restarts later.
         name = f"calib-{uuid.uuid4().hex}"
@@ -82,7 +90,7 @@ def _map_cluster(job: Callable[[Item], Result], items: Iterable[Item], address: 
                 with warnings.catch_warnings():
                     # Items travel inside their tasks on purpose: the scheduler can then rerun them on any worker.
                     warnings.filterwarnings("ignore", "Sending large graph")
-                    pending.append(client.submit(run_held_job, name, _Opaque(item).take, pure=False))
+                    pending.append(client.submit(run_held_job, name, Opaque(item).take, pure=False))
                 while len(pending) >= _ITEMS_PER_THREAD * _threads(client):
                     yield _result(pending.popleft(), client, address)
             while pending:
@@ -101,13 +109,3 @@ def _result(future: Any, client: Any, address: str) -> Any:
             return future.result(timeout=_CONNECT_SECONDS)
         except TimeoutError:
             _await_worker(client, address)
-
-
-class _Opaque:
-    """Keeps Dask from searching an item's lists and dicts for task references."""
-
-    def __init__(self, item: Any) -> None:
-        self._item = item
-
-    def take(self) -> Any:
-        return self._item

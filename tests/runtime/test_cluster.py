@@ -63,6 +63,21 @@ def test_a_cluster_gives_the_local_result_whatever_becomes_of_its_parts(cluster,
         calib.collect_statistics(*job, tmp_path / "lost", machine=machine, progress=killing(scheduler, 30))
 
 
+def test_workers_load_the_kernels_early_and_the_scheduler_loads_no_runtime(cluster, tmp_path, rng):
+    machine = cluster[0]
+
+    def heavy_modules():
+        return {"numba", "onnxruntime"} & set(sys.modules)
+
+    with Client(machine.scheduler, set_as_default=False) as client:
+        assert list(client.run(heavy_modules).values()) == [set(), set()]
+        collector.warm_up(machine)
+        assert list(client.run(heavy_modules).values()) == [{"numba", "onnxruntime"}] * 2
+        model = save(residual_cnn(rng), tmp_path)
+        calib.collect_statistics(model, noise(rng, 1, 3, 8, 8), tmp_path / "stats", machine=machine)
+        assert client.run_on_scheduler(heavy_modules) == set()
+
+
 def test_an_unreachable_scheduler_is_a_clear_error(tmp_path, rng, monkeypatch):
     monkeypatch.setattr("calib.runtime.cluster._CONNECT_SECONDS", 1)
     machine = calib.Machine(scheduler=free_address())
