@@ -92,6 +92,9 @@ def commands(folders: list[Path], given: argparse.Namespace) -> None:
             before = collect_and_quantize(folder, output)
             for peer in given.peers.split(","):
                 theirs = run_peer(given.peer_python, peer, folder, output)
+                if theirs is None:
+                    print_row(folder.name, peer, "", "fails", "", "", "")
+                    continue
                 after = collect_and_quantize(folder, output)
                 ours, before = (before.seconds + after.seconds) / 2, after
                 peaks = round(after.peak_mib), round(theirs.peak_mib)

@@ -38,8 +38,11 @@ def main() -> None:
                 output = Path(scratch, "quantized.onnx")
                 if tool == "calib":
                     usage = measured(CALIB, "run", folder / "model.onnx", "--data", folder / "data", "-o", output)
+                elif theirs := run_peer(arguments.peer_python, tool, folder, output):
+                    usage = theirs
                 else:
-                    usage = run_peer(arguments.peer_python, tool, folder, output)
+                    print_row(name, f"{tool} (fails)")
+                    continue
                 scores = json.loads(subprocess.check_output([arguments.peer_python, arguments.scorer, folder, output]))
             speedups[tool].append(scores["speedup"])
             figures = ("" if scores[key] is None else float(scores[key]) for key in FIGURES)
