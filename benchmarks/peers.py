@@ -29,6 +29,15 @@ def load_for_per_channel(folder: Path) -> onnx.ModelProto:
     return model if opset >= 13 else onnx.version_converter.convert_version(model, 13)
 
 
+def file_for_per_channel(folder: Path, scratch: Path) -> Path:
+    """ONNX Runtime's preprocessing skips its optimizer on some models unless they come as a file."""
+    model = onnx.load(folder / "model.onnx")
+    if next(entry.version for entry in model.opset_import if entry.domain == "") >= 13:
+        return folder / "model.onnx"
+    onnx.save(onnx.version_converter.convert_version(model, 13), scratch / "upgraded.onnx")
+    return scratch / "upgraded.onnx"
+
+
 def run_nncf(folder: Path, output: Path) -> None:
     os.environ["NNCF_CI"] = "1"  # no telemetry
     import nncf
@@ -52,7 +61,8 @@ def run_onnxruntime(method: str, folder: Path, output: Path) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         optimized = Path(scratch, "optimized.onnx")
-        quantization.quant_pre_process(load_for_per_channel(folder), optimized, skip_symbolic_shape=True)
+        model = file_for_per_channel(folder, Path(scratch))
+        quantization.quant_pre_process(model, optimized, skip_symbolic_shape=True)
         weights = {"per_channel": True, "weight_type": quantization.QuantType.QInt8}
         if method == "dynamic":
             return quantization.quantize_dynamic(optimized, output, **weights)
