@@ -12,6 +12,8 @@ from calib.compare.slices import Floats, SliceTally, tally_slices
 from calib.numerics.schemes import MASK_MAGNITUDE
 from calib.runtime.values import as_array
 
+LARGEST_FRACTION = 1.001
+"""A sigmoid may round to just over 1, and at which inputs depends on the CPU."""
 _POINTS = 40
 _GOLDEN_RATIO = 0.6180339887498949
 
@@ -79,7 +81,7 @@ def _with_errors(found: Difference, wanted: Floats, got: Floats) -> Difference:
             error=float(error.sum()),
             quantized_energy=float(np.einsum("i,i", got.ravel(), got.ravel())),
             max_error=float(abs(wanted.flat[worst] - got.flat[worst])),
-            fractions=bool(low >= 0 and high <= 1 + 1e-3),
+            fractions=bool(low >= 0 and high <= LARGEST_FRACTION),
             slices=None if found.discrete else tally_slices(signal, error, float(max(-low, high))),
             points=[(float(wanted.flat[i]), float(got.flat[i])) for i in _plotted(signal, worst)],
         )

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.compare.difference import LARGEST_FRACTION
 from calib.numerics.schemes import MASK_MAGNITUDE
 from calib.runtime.values import as_array
 
@@ -22,6 +23,8 @@ BROKEN = 1e3
 _LEAST_ROW = 16
 _UNIT_GAP = 20
 _LEAST_SHARE_OF_SLICES = 0.1
+# Large slices that are often as quiet as the small ones are one quantity with them, as a mask and its margin are.
+_MOST_BACKGROUND = 0.25
 # One changed answer in a hundred counts as much as noise at 30 dB.
 _NOISE_PER_DISAGREEMENT = 0.1
 
@@ -104,7 +107,8 @@ def _finite(array: NDArray[Any]) -> Array:
 def _small_slices(arrays: list[Array]) -> list[tuple[int, NDArray[np.bool_]]]:
     """For each axis with a wide gap between the sizes of its slices, the ones under the gap."""
     rank, found = arrays[0].ndim, []
-    if any(array.ndim != rank for array in arrays) or max(np.abs(array).max(initial=0) for array in arrays) <= 1:
+    largest = max(np.abs(array).max(initial=0) for array in arrays)
+    if any(array.ndim != rank for array in arrays) or largest <= LARGEST_FRACTION:
         return []
     for axis in range(1, rank):
         if len({array.shape[axis] for array in arrays}) > 1:
@@ -114,5 +118,17 @@ def _small_slices(arrays: list[Array]) -> list[tuple[int, NDArray[np.bool_]]]:
         ordered = np.sort(peaks[peaks > 0])
         gaps = np.flatnonzero(ordered[1:] >= _UNIT_GAP * ordered[:-1])
         if gaps.size and gaps[-1] + 1 >= _LEAST_SHARE_OF_SLICES * len(ordered):
-            found.append((axis, peaks <= ordered[gaps[-1]]))
+            level = ordered[gaps[-1]]
+            if _share_under(level, arrays, axis, peaks > level) <= _MOST_BACKGROUND:
+                found.append((axis, peaks <= level))
     return found
+
+
+def _share_under(level: float, arrays: list[Array], axis: int, slices: NDArray[np.bool_]) -> float:
+    """How much of these slices is as quiet as the level. Lines of nothing but zeros are padding, and left out."""
+    quiet = held = 0
+    for array in arrays:
+        lines = np.moveaxis(array, axis, -1)
+        sizes = np.abs(lines[lines.any(-1)][:, slices])
+        quiet, held = quiet + int(np.count_nonzero(sizes <= level)), held + sizes.size
+    return quiet / held
