@@ -1,11 +1,16 @@
 """The compiled loops that see every activation. They are cached on disk and release the GIL.
 
-Floats are compared as integers here: the compiler vectorizes an integer minimum, and not a float one.
+Floats are compared as integers here: the compiler vectorizes an integer minimum, and not a float one. Floats are added
+in a stated order: given a choice, the compiler picks one order for a fresh kernel and another for the cached one.
 """
+
+from typing import Any
 
 import numba
 import numpy as np
-from numba.extending import register_jitable
+from llvmlite import ir as llvm
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
@@ -23,10 +28,11 @@ TENSORS_PER_CALL = 8
 ZERO_BINS = 16
 # So short that the processor makes one block's keys while it is still counting the last block's.
 _BLOCK = 64
+_LANES = 16
 
 # Indices are unsigned throughout: a signed one is checked for wrap-around, which stops vectorization.
 _at = np.uint64
-_compiled = register_jitable(fastmath={"reassoc", "nsz"}, error_model="numpy", no_cfunc_wrapper=True)
+_compiled = register_jitable(error_model="numpy", no_cfunc_wrapper=True)
 
 
 def from_ordered(ordered: Ordered) -> Floats:
@@ -81,17 +87,50 @@ def _reduce_rows(values: Floats, lows: Ordered, highs: Ordered, sums: Floats, sq
             squares[at] += value * value
 
 
+def _emit_lane_sums(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    values, start, blocks = arguments
+    lanes = llvm.VectorType(llvm.FloatType(), _LANES)
+    data = context.make_array(signature.args[0])(context, builder, values).data
+    first = builder.bitcast(builder.gep(data, [start]), lanes.as_pointer())
+    totals = [cgutils.alloca_once_value(builder, lanes(None)) for _ in range(2)]
+    with cgutils.for_range(builder, blocks) as loop:
+        block = builder.load(builder.gep(first, [loop.index]), align=4)
+        for total, term in zip(totals, (block, builder.fmul(block, block)), strict=True):
+            builder.store(builder.fadd(builder.load(total), term), total)
+    return context.make_tuple(builder, signature.return_type, [_emit_fold(builder, builder.load(t)) for t in totals])
+
+
+def _emit_fold(builder: Any, lanes: Any) -> Any:
+    """Add the upper half of the lanes to the lower, until one is left."""
+    index = llvm.IntType(32)
+    while half := lanes.type.count // 2:
+        picks = (llvm.VectorType(index, half)(list(range(first, first + half))) for first in (0, half))
+        lanes = builder.fadd(*(builder.shuffle_vector(lanes, lanes, pick) for pick in picks))
+    return builder.extract_element(lanes, index(0))
+
+
+def _type_lane_sums(_: Any, values: Any, start: Any, blocks: Any) -> Any:
+    return numba.types.UniTuple(numba.float32, 2)(values, numba.intp, numba.intp), _emit_lane_sums
+
+
+_lane_sums: Any = intrinsic(_type_lane_sums)
+"""The sum and the sum of squares of `blocks` times `_LANES` values from `start` on, each lane added on its own."""
+
+
 @_compiled
 def _reduce_planes(values: Floats, run: int, lows: Ordered, highs: Ordered, sums: Floats, squares: Floats) -> None:
     for start in range(0, len(values), len(lows) * run):
         for channel in range(len(lows)):
-            low, high, total, square = lows[channel], highs[channel], np.float32(0), np.float32(0)
+            first, low, high = start + channel * run, lows[channel], highs[channel]
             for index in range(run):
-                value = values[_at(start + channel * run + index)]
-                low, high = min(low, _ordered(value)), max(high, _ordered(value))
+                ordered = _ordered(values[_at(first + index)])
+                low, high = min(low, ordered), max(high, ordered)
+            lows[channel], highs[channel] = low, high
+            total, square = _lane_sums(values, first, run // _LANES)
+            for index in range(run - run % _LANES, run):
+                value = values[_at(first + index)]
                 total += value
                 square += value * value
-            lows[channel], highs[channel] = low, high
             sums[channel] += total
             squares[channel] += square
 

@@ -61,6 +61,25 @@ def test_channel_statistics_match_numpy(rng, shape, axis):
     np.testing.assert_allclose(channels.squares.total(), (rows**2).sum((0, 1)), rtol=1e-5)
 
 
+def added_in_order(values):
+    """Sixteen lanes, folded in halves, and then the values left over."""
+    whole = len(values) - len(values) % 16
+    lanes = sum(values[:whole].reshape(-1, 16), np.zeros(16, np.float32))
+    while len(lanes) > 1:
+        lanes = np.add(*lanes.reshape(2, -1))
+    return sum(values[whole:], lanes[0])
+
+
+@pytest.mark.parametrize("run", [1, 15, 16, 49, 64, 1001])
+def test_channel_sums_round_the_same_however_the_kernel_was_compiled(rng, run):
+    array = rng.standard_normal((3, 20, run), dtype=np.float32)
+
+    channels = observed([array], Channels(1, 20, 3))[0].channels
+
+    for sums, terms in ((channels.sums, array), (channels.squares, array * array)):
+        assert sums.total().tolist() == [sum(map(added_in_order, planes)) for planes in terms.swapaxes(0, 1)]
+
+
 def test_tensors_taken_together_give_what_each_gives_alone(rng):
     layouts = {f"t{i}": Channels(1, i + 1, 3) if i % 3 else None for i in range(19)}
     batches = [
