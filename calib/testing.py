@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from calib.compare.options import CompareOptions
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
-from calib.gate.thresholds import Thresholds
 from calib.jobs.compare import compare_files
+from calib.objective.options import CompareOptions
+from calib.objective.thresholds import Thresholds
 from calib.report.report import Report
 from calib.report.wording import basis, layer_row, printable
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from calib.compare.results import MetricResult
 from calib.compare.runner import Runner
 from calib.data.dataset import Dataset, Feed, Sample
 from calib.errors import InputError
+from calib.objective.results import MetricResult
 from calib.progress import Progress
 from calib.user_code import load_function
 

@@ -8,19 +8,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from calib.compare.interface import match_interfaces
-from calib.compare.labels import LabelTally
 from calib.compare.layers.analysis import analyse_layers
 from calib.compare.metric import measure_metric
-from calib.compare.options import CompareOptions
-from calib.compare.outputs import OutputTally
 from calib.compare.pair import ModelPair, SampleResult
-from calib.compare.results import Comparison, ModelSummary, OutputComparison, QuantizedPort
+from calib.compare.results import Comparison, ModelSummary, QuantizedPort
 from calib.compare.runner import Runner
 from calib.compare.timing import KernelRun, kernel_uses, profile_kernels, speedup, time_in_turns
 from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError
 from calib.files import sha256, total_size
 from calib.graph.files import load_model, model_files
+from calib.objective.labels import LabelTally
+from calib.objective.options import CompareOptions
+from calib.objective.outputs import OutputTally
+from calib.objective.results import OutputComparison
 from calib.progress import Progress, silent
 from calib.runtime.cluster import map_job
 from calib.runtime.machine import Machine

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from calib.compare.difference import Difference, find_difference
-from calib.compare.labels import Placing, place_label
-from calib.compare.options import CompareOptions
 from calib.compare.runner import Runner
 from calib.data.dataset import Sample
+from calib.objective.difference import Difference, find_difference
+from calib.objective.labels import Placing, place_label
+from calib.objective.options import CompareOptions
 from calib.runtime.values import as_array
 
 _HELD_BYTES = 2**28

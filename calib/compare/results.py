@@ -2,101 +2,7 @@
 
 from dataclasses import dataclass
 
-EXACT_DB = 200.0
-"""Stands for infinity: the SQNR of identical values, and negated, of noise where there was no signal."""
-
-
-@dataclass(frozen=True)
-class Rate:
-    """A share in per cent, with its 95% confidence interval."""
-
-    percent: float
-    low: float
-    high: float
-    count: int
-    """The decisions or values that were counted."""
-    independent: float
-    """How many independent trials they amount to. Those in one sample tend to go together."""
-
-
-@dataclass(frozen=True)
-class SliceComparison:
-    index: str
-    """As NumPy would write it: `[:, 4:10, :]`."""
-    sqnr_db: float
-    peak: float
-    """The largest magnitude in the float model's slice."""
-    lost: bool
-    """Whether the error drowns it, beyond what chance explains."""
-
-
-@dataclass(frozen=True)
-class SampleComparison:
-    name: str
-    sqnr_db: float
-    lost: bool
-    """Whether the error drowns it, beyond what chance explains."""
-
-
-@dataclass(frozen=True)
-class Fault:
-    """Samples whose output is invalid in one way."""
-
-    kind: str
-    """shape or non-finite."""
-    samples: int
-    first_sample: str
-    detail: str
-
-
-@dataclass(frozen=True)
-class OutputComparison:
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    """In the first sample."""
-    discrete: bool
-    """Integers, booleans or strings, for which agreement is the share of equal values."""
-    samples: int
-    values: int
-    sqnr_db: float | None
-    cosine: float | None
-    max_error: float | None
-    agreement: Rate | None
-    scores: str | None
-    """Whether the values look like "probabilities" or "logits" of classes."""
-    estimated_drop: Rate | None
-    """For such scores, the points of top-1 accuracy that the changed answers cost, by the float model's confidence."""
-    faults: tuple[Fault, ...]
-    slices: tuple[SliceComparison, ...]
-    """The weakest, lost ones first."""
-    worst_samples: tuple[SampleComparison, ...]
-    lost_samples: int
-    points: tuple[tuple[float, float], ...]
-    """Some float values, each with its quantized one."""
-
-
-@dataclass(frozen=True)
-class Accuracy:
-    output: str
-    float_top1: Rate
-    quantized_top1: Rate
-    float_top5: Rate | None
-    quantized_top5: Rate | None
-    drop: float
-    """Points of top-1 lost. The interval is for the paired difference."""
-    drop_low: float
-    drop_high: float
-    changed: int
-    """The samples that only one of the models got right."""
-
-
-@dataclass(frozen=True)
-class MetricResult:
-    name: str
-    float_value: float | None
-    """None if the function gave NaN or infinity."""
-    quantized_value: float | None
+from calib.objective.results import Accuracy, MetricResult, OutputComparison, TaskResult
 
 
 @dataclass(frozen=True)
@@ -161,6 +67,30 @@ class LayerComparison:
 
 
 @dataclass(frozen=True)
+class FloatWeights:
+    """The weights of one node that the quantized model still holds at full width."""
+
+    node: str
+    op_type: str
+    count: int
+    reason: str
+    unsupported: bool = False
+    """Whether it is a layer of a kind that calib cannot quantize."""
+
+
+@dataclass(frozen=True)
+class WeightCount:
+    total: int
+    """The values in all of the float model's matrices, kernels and tables."""
+    in_float: tuple[FloatWeights, ...]
+    """The largest first."""
+
+    @property
+    def quantized_share(self) -> float:
+        return max(0.0, 1 - sum(held.count for held in self.in_float) / self.total) if self.total else 0.0
+
+
+@dataclass(frozen=True)
 class Comparison:
     float_model: ModelSummary
     quantized_model: ModelSummary
@@ -176,6 +106,8 @@ class Comparison:
     layers_note: str
     """What the layers' errors were measured on, or why they were not."""
     warnings: tuple[str, ...]
+    tasks: tuple[TaskResult, ...] = ()
+    weights: WeightCount | None = None
 
     @property
     def shrink(self) -> float:

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 
-from calib.compare.intervals import paired_trials_needed
-from calib.compare.results import Accuracy, Comparison, MetricResult
+from calib.compare.results import Comparison
 from calib.gate.baseline import Baseline, check_baseline
-from calib.gate.check import Check, bounded, doubted, named, uncomputable
-from calib.gate.checks import check_outputs
-from calib.gate.thresholds import Thresholds
+from calib.objective.check import Check, bounded, doubted, named, uncomputable
+from calib.objective.checks import check_outputs
+from calib.objective.intervals import paired_trials_needed
+from calib.objective.results import Accuracy, MetricResult
+from calib.objective.thresholds import Thresholds
 
 _METRIC_LOSS = 0.01
 

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from calib.compare.options import CompareOptions
 from calib.data.open import DataSource, open_dataset
 from calib.data.options import DataOptions
 from calib.files import check_outputs
-from calib.gate.thresholds import Thresholds
 from calib.graph.files import load_model, model_files
 from calib.jobs.float_model import given_paths
 from calib.jobs.verify import preflight, verify
+from calib.objective.options import CompareOptions
+from calib.objective.thresholds import Thresholds
 from calib.progress import Progress, silent
 from calib.report.files import check_report_paths, write_report
 from calib.report.json_file import plain_data

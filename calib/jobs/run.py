@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from calib.collect.collector import warm_up
-from calib.compare.options import CompareOptions
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.files import check_outputs, staged, total_size
-from calib.gate.thresholds import Thresholds
 from calib.jobs.calibration import Calibration
 from calib.jobs.float_model import FloatModel, given_paths
 from calib.jobs.output import output_path, write_model, written_files
 from calib.jobs.samples import open_samples
 from calib.jobs.verify import preflight, verify
+from calib.objective.options import CompareOptions
+from calib.objective.thresholds import Thresholds
 from calib.options import Options
 from calib.plan.file import load_plan
 from calib.plan.file import save_plan as write_plan

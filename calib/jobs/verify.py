@@ -11,14 +11,14 @@ import onnxruntime as ort
 
 from calib.compare.metric import load_metric
 from calib.compare.models import compare_models
-from calib.compare.options import CompareOptions
 from calib.compare.results import Comparison
 from calib.data.dataset import Dataset
 from calib.errors import InputError, flag_of, suggest
 from calib.gate.baseline import read_baseline
-from calib.gate.thresholds import Thresholds
 from calib.gate.verdict import run_gate
 from calib.graph.walk import name_of
+from calib.objective.options import CompareOptions
+from calib.objective.thresholds import Thresholds
 from calib.progress import Progress, silent
 from calib.record import QuantizationRecord
 from calib.report.advice import advise
@@ -92,7 +92,7 @@ def verify(
         thresholds=thresholds,
         options=options,
         settings=settings,
-        environment=_environment(machine),
+        environment=environment(machine),
     )
 
 
@@ -106,7 +106,7 @@ def _with_reasons(comparison: Comparison, record: QuantizationRecord) -> Compari
     return replace(comparison, layers=tuple(layers))
 
 
-def _environment(machine: Machine) -> dict[str, str]:
+def environment(machine: Machine) -> dict[str, str]:
     return {
         "calib": metadata.version("onnx-calib"),
         "onnxruntime": ort.__version__,

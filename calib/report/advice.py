@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from calib.compare.results import Comparison, LayerComparison
-from calib.gate.check import Check
+from calib.objective.check import Check
 from calib.record import QuantizationRecord
 from calib.report.report import NextStep
 

@@ -48,7 +48,7 @@ def to_html(report: Report) -> str:
         comparison=comparison,
         record=record,
         title=PurePath(comparison.quantized_model.path).name,
-        outputs=outputs,
+        other_outputs=[wording.output_row(output) for output in outputs[_PLOTTED_OUTPUTS:]],
         plotted=outputs[:_PLOTTED_OUTPUTS],
         layers=layers,
         tensors=tensors,

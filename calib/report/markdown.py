@@ -16,11 +16,14 @@ def to_markdown(report: Report) -> str:
     blocks = [
         f"## {'✅' if report.passed else '❌'} calib: {wording.verdict(report)} {wording.basis(report)}",
         models,
+        " ".join(map(_text, wording.task_choices(report)[:_ROWS])),
         _table(
             ("Figure", "Change", "Float to quantized"), [(f.label, f.value, f.detail) for f in wording.figures(report)]
         ),
         _table(wording.OUTPUT_COLUMNS, [wording.output_row(output) for output in wording.outputs_by_concern(report)]),
         _table(("Check", "Result", "Detail"), [(c.name, "pass" if c.passed else "FAIL", c.detail) for c in checks]),
+        _table(wording.EXAMPLE_COLUMNS, wording.example_rows(report)),
+        _table(wording.FLOAT_WEIGHT_COLUMNS, wording.float_weight_rows(report)),
         _table(("Integer port", "Parameters"), [(p.name, wording.encoding(p.encoding)) for p in comparison.ports]),
         _table(wording.LAYER_COLUMNS, [wording.layer_row(layer) for layer in comparison.ranked_layers[:_LAYERS]]),
         _text(comparison.layers_note),

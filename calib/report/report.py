@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from calib.compare.options import CompareOptions
 from calib.compare.results import Comparison
-from calib.gate.check import Check
-from calib.gate.thresholds import Thresholds
+from calib.objective.check import Check
+from calib.objective.options import CompareOptions
+from calib.objective.thresholds import Thresholds
 from calib.record import QuantizationRecord
 
 

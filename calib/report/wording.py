@@ -1,15 +1,21 @@
 """Figures as words, the same in every format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from calib.compare.results import EXACT_DB, Encoding, LayerComparison, OutputComparison, Rate
+from calib.compare.results import Encoding, LayerComparison
+from calib.objective.results import EXACT_DB, OutputComparison, Rate, TaskFigure
 from calib.record import QuantizationRecord
 from calib.report.report import Report
 
 _OUTLIERS = 10
+# More tasks than this are left to the table of outputs.
+_HEADLINE_TASKS = 2
 MISSING = "-"
 OUTPUT_COLUMNS = ("Output", "SQNR", "Cosine", "Max error", "Agreement (95% CI)")
 LAYER_COLUMNS = ("Most harmful layers", "Form", "Kernel", "Own error", "Harm")
+FLOAT_WEIGHT_COLUMNS = ("Left in float", "Op", "Share of weights", "Why")
+EXAMPLE_COLUMNS = ("Example", "Float", "Quantized")
 
 
 @dataclass(frozen=True)
@@ -43,10 +49,13 @@ def figures(report: Report) -> list[Figure]:
     integer, total = comparison.integer_layers
     times = f"{significant(before.latency_ms)} ms to {significant(after.latency_ms)} ms on one thread"
     found = [
+        *(task_figure(figure) for task in comparison.tasks[:_HEADLINE_TASKS] for figure in task.figures),
         Figure("Size", ratio(comparison.shrink, "smaller", "larger"), f"{size(before.bytes)} to {size(after.bytes)}"),
         Figure("Latency", ratio(comparison.speedup, "faster", "slower"), times),
         Figure("Integer kernels", f"{integer} of {total}", "convolutions and matrix products"),
     ]
+    if (weights := comparison.weights) and weights.total:
+        found.append(Figure("Weights", f"{weights.quantized_share:.1%} quantized", f"of {weights.total:,}"))
     if accuracy := comparison.accuracy:
         detail = f"{accuracy.float_top1.percent:.1f}% to {rate(accuracy.quantized_top1)}"
         found.append(Figure("Top-1", f"{-accuracy.drop:+z.2f} points", detail))
@@ -57,6 +66,41 @@ def figures(report: Report) -> list[Figure]:
         detail = f"against {significant(metric.float_value, 5)} in float"
         found.append(Figure(metric.name, significant(metric.quantized_value, 5), detail))
     return found
+
+
+def task_figure(figure: TaskFigure) -> Figure:
+    def shown(value: float | None) -> str:
+        if figure.unit == " dB":
+            return decibels(value)
+        return MISSING if value is None else f"{significant(value, 4)}{figure.unit}"
+
+    details = [] if figure.float_value is None else [f"against {shown(figure.float_value)} in float"]
+    details += [] if figure.low is None else [f"95% interval {shown(figure.low)} to {shown(figure.high)}"]
+    return Figure(figure.name, shown(figure.value), ", ".join(details))
+
+
+def task_choices(report: Report) -> list[str]:
+    """What each output was taken for, and why."""
+    outputs: dict[tuple[str, str], list[str]] = {}
+    for task in report.comparison.tasks:
+        outputs.setdefault((task.task, task.reason), []).extend(task.outputs)
+    return [f"Task of {some_of(names)}: {task}, because {reason}." for (task, reason), names in outputs.items()]
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def float_weight_rows(report: Report) -> list[tuple[str, ...]]:
+    weights = report.comparison.weights
+    if weights is None or not weights.total:
+        return []
+    return [(held.node, held.op_type, share(held.count / weights.total), held.reason) for held in weights.in_float]
+
+
+def example_rows(report: Report) -> list[tuple[str, ...]]:
+    examples = (example for task in report.comparison.tasks for example in task.examples)
+    return [(example.title, example.float_text, example.quantized_text) for example in examples]
 
 
 def output_row(output: OutputComparison) -> tuple[str, ...]:
@@ -80,8 +124,7 @@ def remarks(report: Report) -> list[str]:
 
 
 def quantizer_notes(record: QuantizationRecord) -> list[str]:
-    more = f" and {len(record.outliers) - _OUTLIERS} more" if len(record.outliers) > _OUTLIERS else ""
-    outliers = f"Outliers, kept from setting the ranges: {', '.join(record.outliers[:_OUTLIERS])}{more}."
+    outliers = f"Outliers, kept from setting the ranges: {some_of(record.outliers, _OUTLIERS)}."
     return [outliers, *record.notes] if record.outliers else list(record.notes)
 
 

@@ -76,10 +76,17 @@ class StagedModel:
         return {name: live[name] for name in self.outputs}
 
 
+def stages_of(
+    model: ir.Model, hooks: Collection[str], hooks_per_stage: int, provider: str = CPU_PROVIDER
+) -> Iterator[Stage]:
+    """The stages one after another, each loaded only when it is asked for."""
+    return _Cutter(model, set(hooks), provider).stages(hooks_per_stage, lambda _: True)
+
+
 def run_stagewise(model: ir.Model, cuts: Collection[str], feeds: Sequence[Values], machine: Machine) -> list[Values]:
     """The outputs for all feeds, with one stage loaded at a time: for a model that memory holds only about once."""
     states = list(feeds)
-    for stage in _Cutter(model, set(cuts), machine.provider).stages(2, lambda _: True):
+    for stage in stages_of(model, cuts, 2, machine.provider):
         states = [stage.carry(values) for values in map_threads(stage.run, states, machine.threads)]
         del stage
         release_memory()

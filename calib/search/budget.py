@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from calib.compare.intervals import decibels
-from calib.compare.options import CompareOptions
-from calib.compare.outputs import measure_outputs
-from calib.gate.checks import check_outputs
-from calib.gate.thresholds import OutputThresholds, Thresholds
+from calib.objective.checks import check_outputs
+from calib.objective.intervals import decibels
+from calib.objective.options import CompareOptions
+from calib.objective.outputs import measure_outputs
+from calib.objective.thresholds import OutputThresholds, Thresholds
 from calib.search.bench import Bench
 from calib.search.noise import Outputs
 

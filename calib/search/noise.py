@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.compare.difference import LARGEST_FRACTION
 from calib.numerics.schemes import MASK_MAGNITUDE
+from calib.objective.difference import LARGEST_FRACTION
 from calib.runtime.values import as_array
 
 Outputs = Mapping[str, Any]

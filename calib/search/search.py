@@ -8,9 +8,9 @@ clock, so it gives the same plan every time.
 import math
 from dataclasses import dataclass, replace
 
-from calib.compare.intervals import decibels
 from calib.data.dataset import Dataset
 from calib.graph.layers import Layer
+from calib.objective.intervals import decibels
 from calib.plan.model import Form, LayerPlan, Plan
 from calib.plan.planner import Planner
 from calib.plan.solver import Choices

@@ -9,13 +9,15 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from calib.compare.options import LAYER_DEPTHS, CompareOptions
-from calib.gate.thresholds import OutputThresholds, Thresholds
+from calib.objective.options import LAYER_DEPTHS, CompareOptions
+from calib.objective.thresholds import OutputThresholds, Thresholds
 from calib_cli.flags import PATH, Command, Flag, with_flags
 
 _PER_OUTPUT = ("min_sqnr", "min_cosine", "min_agreement")
 _PLAIN = (
     "max_drop",
+    "max_kl",
+    "max_perplexity_rise",
     "min_speedup",
     "max_size",
     "baseline",
@@ -59,6 +61,8 @@ _FLAGS = [
     _limit("--min-cosine", "X", "Gate: the least cosine similarity."),
     _limit("--min-agreement", "PERCENT", "Gate: the least share of decisions that match the float model's."),
     click.option("--max-drop", type=float, metavar="POINTS", help="Gate: the most top-1 accuracy to lose."),
+    click.option("--max-kl", type=float, metavar="NATS", help="Gate: the most KL divergence of classes or tokens."),
+    click.option("--max-perplexity-rise", type=float, metavar="PERCENT", help="Gate: for a language model."),
     click.option("--min-speedup", type=float, metavar="X", help="Gate: how many times faster than float."),
     click.option("--max-size", type=ByteCount(), metavar="SIZE", help="Gate: the largest model, as in 12MB."),
     click.option("--baseline", type=PATH, metavar="FILE", help="Gate: fail on a regression from this JSON report."),

@@ -24,7 +24,7 @@ def show_report(console: Console, report: Report) -> None:
     for rows, remarks, steps, gaps in _LAYOUTS:
         sections = [
             _verdict(console, report, width, rows),
-            _figures(report, width),
+            [*_tasks(console, report, width, remarks), *_figures(report, width)],
             _table(wording.OUTPUT_COLUMNS, [*map(wording.output_row, wording.outputs_by_concern(report))], rows, width),
             _layers(report, min(rows, 3), width),
             [*_remarks(console, report, width, remarks), *_steps(console, report, width, steps)],
@@ -46,6 +46,10 @@ def _verdict(console: Console, report: Report, width: int, most: int) -> list[Te
     return lines + _more(len(report.failures) - most)
 
 
+def _tasks(console: Console, report: Report, width: int, most: int) -> list[Text]:
+    return [line for text in wording.task_choices(report)[:most] for line in _wrapped(console, plain(text), width, 2)]
+
+
 def _figures(report: Report, width: int) -> list[Text]:
     rows = [(figure.label, figure.value, figure.detail) for figure in wording.figures(report)]
     lines = [plain(f"{label:<16} ") + plain(f"{value:<15} ", "bold") + plain(detail) for label, value, detail in rows]
@@ -58,7 +62,7 @@ def _figures(report: Report, width: int) -> list[Text]:
 
 def _layers(report: Report, most: int, width: int) -> list[Text]:
     rows = [wording.layer_row(layer) for layer in report.comparison.ranked_layers[:most]]
-    return _table(wording.LAYER_COLUMNS, rows, most, width) if rows else []
+    return _table(wording.LAYER_COLUMNS, rows, most, width)
 
 
 def _remarks(console: Console, report: Report, width: int, most: int) -> list[Text]:
@@ -85,6 +89,8 @@ def _steps(console: Console, report: Report, width: int, most: int) -> list[Text
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]], most: int, width: int) -> list[Text]:
     """Names are cut at their start, since layers in one block differ at the end."""
+    if not rows:
+        return []
     cells = [[wording.printable(cell) for cell in row] for row in (columns, *rows[:most])]
     first, *widths = (max(map(cell_len, column)) for column in zip(*cells, strict=True))
     first = max(8, min(first, width - sum(widths) - 2 * len(widths)))

@@ -6,9 +6,9 @@ import onnx.parser
 from onnx import helper, numpy_helper
 
 from calib import compare_files
-from calib.compare.options import CompareOptions
-from calib.compare.outputs import measure_outputs
 from calib.data.dataset import Sample
+from calib.objective.options import CompareOptions
+from calib.objective.outputs import measure_outputs
 from calib.runtime.machine import Machine
 from calib.runtime.session import PackedModel, Session
 

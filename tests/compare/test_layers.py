@@ -3,7 +3,7 @@ import pytest
 from onnx import numpy_helper
 
 from calib.compare.layers import analysis, budget
-from calib.compare.options import CompareOptions
+from calib.objective.options import CompareOptions
 from calib.runtime.session import RuntimeRefusal
 from compare.pairs import (
     CNN_TENSORS,

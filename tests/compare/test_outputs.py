@@ -3,8 +3,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from calib.compare.intervals import RateTally, paired_interval, paired_trials_needed, trials_needed, wilson
-from calib.compare.results import EXACT_DB
+from calib.objective.intervals import RateTally, paired_interval, paired_trials_needed, trials_needed, wilson
+from calib.objective.results import EXACT_DB
 from compare.pairs import measured, noisy
 
 

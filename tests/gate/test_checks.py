@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from calib.errors import InputError
-from calib.gate.checks import check_outputs
-from calib.gate.thresholds import OutputThresholds, Thresholds
+from calib.objective.checks import check_outputs
+from calib.objective.thresholds import OutputThresholds, Thresholds
 from compare.pairs import measured, noisy
 
 

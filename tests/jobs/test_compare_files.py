@@ -3,11 +3,11 @@ import pytest
 
 from calib import compare_files
 from calib.compare import models, pair
-from calib.compare.options import CompareOptions
 from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError
 from calib.files import sha256
-from calib.gate.thresholds import OutputThresholds, Thresholds
+from calib.objective.options import CompareOptions
+from calib.objective.thresholds import OutputThresholds, Thresholds
 from calib.runtime.machine import Machine
 from compare.pairs import CNN_TENSORS, cnn, noise, parse, qdq, report_on, run, save, save_cnn, weights
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from calib.compare.options import CompareOptions
 from calib.data.dataset import Dataset, Sample
-from calib.gate.thresholds import Thresholds
 from calib.jobs.verify import verify
+from calib.objective.options import CompareOptions
+from calib.objective.thresholds import Thresholds
 from calib.record import BatchParameters, LayerRecord, QuantizationRecord, TensorRecord
 from calib.runtime.machine import Machine
 from compare.pairs import CNN_TENSORS, cnn, qdq, save

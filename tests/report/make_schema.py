@@ -7,6 +7,7 @@ import json
 import types
 import typing
 from collections.abc import Mapping
+from dataclasses import MISSING
 from itertools import pairwise
 from pathlib import Path
 
@@ -63,8 +64,10 @@ def describe_class(kind, definitions):
     for field, following in pairwise(node.body):
         if isinstance(field, ast.AnnAssign) and isinstance(following, ast.Expr):
             properties[field.target.id]["description"] = following.value.value
+    # A field that was added after version 1 has a default, and older reports lack it.
+    required = [item.name for item in dataclasses.fields(kind) if item.default is item.default_factory is MISSING]
     described = {"description": ast.get_docstring(node)} if ast.get_docstring(node) else {}
-    return {**described, "type": "object", "properties": properties, "required": list(properties)}
+    return {**described, "type": "object", "properties": properties, "required": required}
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import calib
-from calib.compare.intervals import decibels
+from calib.objective.intervals import decibels
 from calib.search.noise import BROKEN, NoiseMeter
 from graphs import filters, matrix, mlp, noise, normal, parse, quantized, residual_cnn
 

@@ -8,20 +8,21 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
-from calib.compare.difference import Difference, find_difference
 from calib.compare.layers.budget import DEPTHS, Depth, TracingBudget
 from calib.compare.layers.forms import describe_layers
 from calib.compare.layers.matching import Match, match_layers
 from calib.compare.layers.ranking import rank_layers, with_partners
 from calib.compare.layers.tracing import Energies, Step, Tracer
-from calib.compare.options import CompareOptions
-from calib.compare.outputs import OutputTally
-from calib.compare.results import EXACT_DB, LayerComparison, OutputComparison
+from calib.compare.results import LayerComparison
 from calib.compare.runner import Runner
 from calib.compare.timing import KernelRun
 from calib.data.dataset import Dataset, Sample
 from calib.graph.files import load_model, weight_bytes
 from calib.graph.walk import name_of
+from calib.objective.difference import Difference, find_difference
+from calib.objective.options import CompareOptions
+from calib.objective.outputs import OutputTally
+from calib.objective.results import EXACT_DB, OutputComparison
 from calib.prepare.normalize import normalize
 from calib.progress import Progress
 from calib.runtime.machine import Machine

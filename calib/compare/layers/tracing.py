@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from calib.compare.difference import set_aside_non_finite
 from calib.compare.encodings import MOVERS, count_clipped, count_saturated, dequantize, quantize, written_encoding
-from calib.compare.intervals import decibels
 from calib.compare.layers.matching import Match, Probe
 from calib.compare.results import Encoding
 from calib.graph.walk import input_of, name_of, values_read
+from calib.objective.difference import set_aside_non_finite
+from calib.objective.intervals import decibels
 from calib.runtime.stages import StagedModel, Values
 
 Array = NDArray[Any]

@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 import calib
-from calib.compare.options import CompareOptions
 from calib.data.options import DataOptions
-from calib.gate.thresholds import Thresholds
+from calib.objective.options import CompareOptions
+from calib.objective.thresholds import Thresholds
 from calib.runtime.machine import Machine
 from calib_cli.config_flag import config_flag
 from calib_cli.data_flags import data_flags

@@ -8,8 +8,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.compare.intervals import decibels, surprise
-from calib.compare.results import SliceComparison
+from calib.objective.intervals import decibels, surprise
+from calib.objective.results import SliceComparison
 
 Floats = NDArray[np.float64]
 

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from calib.compare.difference import Difference, find_difference
-from calib.compare.intervals import RateTally, decibels
-from calib.compare.options import CompareOptions
-from calib.compare.results import Fault, OutputComparison
-from calib.compare.slices import SliceTally, merge_slices, weakest_slices
-from calib.compare.worst import SampleTable
 from calib.data.dataset import Sample
+from calib.objective.difference import Difference, find_difference
+from calib.objective.intervals import RateTally, decibels
+from calib.objective.options import CompareOptions
+from calib.objective.results import Fault, OutputComparison
+from calib.objective.slices import SliceTally, merge_slices, weakest_slices
+from calib.objective.worst import SampleTable
 
 _POINTS = 1600
 

@@ -4,9 +4,9 @@ from array import array
 
 import numpy as np
 
-from calib.compare.intervals import decibels
-from calib.compare.results import SampleComparison
-from calib.compare.slices import DROWNED_DB
+from calib.objective.intervals import decibels
+from calib.objective.results import SampleComparison
+from calib.objective.slices import DROWNED_DB
 
 _LISTED = 5
 # With fewer values than this, a sample's signal can be near zero by chance, and one changed decision can drown it.

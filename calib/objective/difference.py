@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.compare.decisions import Decisions, compare_decisions
-from calib.compare.options import CompareOptions
-from calib.compare.slices import Floats, SliceTally, tally_slices
 from calib.numerics.schemes import MASK_MAGNITUDE
+from calib.objective.decisions import Decisions, compare_decisions
+from calib.objective.options import CompareOptions
+from calib.objective.slices import Floats, SliceTally, tally_slices
 from calib.runtime.values import as_array
 
 LARGEST_FRACTION = 1.001

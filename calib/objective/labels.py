@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from calib.compare.decisions import place_of, score_rows
-from calib.compare.intervals import RateTally, paired_interval
-from calib.compare.options import CompareOptions
-from calib.compare.results import Accuracy
+from calib.objective.decisions import place_of, score_rows
+from calib.objective.intervals import RateTally, paired_interval
+from calib.objective.options import CompareOptions
+from calib.objective.results import Accuracy
 from calib.runtime.values import as_array
 
 _TOP = 5

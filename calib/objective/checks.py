@@ -4,10 +4,10 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from calib.compare.intervals import surprise, trials_needed
-from calib.compare.results import OutputComparison, Rate
-from calib.gate.check import Check, bounded, doubted, named, uncomputable
-from calib.gate.thresholds import OutputThresholds, Thresholds
+from calib.objective.check import Check, bounded, doubted, named, uncomputable
+from calib.objective.intervals import surprise, trials_needed
+from calib.objective.results import OutputComparison, Rate
+from calib.objective.thresholds import OutputThresholds, Thresholds
 
 # An error with a tenth of the signal's energy. In probabilities, one changed answer in twenty makes as much.
 _DEFAULT_SQNR, _PROBABILITY_SQNR = 10.0, 6.0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from calib.compare.results import EXACT_DB, Rate
+from calib.objective.results import EXACT_DB, Rate
 
 _Z = 1.959964  # two-sided 95%
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.compare.options import CompareOptions
+from calib.objective.options import CompareOptions
 
 Rows = NDArray[np.float64]
 

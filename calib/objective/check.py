@@ -1,0 +1,51 @@
+"""One line of a verdict."""
+
+from dataclasses import dataclass, replace
+
+_UNCOMPUTABLE = "could not be computed"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    """Unique in a report: the kind, then the output if there is one."""
+    kind: str
+    output: str | None
+    passed: bool
+    detail: str
+    """What was measured, against what."""
+    measured: float | None = None
+    limit: float | None = None
+    caveat: str | None = None
+    """Set when the samples are too few to be sure of the result."""
+    samples_needed: int | None = None
+
+    @property
+    def is_uncomputable(self) -> bool:
+        return self.detail.startswith(_UNCOMPUTABLE)
+
+
+def named(kind: str, output: str | None = None) -> tuple[str, str, str | None]:
+    """A check's first three fields."""
+    return kind if output is None else f"{kind} of {output}", kind, output
+
+
+def bounded(
+    kind: str, output: str | None, measured: float, limit: float, unit: str, *, digits: int = 1, upper: bool = False
+) -> Check:
+    """A check that `measured` is at least `limit`, or with `upper`, at most."""
+    passed = measured <= limit if upper else measured >= limit
+    while not passed and digits < 9 and round(measured, digits) == round(limit, digits):
+        digits += 1
+    detail = f"{measured:z,.{digits}f}{unit}, needs at {'most' if upper else 'least'} {round(limit, 6):,.10g}{unit}"
+    return Check(*named(kind, output), passed, detail, measured, limit)
+
+
+def doubted(check: Check, low: float, high: float, unit: str, needed: int | None) -> Check:
+    """The check with a caveat that its confidence interval is too wide, and how many samples would narrow it."""
+    cure = f"about {needed:,} samples would settle it" if needed else "no number of samples settles this limit"
+    return replace(check, caveat=f"the 95% interval is {low:.1f} to {high:.1f}{unit}; {cure}.", samples_needed=needed)
+
+
+def uncomputable(kind: str, output: str | None, limit: float | None, reason: str) -> Check:
+    return Check(*named(kind, output), False, f"{_UNCOMPUTABLE}: {reason}", None, limit)

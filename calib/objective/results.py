@@ -1,0 +1,133 @@
+"""How accurate a model is, as plain data. The JSON report is these fields, so renaming one changes its format."""
+
+from dataclasses import dataclass
+
+EXACT_DB = 200.0
+"""Stands for infinity: the SQNR of identical values, and negated, of noise where there was no signal."""
+
+
+@dataclass(frozen=True)
+class Rate:
+    """A share in per cent, with its 95% confidence interval."""
+
+    percent: float
+    low: float
+    high: float
+    count: int
+    """The decisions or values that were counted."""
+    independent: float
+    """How many independent trials they amount to. Those in one sample tend to go together."""
+
+
+@dataclass(frozen=True)
+class SliceComparison:
+    index: str
+    """As NumPy would write it: `[:, 4:10, :]`."""
+    sqnr_db: float
+    peak: float
+    """The largest magnitude in the float model's slice."""
+    lost: bool
+    """Whether the error drowns it, beyond what chance explains."""
+
+
+@dataclass(frozen=True)
+class SampleComparison:
+    name: str
+    sqnr_db: float
+    lost: bool
+    """Whether the error drowns it, beyond what chance explains."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Samples whose output is invalid in one way."""
+
+    kind: str
+    """shape or non-finite."""
+    samples: int
+    first_sample: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class OutputComparison:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    """In the first sample."""
+    discrete: bool
+    """Integers, booleans or strings, for which agreement is the share of equal values."""
+    samples: int
+    values: int
+    sqnr_db: float | None
+    cosine: float | None
+    max_error: float | None
+    agreement: Rate | None
+    scores: str | None
+    """Whether the values look like "probabilities" or "logits" of classes."""
+    estimated_drop: Rate | None
+    """For such scores, the points of top-1 accuracy that the changed answers cost, by the float model's confidence."""
+    faults: tuple[Fault, ...]
+    slices: tuple[SliceComparison, ...]
+    """The weakest, lost ones first."""
+    worst_samples: tuple[SampleComparison, ...]
+    lost_samples: int
+    points: tuple[tuple[float, float], ...]
+    """Some float values, each with its quantized one."""
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    output: str
+    float_top1: Rate
+    quantized_top1: Rate
+    float_top5: Rate | None
+    quantized_top5: Rate | None
+    drop: float
+    """Points of top-1 lost. The interval is for the paired difference."""
+    drop_low: float
+    drop_high: float
+    changed: int
+    """The samples that only one of the models got right."""
+
+
+@dataclass(frozen=True)
+class MetricResult:
+    name: str
+    float_value: float | None
+    """None if the function gave NaN or infinity."""
+    quantized_value: float | None
+
+
+@dataclass(frozen=True)
+class TaskFigure:
+    name: str
+    value: float | None
+    """For the quantized model. None if it could not be computed."""
+    unit: str = ""
+    """As it is written after a number: "%" or " dB"."""
+    float_value: float | None = None
+    """For a figure that the float model has too, such as a score against labels."""
+    low: float | None = None
+    high: float | None = None
+    """With `low`, the 95% confidence interval."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """What both models make of one input."""
+
+    title: str
+    float_text: str
+    quantized_text: str
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    task: str
+    outputs: tuple[str, ...]
+    reason: str
+    """Why the outputs were taken for this task."""
+    figures: tuple[TaskFigure, ...]
+    """The one that says most comes first."""
+    examples: tuple[Example, ...] = ()
