@@ -1,4 +1,4 @@
-"""Measure this CPU's kernels, in the units of `calib/plan/costs.py`, and print them beside the rates in use.
+"""Measure this CPU's kernels, in the units of `calib/targets/cpu.py`, and print them beside the rates in use.
 
 python benchmarks/rates.py
 """
@@ -15,7 +15,7 @@ from measure import print_header, print_row
 from onnx import helper, numpy_helper
 
 import calib
-from calib.plan import costs
+from calib.targets.cpu import RATES
 
 # Channels, side and kernel size.
 DENSE = [(32, 56, 1), (64, 56, 3), (128, 28, 1), (256, 14, 3), (480, 20, 1), (512, 7, 3), (512, 2, 1), (1024, 1, 1)]
@@ -63,21 +63,21 @@ def main() -> None:
                 times = time_conv(Path(folder), channels, side, size, channels if depthwise else 1)
             outputs, weights = channels * side**2, channels * size**2 * (1 if depthwise else channels)
             rates = (
-                (costs.FLOAT_DEPTHWISE, costs.INTEGER_DEPTHWISE)
+                (RATES.float_depthwise, RATES.integer_depthwise)
                 if depthwise
-                else (costs.FLOAT_DENSE, costs.INTEGER_DENSE)
+                else (RATES.float_dense, RATES.integer_dense)
             )
             for op_type, rate in zip(("Conv", "QLinearConv"), rates, strict=True):
-                predicted = rate.time(weights * side**2, outputs, weights)
+                predicted = RATES.time(rate, weights * side**2, outputs, weights)
                 print_row(
                     op_type + " depthwise" * depthwise, (channels, side, size), times[op_type] / 1e3, predicted / 1e3
                 )
             if outputs > 50_000:
-                conversions["QUANTIZE"].append(times["QuantizeLinear"] / outputs)
-                conversions["DEQUANTIZE"].append(times["DequantizeLinear"] / outputs)
-                conversions["RELAYOUT"].append((times["Transpose"] + times.get("ReorderOutput", 0)) / outputs)
+                conversions["quantize"].append(times["QuantizeLinear"] / outputs)
+                conversions["dequantize"].append(times["DequantizeLinear"] / outputs)
+                conversions["relayout"].append((times["Transpose"] + times.get("ReorderOutput", 0)) / outputs)
     for name, values in conversions.items():
-        print(f"{name}: {np.median(values):.2f} ns an element, and {getattr(costs, name)} in use")
+        print(f"{name}: {np.median(values):.2f} ns an element, and {getattr(RATES, name)} in use")
 
 
 if __name__ == "__main__":

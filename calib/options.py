@@ -8,12 +8,14 @@ from typing import Any
 from calib.errors import InputError, flag_of, suggest
 
 CHOICES: dict[str, tuple[str, ...]] = {
-    "method": ("minmax", "percentile", "entropy", "mse"),
+    "method": ("minmax", "percentile", "entropy", "mse", "cautious"),
     "effort": ("fast", "default", "max"),
     "optimize": ("speed", "size", "coverage"),
     "activations": ("auto", "static", "dynamic", "per-sample"),
     "scheme": ("qasymmu8", "qasymms8", "qsymms8", "qsymm16", "qasymmu16"),
     "weights": ("int8", "int4"),
+    "float_type": ("float32", "float16"),
+    "file_names": ("same", "transformers.js"),
     "io": ("float", "quantized"),
     "target": ("cpu", "arm", "openvino", "tensorrt", "qnn"),
 }
@@ -92,6 +94,8 @@ class Options:
     io: str = "float"
     target: str = "cpu"
     rules: Sequence[Rule] = ()
+    file_names: str = "same"
+    """For a model folder."""
 
     def __post_init__(self) -> None:
         _check(self)
@@ -100,5 +104,3 @@ class Options:
         for name, (low, high) in self.ranges.items():
             if not (low <= high and math.isfinite(low) and math.isfinite(high) and max(-low, high) < 3.4e38):
                 raise InputError("--range", f"{low:g} to {high:g} for {name!r} is not a range", "Give finite MIN:MAX.")
-        if self.block_size and "int4" not in (self.weights, *(rule.weights for rule in self.rules)):
-            raise InputError("--block-size", "only int4 weights have blocks", "Add --weights int4, or leave it out.")

@@ -2,28 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any
 
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from calib.graph.ops import OPS, Role, role_of
+from calib.graph.ops import OPS, OpSpec, Role, role_of
+from calib.graph.ops import Kind as Kind
 from calib.graph.walk import attribute, constant, input_of, name_of, op_of, operand, other_operand, sole_reader, stored
 
 # Smaller tables are look-ups, such as anchors or class weights, that are read for their exact values.
 _LEAST_TABLE_COLUMNS, _LEAST_TABLE_ELEMENTS = 8, 1024
-
-
-class Kind(Enum):
-    CONV = auto()
-    CONV_TRANSPOSE = auto()
-    LINEAR = auto()
-    """Rows times a constant matrix."""
-    PRODUCT = auto()
-    """Any other matrix product: of two activations, or with a weight that is on the left or not 2-D."""
-    TABLE = auto()
-    RECURRENT = auto()
 
 
 @dataclass(frozen=True)
@@ -118,7 +107,7 @@ def find_layers(model: ir.Model) -> list[Layer]:
 def _as_layer(node: ir.Node) -> Layer | None:
     spec = OPS[op_of(node)]
     weights = tuple(weight for index in spec.weights if (weight := _as_weight(node, index)))
-    kind = _kind(node, weights)
+    kind = _kind(spec, weights)
     if kind is Kind.TABLE and not (weights and _is_table(weights[0])):
         return None
     positions = {weight.index for weight in weights}
@@ -137,29 +126,14 @@ def _as_weight(node: ir.Node, index: int) -> Weight | None:
     tensor = stored(source)
     if tensor is None or (transposed and len(tensor.shape) != 2):
         return None
-    axis = _channel_axis(node, index, len(tensor.shape))
+    axis = OPS[op_of(node)].channel_axis(node, index, len(tensor.shape))
     return Weight(index, source, transposed, 1 - axis if transposed and axis is not None else axis)
 
 
-def _channel_axis(node: ir.Node, index: int, rank: int) -> int | None:
-    match node.op_type:
-        case "Conv":
-            return 0
-        case "Gather":
-            return int(attribute(node, "axis", 0)) % max(rank, 1)
-        case "Gemm":
-            return index ^ int(bool(attribute(node, "transB" if index else "transA")))
-        case "MatMul":
-            return rank - 2 + index if rank > 1 else None
-    return 1
-
-
-def _kind(node: ir.Node, weights: tuple[Weight, ...]) -> Kind:
-    if node.op_type in ("MatMul", "Gemm"):
-        is_linear = len(weights) == 1 and weights[0].index == 1 and len(weights[0].shape) == 2
-        return Kind.LINEAR if is_linear else Kind.PRODUCT
-    kinds = {"Conv": Kind.CONV, "ConvTranspose": Kind.CONV_TRANSPOSE, "Gather": Kind.TABLE}
-    return kinds.get(node.op_type, Kind.RECURRENT)
+def _kind(spec: OpSpec, weights: tuple[Weight, ...]) -> Kind:
+    assert spec.kind is not None
+    is_linear = len(weights) == 1 and weights[0].index == 1 and len(weights[0].shape) == 2
+    return Kind.LINEAR if spec.kind is Kind.PRODUCT and is_linear else spec.kind
 
 
 def _is_table(weight: Weight) -> bool:

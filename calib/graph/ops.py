@@ -20,6 +20,17 @@ class Role(Enum):
     """Vanishes into the range of the quantizer behind it."""
 
 
+class Kind(Enum):
+    CONV = auto()
+    CONV_TRANSPOSE = auto()
+    LINEAR = auto()
+    """Rows times a constant matrix."""
+    PRODUCT = auto()
+    """Any other matrix product: of two activations, or with a weight that is on the left or not 2-D."""
+    TABLE = auto()
+    RECURRENT = auto()
+
+
 @dataclass(frozen=True)
 class OpSpec:
     role: Role
@@ -27,6 +38,10 @@ class OpSpec:
     """How many leading inputs carry data. None is all of them."""
     weights: tuple[int, ...] = ()
     """Where a layer's weights can be."""
+    kind: Kind | None = None
+    """Of a layer. A PRODUCT with one constant matrix on the right counts as LINEAR."""
+    channel_axis: Callable[[ir.Node, int, int], int | None] = lambda node, index, rank: 1
+    """The axis of output channels in the weight of this rank at this input."""
     is_safe: Callable[[ir.Node], bool] = lambda _: True
     """Whether the integer kernel is right for this node's attributes."""
 
@@ -42,17 +57,30 @@ def _resize_is_safe(node: ir.Node) -> bool:
     return attribute(node, "mode", "nearest") == "nearest" and not extrapolates
 
 
+def _gemm_axis(node: ir.Node, index: int, rank: int) -> int:
+    return index ^ int(bool(attribute(node, "transB" if index else "transA")))
+
+
+def _matmul_axis(node: ir.Node, index: int, rank: int) -> int | None:
+    return rank - 2 + index if rank > 1 else None
+
+
+def _gather_axis(node: ir.Node, index: int, rank: int) -> int:
+    return int(attribute(node, "axis", 0)) % max(rank, 1)
+
+
 _MOVES = OpSpec(Role.PASS_THROUGH)
+_RECURRENT = OpSpec(Role.LAYER, 0, (1, 2), Kind.RECURRENT)
 
 OPS = {
-    "Conv": OpSpec(Role.LAYER, weights=(1,)),
-    "ConvTranspose": OpSpec(Role.LAYER, weights=(1,)),
-    "Gemm": OpSpec(Role.LAYER, 2, weights=(1, 0)),
-    "MatMul": OpSpec(Role.LAYER, 2, weights=(1, 0)),
-    "Gather": OpSpec(Role.LAYER, 0, weights=(0,)),
-    "LSTM": OpSpec(Role.LAYER, 0, weights=(1, 2)),
-    "GRU": OpSpec(Role.LAYER, 0, weights=(1, 2)),
-    "RNN": OpSpec(Role.LAYER, 0, weights=(1, 2)),
+    "Conv": OpSpec(Role.LAYER, 1, (1,), Kind.CONV, lambda node, index, rank: 0),
+    "ConvTranspose": OpSpec(Role.LAYER, 1, (1,), Kind.CONV_TRANSPOSE),
+    "Gemm": OpSpec(Role.LAYER, 2, (1, 0), Kind.PRODUCT, _gemm_axis),
+    "MatMul": OpSpec(Role.LAYER, 2, (1, 0), Kind.PRODUCT, _matmul_axis),
+    "Gather": OpSpec(Role.LAYER, 0, (0,), Kind.TABLE, _gather_axis),
+    "LSTM": _RECURRENT,
+    "GRU": _RECURRENT,
+    "RNN": _RECURRENT,
     "Add": OpSpec(Role.REQUANTIZING, 2),
     "Mul": OpSpec(Role.REQUANTIZING, 2),
     "Concat": OpSpec(Role.REQUANTIZING, None),

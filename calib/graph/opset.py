@@ -4,12 +4,10 @@ import onnx
 import onnx.version_converter
 import onnx_ir as ir
 
+from calib.graph.detached import attach_weights, detach_weights
 from calib.graph.walk import name_of
-from calib.runtime.session import attach_weights, detach_weights
 
 PER_CHANNEL_OPSET = 13
-WIDE_TYPES_OPSET = 21
-"""The first with 16-bit and 4-bit integers and blocked scales."""
 
 
 class OpsetError(Exception):

@@ -7,7 +7,7 @@ from calib.graph.files import save_model
 from calib.plan.file import rounding_path
 from calib.plan.model import Form, Plan
 from calib.prepare.prepared import Prepared
-from calib.rewrite.rewriter import rewrite, with_needed_opset
+from calib.rewrite.build import build
 
 PLAN_WINS = "The plan decides how the model is quantized, so the other quantization options had no effect."
 
@@ -31,5 +31,5 @@ def check_quantizes(path: Path, plan: Plan) -> None:
 
 def write_model(prepared: Prepared, plan: Plan, path: Path) -> None:
     """From the plan alone, so that a saved plan gives the same bytes."""
-    model = rewrite(with_needed_opset(prepared.path, prepared.model, plan), plan).model
+    model = build(prepared.path, prepared.model, plan).model
     save_model(model, path, external=prepared.has_external_data)

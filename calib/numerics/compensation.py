@@ -8,11 +8,14 @@ in a layer's size, lets all bands advance together, and needs few samples.
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.numerics.weights import PAIR_LIMIT, Floats, Grid
+from calib.numerics.weights import Floats, Grid
 
+# 32 channels of a 3x3 filter. A wider band needs more samples than a few dozen inputs give.
 _WIDEST_BAND = 288
-_LAZY_COLUMNS = 32
+# GPTQ damps by 1%, from far more rows than calib samples.
 _DAMPING = 0.03
+# These two set only how the work is cut up.
+_LAZY_COLUMNS = 32
 _ROWS_AT_ONCE = 2048
 
 
@@ -31,17 +34,17 @@ def into_bands(matrix: NDArray[np.generic], width: int, fill: float = 0) -> Floa
     return banded.reshape(-1, width, len(matrix))
 
 
-def second_moments(inputs: Floats, width: int) -> Floats:
+def banded_hessian(inputs: Floats, width: int) -> Floats:
     """For each band, the sum over the rows of `inputs` of the products of its columns."""
-    moments = np.zeros((-(-inputs.shape[1] // width), width, width), np.float32)
+    hessian = np.zeros((-(-inputs.shape[1] // width), width, width), np.float32)
     for band, start in enumerate(range(0, inputs.shape[1], width)):
         columns = inputs[:, start : start + width]
-        moments[band, : columns.shape[1], : columns.shape[1]] = columns.T @ columns
-    return moments
+        hessian[band, : columns.shape[1], : columns.shape[1]] = columns.T @ columns
+    return hessian
 
 
-def round_compensated(rows: Floats, grid: Grid, moments: Floats) -> NDArray[np.int8]:
-    spill = _spill(moments)
+def round_compensated(rows: Floats, grid: Grid, hessian: Floats) -> NDArray[np.int8]:
+    spill = _spill(hessian)
     codes = np.empty(rows.shape, np.int8)
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         part = slice(start, start + _ROWS_AT_ONCE)
@@ -49,14 +52,14 @@ def round_compensated(rows: Floats, grid: Grid, moments: Floats) -> NDArray[np.i
     return codes
 
 
-def _spill(moments: Floats) -> Floats:
+def _spill(hessian: Floats) -> Floats:
     """[band, i, j]: the share of column j's rounding error that the later column i takes on."""
-    hessian = moments.astype(np.float64)
-    diagonal = np.einsum("bii->bi", hessian)
+    damped = hessian.astype(np.float64)
+    diagonal = np.einsum("bii->bi", damped)
     # Each column is damped by its own energy too, or one loud input would switch off the compensation of the rest.
     diagonal += _DAMPING * (diagonal + np.median(diagonal[diagonal > 0]) if diagonal.any() else 1)
     # Factored from the last column back, as in QuIP's LDLQ, it gives GPTQ's updates with no inverse.
-    upper = np.linalg.cholesky(hessian[:, ::-1, ::-1])[:, ::-1, ::-1]
+    upper = np.linalg.cholesky(damped[:, ::-1, ::-1])[:, ::-1, ::-1]
     spill: Floats = (upper / np.einsum("bii->bi", upper)[:, None, :]).transpose(0, 2, 1).astype(np.float32, order="C")
     return spill
 
@@ -77,8 +80,11 @@ def _round_rows(rows: Floats, grid: Grid, part: slice, spill: Floats) -> NDArray
         for column in range(start, stop):
             wanted = owed[:, column - start] + (spill[:, column, None, start:column] @ errors[:, start:column])[:, 0]
             code = np.clip(np.rint(wanted / scales[:, column]) + zeros[:, column], grid.low, grid.high)
-            if grid.paired and column % 2:
-                code = np.clip(code, -PAIR_LIMIT - codes[:, column - 1], PAIR_LIMIT - codes[:, column - 1])
+            if grid.pair_limit and column % 2:
+                code = np.clip(code, -grid.pair_limit - codes[:, column - 1], grid.pair_limit - codes[:, column - 1])
             codes[:, column] = code
             errors[:, column] = weights[:, column] - (code - zeros[:, column]) * scales[:, column]
     return codes.reshape(-1, len(rows))[:columns].T.astype(np.int8)
+
+
+second_moments = banded_hessian

@@ -5,14 +5,20 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.numerics.formats import rounding_noise
 from calib.numerics.histogram import Bins
 from calib.numerics.schemes import Range, Scheme
 
 Estimator = Callable[[Bins, Range, Scheme], Range]
 
+# The percentile that Wu et al. (2020) found to suit the most networks.
 KEPT_SHARE = 0.9999
+# Eighths of an octave, down to a range that is one step of the widest.
 _SHRINKS = np.geomspace(1, 2**-7, 57)
+# TensorRT's calibrator has 2,048 bins for 256 levels.
 _ENTROPY_BINS_PER_LEVEL = 8
+# Enough that a tail is cut only where it is very thin. The search also tries 1, which is `mse`, and no clipping.
+_CAUTIOUS_CLIP_WEIGHT = 30
 
 
 def minmax(bins: Bins, seen: Range, scheme: Scheme) -> Range:
@@ -43,14 +49,14 @@ def mse(bins: Bins, seen: Range, scheme: Scheme, clip_weight: float = 1) -> Rang
     first, last = np.searchsorted(centres, lows), np.searchsorted(centres, highs, side="right")
     clipping = squared_distance(lows, np.zeros_like(first), first)
     clipping = clipping + squared_distance(highs, last, np.full_like(last, len(centres)))
-    rounding = (moments[0][last] - moments[0][first]) * _step(lows, highs, scheme) ** 2 / 12
+    rounding = (moments[0][last] - moments[0][first]) * rounding_noise(_step(lows, highs, scheme))
     row, column = np.unravel_index(np.argmin(rounding + clip_weight * clipping), rounding.shape)
     return Range(max(seen.low, float(lows[row, 0])), min(seen.high, float(highs[0, column])))
 
 
 def cautious_mse(bins: Bins, seen: Range, scheme: Scheme) -> Range:
     """Rounding errors average out in the next layer, while a clipped value is a large one that mattered."""
-    return mse(bins, seen, scheme, clip_weight=30)
+    return mse(bins, seen, scheme, clip_weight=_CAUTIOUS_CLIP_WEIGHT)
 
 
 def entropy(bins: Bins, seen: Range, scheme: Scheme) -> Range:

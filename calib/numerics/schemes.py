@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from calib.numerics.formats import NumberFormat, rounding_noise
+
 _LEAST_SCALE = float(np.finfo(np.float32).tiny)
 
 MASK_MAGNITUDE = 1e30
@@ -18,22 +20,8 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scheme:
-    name: str
-    dtype: np.dtype[Any]
+class Scheme(NumberFormat):
     symmetric: bool
-
-    @property
-    def lowest(self) -> int:
-        return int(np.iinfo(self.dtype).min)
-
-    @property
-    def highest(self) -> int:
-        return int(np.iinfo(self.dtype).max)
-
-    @property
-    def bits(self) -> int:
-        return 8 * self.dtype.itemsize
 
     def encode(self, low: ArrayLike, high: ArrayLike) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
         """Scales and zero points for many ranges at once, by ArmNN's formulas."""
@@ -65,6 +53,10 @@ class Parameters:
     def representable(self) -> Range:
         return Range(*((code - self.zero_point) * self.scale for code in (self.scheme.lowest, self.scheme.highest)))
 
+    @property
+    def noise(self) -> float:
+        return float(rounding_noise(self.scale))
+
     def quantize(self, values: ArrayLike) -> NDArray[Any]:
         """As QuantizeLinear does it: a float32 division, ties to even, then saturation."""
         with np.errstate(over="ignore"):
@@ -79,10 +71,12 @@ class Parameters:
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
-        Scheme("qasymmu8", np.dtype(np.uint8), symmetric=False),
-        Scheme("qasymms8", np.dtype(np.int8), symmetric=False),
-        Scheme("qsymms8", np.dtype(np.int8), symmetric=True),
-        Scheme("qsymm16", np.dtype(np.int16), symmetric=True),
-        Scheme("qasymmu16", np.dtype(np.uint16), symmetric=False),
+        Scheme("qasymmu8", np.dtype(np.uint8), 8, symmetric=False),
+        Scheme("qasymms8", np.dtype(np.int8), 8, symmetric=False),
+        Scheme("qsymms8", np.dtype(np.int8), 8, symmetric=True),
+        Scheme("qsymm16", np.dtype(np.int16), 16, symmetric=True),
+        Scheme("qasymmu16", np.dtype(np.uint16), 16, symmetric=False),
     )
 }
+DYNAMIC_SCHEME = "qasymmu8"
+"""The only one that DynamicQuantizeLinear makes."""

@@ -1,18 +1,21 @@
-"""Grids for weights. A weight is a matrix here, with a row for each output channel."""
+"""The number formats of weights. A weight is a matrix here, with a row for each output channel."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.numerics.formats import NumberFormat
+
 Floats = NDArray[np.float32]
 
-PAIR_LIMIT = 128
-"""x86 without VNNI adds two uint8 x int8 products in 16 bits. 255 x 128 is the most that fits."""
+# A row of tiny weights still needs a scale that can be divided by.
 _LEAST_SCALE = np.float32(1e-30)
 _CHUNK_ELEMENTS = 1 << 20
+# A block of a few dozen weights has no tail long enough to be worth cutting by more than a fifth.
 _BLOCK_SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8)
 
 
@@ -26,8 +29,8 @@ class Grid:
     block: int
     low: int
     high: int
-    paired: bool = False
-    """Whether the codes in columns 2i and 2i + 1 must add up to at most `PAIR_LIMIT`."""
+    pair_limit: int | None = None
+    """The most that the codes in columns 2i and 2i + 1 may add up to."""
 
     def spread(self, table: NDArray[Any], columns: int) -> NDArray[Any]:
         """Scales or zero points, in a shape that broadcasts against the weights."""
@@ -55,18 +58,18 @@ def chunks(rows: NDArray[Any]) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(rows), step))
 
 
-def int8_grid(rows: Floats, *, per_tensor: bool = False, paired: bool = False, limit: int = 127) -> Grid:
-    """Symmetric. With `paired`, a row is narrowed only as far as its own largest pair requires."""
+def int8_grid(rows: Floats, *, per_tensor: bool = False, pair_limit: int | None = None, limit: int = 127) -> Grid:
+    """Symmetric. With a `pair_limit`, a row is narrowed only as far as its own largest pair requires."""
     peaks = np.maximum(rows.max(1), -rows.min(1)) / np.float32(limit)
-    if paired and rows.shape[1] > 1:
+    if pair_limit and rows.shape[1] > 1:
         for part in chunks(rows):
             sums = rows[part, 0:-1:2] + rows[part, 1::2]
             # Rounding can add one to a pair.
-            peaks[part] = np.maximum(peaks[part], np.abs(sums, out=sums).max(1) / np.float32(PAIR_LIMIT - 1))
+            peaks[part] = np.maximum(peaks[part], np.abs(sums, out=sums).max(1) / np.float32(pair_limit - 1))
     # A row of zeros takes a fine scale, since its bias is rounded to a multiple of it.
     peaks[peaks == 0] = peaks[peaks > 0].min() if peaks.any() else 2**-14
     scales = np.maximum(np.full_like(peaks, peaks.max()) if per_tensor else peaks, _LEAST_SCALE)[:, None]
-    return Grid(scales, np.zeros(scales.shape, np.int8), rows.shape[1], -limit, limit, paired)
+    return Grid(scales, np.zeros(scales.shape, np.int8), rows.shape[1], -limit, limit, pair_limit)
 
 
 def int4_grid(rows: Floats, block: int) -> Grid:
@@ -86,3 +89,45 @@ def int4_grid(rows: Floats, block: int) -> Grid:
         best = np.array(_BLOCK_SHRINKS, np.float32)[np.argmin(errors, axis=0)]
         scales[part], zero_points[part] = (full * best).reshape(-1, shape[1]), zero.reshape(-1, shape[1])
     return Grid(scales, zero_points, block, 0, 15)
+
+
+@dataclass(frozen=True)
+class GridSpec:
+    """What a plan and a kernel ask of a weight's grid."""
+
+    block_size: int | None = None
+    per_tensor: bool = False
+    pair_limit: int | None = None
+    limit: int = 127
+
+
+@dataclass(frozen=True)
+class WeightFormat(NumberFormat):
+    grid: Callable[[Floats, GridSpec], Grid]
+    default_block_size: int | None = None
+    """Set where runs of weights have a scale and a zero point of their own."""
+    has_integer_kernels: bool = False
+    """Whether it can be multiplied with integer activations. If not, it is only a way to store weights."""
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.default_block_size is not None
+
+
+INT8 = WeightFormat(
+    "int8",
+    np.dtype(np.int8),
+    8,
+    lambda rows, spec: int8_grid(rows, per_tensor=spec.per_tensor, pair_limit=spec.pair_limit, limit=spec.limit),
+    has_integer_kernels=True,
+)
+# Blocks of 32 are what MatMulNBits and llama.cpp default to: scales then add about one bit to a weight.
+INT4 = WeightFormat(
+    "int4",
+    np.dtype(ml_dtypes.uint4),
+    4,
+    lambda rows, spec: int4_grid(rows, spec.block_size or rows.shape[1]),
+    default_block_size=32,
+)
+WEIGHT_FORMATS = {entry.name: entry for entry in (INT8, INT4)}
+PAIR_LIMIT = 128

@@ -12,6 +12,7 @@ from calib.plan.placement import Placement
 from calib.record import BatchParameters, LayerRecord, QuantizationRecord, TensorRecord
 
 _HISTOGRAM_BINS = 64
+# These keep a report to a few megabytes.
 _MOST_BATCHES, _MOST_ENTRIES = 256, 64_000
 
 
@@ -72,9 +73,9 @@ def _tensor(
 ) -> TensorRecord:
     plan, bins, seen = placement.plan, evidence.bins(value), evidence.seen(value)
     assert seen is not None
-    scheme, balanced = used or SCHEMES[plan.scheme], value in placement.balances
+    scheme, equalized = used or SCHEMES[plan.scheme], value in placement.equalizations
     span = plan.tensors[name_of(placement.source(value))].range
-    parameters = scheme.parameters(span) if balanced else placement.parameters(value, scheme)
+    parameters = scheme.parameters(span) if equalized else placement.parameters(value, scheme)
     low, high = parameters.representable
     under, inside = bins.below(np.array([low - parameters.scale / 2, high + parameters.scale / 2]))
     ordinary = ranges[~evidence.outliers & (np.abs(ranges).max(1) > 0)]
@@ -87,7 +88,7 @@ def _tensor(
         zero_point=parameters.zero_point,
         range=(span.low, span.high),
         observed=(seen.low, seen.high),
-        balanced=balanced,
+        balanced=equalized,
         clipped_share=max(0.0, float(1 - (inside - under) / bins.counts.sum())) if len(bins.counts) else 0.0,
         histogram=tuple(bins.linear(seen, _HISTOGRAM_BINS).tolist()),
         batches=batch_parameters(ranges, scheme, listed),

@@ -1,11 +1,9 @@
-"""What each form costs in time on a CPU, in nanoseconds.
+"""What each form costs in time and in size, by a target's rates.
 
-The rates are from x86 without VNNI, where integers gain least, and `benchmarks/rates.py` checks them. A plan that
-is faster there should be on newer CPUs too. No clock is read while planning, so the same inputs give the same plan
-on any machine, however busy.
+No clock is read while planning, so the same inputs give the same plan on any machine, however busy.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import onnx_ir as ir
@@ -16,34 +14,18 @@ from calib.graph.topology import past_clamp
 from calib.graph.walk import op_of, stored
 from calib.plan.evidence import Evidence
 from calib.plan.model import Form, LayerPlan
+from calib.targets.cpu import RATES
+from calib.targets.target import Rates
 
-
-@dataclass(frozen=True)
-class KernelRates:
-    per_product: float
-    per_output: float
-    per_weight: float
-
-    def time(self, products: float, outputs: float, weights: float) -> float:
-        return PER_NODE + products * self.per_product + outputs * self.per_output + weights * self.per_weight
-
-
-FLOAT_DENSE = KernelRates(0.022, 0.1, 0.1)
-INTEGER_DENSE = KernelRates(0.0105, 0.2, 0.03)
-FLOAT_DEPTHWISE = KernelRates(0.03, 0.25, 0.0)
-INTEGER_DEPTHWISE = KernelRates(0.045, 0.3, 0.0)
-# Each for one element.
-QUANTIZE, DEQUANTIZE, FIND_RANGE, ELEMENTWISE = 0.3, 0.14, 0.06, 0.17
-RELAYOUT = 0.45
-"""Float convolutions run in a blocked layout, and integer ones with the channels last."""
-PER_NODE = 1000.0
 # The scales, the nodes and their names that come with a quantized weight.
 _OVERHEAD_BYTES = 120
 
 
 class Costs:
-    def __init__(self, evidence: Evidence) -> None:
-        self._evidence, self._topology = evidence, evidence.topology
+    """Times are in nanoseconds."""
+
+    def __init__(self, evidence: Evidence, rates: Rates = RATES) -> None:
+        self._evidence, self._topology, self._rates = evidence, evidence.topology, rates
         self._connectors = set(self._topology.connectors)
 
     @cached_property
@@ -64,32 +46,35 @@ class Costs:
     def float_time(self) -> float:
         layers = sum(self._kernel(layer, integer=False) for layer in self._topology.layers)
         return layers + sum(
-            PER_NODE + self.elements[node.outputs[0]] * ELEMENTWISE / 2 for node in self._topology.model.graph
+            self._rates.per_node + self.elements[node.outputs[0]] * self._rates.elementwise / 2
+            for node in self._topology.model.graph
         )
 
     def time(self, layer: Layer, choice: LayerPlan) -> float:
         """The kernel, and the conversions that it needs whatever its neighbours are."""
         if not choice.form.is_integer:
             return self._kernel(layer, integer=False)
-        time = self._kernel(layer, integer=True) + PER_NODE
+        time = self._kernel(layer, integer=True) + self._rates.per_node
         for value in layer.inputs:
             if layer.kind is not Kind.CONV or not self._can_be_integer(value.producer(), value):
-                rate = QUANTIZE + (choice.form is not Form.STATIC) * FIND_RANGE
-                time += (PER_NODE + self.elements[value] * rate) / len(self._topology.readers[value])
+                rate = self._rates.quantize + (choice.form is not Form.STATIC) * self._rates.find_range
+                time += (self._rates.per_node + self.elements[value] * rate) / len(self._topology.readers[value])
         result = past_clamp(layer.result)
         if choice.form is Form.STATIC and layer.bias_add is not None and not _becomes_gemm(layer):
             # Only the dynamic kernel takes the bias in. Here it is dequantized and added on every run.
-            time += 2 * PER_NODE + layer.output_channels + self.elements[result] * ELEMENTWISE
+            time += 2 * self._rates.per_node + layer.output_channels + self.elements[result] * self._rates.elementwise
         if layer.kind is Kind.CONV and not all(self._can_be_integer(node) for node in result.consumers()):
             # A float convolution would also have taken its activation function in.
-            time += 2 * PER_NODE + self.elements[result] * (DEQUANTIZE + 2 * ELEMENTWISE)
+            time += 2 * self._rates.per_node + self.elements[result] * (
+                self._rates.dequantize + 2 * self._rates.elementwise
+            )
         return time
 
     def border(self, value: ir.Value, reader: ir.Node) -> float:
         """What it costs when only one of a tensor's writer and this reader is in an integer region of convolutions."""
         converts = self._can_be_integer(value.producer(), value) and self._can_be_integer(reader)
-        rate = RELAYOUT + converts * (QUANTIZE + DEQUANTIZE) / 2
-        return (2 * PER_NODE + self.elements[value] * rate) / len(value.consumers())
+        rate = self._rates.relayout + converts * (self._rates.quantize + self._rates.dequantize) / 2
+        return (2 * self._rates.per_node + self.elements[value] * rate) / len(value.consumers())
 
     def size(self, layer: Layer, choice: LayerPlan) -> float:
         """In bytes, with a shared weight split among its layers."""
@@ -108,7 +93,7 @@ class Costs:
 
     def _kernel(self, layer: Layer, *, integer: bool) -> float:
         if layer.kind is Kind.TABLE:
-            return PER_NODE
+            return self._rates.per_node
         outputs = self.elements[layer.node.outputs[0]] if layer.bias_add is None else self.elements[layer.result]
         weights = sum(weight.size for weight in layer.weights)
         if layer.kind in (Kind.CONV, Kind.LINEAR) and layer.weights:
@@ -119,15 +104,14 @@ class Costs:
             products = (outputs * sizes[0] * sizes[1]) ** 0.5 / 2
         else:
             products = outputs * weights**0.5
+        rates = self._rates
         if layer.is_depthwise:
-            rates = INTEGER_DEPTHWISE if integer else FLOAT_DEPTHWISE
+            kernel = rates.integer_depthwise if integer else rates.float_depthwise
         else:
-            rates = INTEGER_DENSE if integer else FLOAT_DENSE
-        # The fast kernels need int8 weights and, in a convolution, whole groups of four input channels.
-        is_uneven = layer.kind is Kind.CONV and not layer.is_depthwise and integer and layer.weights[0].shape[1] % 4
-        if is_uneven or (integer and layer.kind is Kind.PRODUCT):
-            rates = replace(rates, per_product=FLOAT_DENSE.per_product)
-        return rates.time(products, outputs, weights)
+            kernel = rates.integer_dense if integer else rates.float_dense
+        if integer and not rates.has_fast_kernel(layer):
+            kernel = replace(kernel, per_product=rates.float_dense.per_product)
+        return rates.time(kernel, products, outputs, weights)
 
 
 def _becomes_gemm(layer: Layer) -> bool:

@@ -2,27 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
 from calib.collect.statistics import Origin
 from calib.numerics.schemes import Range
+from calib.numerics.weights import INT8, WEIGHT_FORMATS, WeightFormat
+from calib.targets.forms import Form as Form
 
+# A gain is then within 9% of the best one, and fits a byte in the plan file.
 GAIN_STEPS_PER_OCTAVE = 8
-
-
-class Form(StrEnum):
-    STATIC = "static"
-    DYNAMIC = "dynamic"
-    PER_SAMPLE = "per-sample"
-    WEIGHTS = "weights"
-    FLOAT = "float"
-
-    @property
-    def is_integer(self) -> bool:
-        return self in (Form.STATIC, Form.DYNAMIC, Form.PER_SAMPLE)
+REVISION = 1
+"""Rises whenever the same plan would be built into a different model. A stored plan keeps its own."""
 
 
 @dataclass(frozen=True)
@@ -30,14 +22,18 @@ class LayerPlan:
     form: Form
     scheme: str
     """Of its activations, in the static form."""
-    weights: str = "int8"
+    weights: str = INT8.name
     block_size: int | None = None
     per_tensor: bool = False
     reason: str = field(default="", compare=False)
 
+    @property
+    def weight_format(self) -> WeightFormat:
+        return WEIGHT_FORMATS[self.weights]
+
 
 @dataclass(frozen=True, eq=False)
-class Balance:
+class Equalization:
     """Each channel is divided by its gain before it is quantized, and the layers beside it make up for that."""
 
     steps: NDArray[np.int16]
@@ -54,11 +50,18 @@ class Balance:
 class TensorPlan:
     range: Range
     axis: int | None = None
-    """The axis of the channels that `balance` and `means` are for."""
-    balance: Balance | None = None
+    """The axis of the channels that `equalization` and `means` are for."""
+    equalization: Equalization | None = None
     """Used where the forms of the tensor's neighbours allow it."""
     means: NDArray[np.float16] | None = None
     """Of each channel, to take the mean error of rounded weights out of the bias."""
+
+    @property
+    def balance(self) -> Equalization | None:
+        return self.equalization
+
+
+Balance = Equalization
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,3 +86,10 @@ class Plan:
     excluded: frozenset[str] = frozenset()
     """Nodes other than layers that must run in float."""
     roundings: Mapping[str, Rounding] = field(default_factory=dict)
+    revision: int = REVISION
+    float_type: str = "float32"
+    """Of all that is not integer."""
+    float32_nodes: Mapping[str, str] = field(default_factory=dict)
+    """The nodes that stay in float32 whatever `float_type` says, each with its reason."""
+    integer_only: bool = False
+    """Whether every node that could run on integers does, and not only the layers and what joins them."""

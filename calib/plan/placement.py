@@ -7,7 +7,7 @@ from calib.graph.ops import Role, data_inputs, role_of
 from calib.graph.topology import Topology, connector_outputs, input_layout, is_float_tensor, joining_nodes, past_clamp
 from calib.graph.walk import name_of, op_of, operand
 from calib.numerics.schemes import SCHEMES, Parameters, Range, Scheme
-from calib.plan.model import Balance, Form, Plan
+from calib.plan.model import Equalization, Form, Plan
 from calib.targets.table import TARGETS
 
 
@@ -20,23 +20,29 @@ class Placement:
         ports = [value for value in (*graph.inputs, *graph.outputs) if plan.quantized_io and is_float_tensor(value)]
         self.ports = [value for value in dict.fromkeys(ports) if name_of(value) in plan.tensors]
         """The model's inputs and outputs that become integers."""
-        self.made = dict.fromkeys(self.ports, SCHEMES[plan.scheme])
+        self.integer_tensors = dict.fromkeys(self.ports, SCHEMES[plan.scheme])
         """The tensors that exist only as integers, such as those that integer kernels write."""
         for layer in static:
             if layer.kind in self.target.quantized_outputs:
-                self.made[past_clamp(layer.result)] = self.scheme(layer)
-        self.reads = [(layer.node, index, self.scheme(layer)) for layer in static for index in layer.activations]
+                self.integer_tensors[past_clamp(layer.result)] = self.scheme(layer)
+        self.integer_inputs = [
+            (layer.node, index, self.scheme(layer)) for layer in static for index in layer.activations
+        ]
         """The inputs of nodes that take integers."""
         candidates = (node for node in topology.connectors if self.target.joins_regions and self._may_join(node))
         wanted = {value for layer in static for value in layer.inputs}
-        self.connectors = {node: self._join(node) for node in joining_nodes(candidates, set(self.made), wanted)}
+        self.connectors = {
+            node: self._join(node) for node in joining_nodes(candidates, set(self.integer_tensors), wanted)
+        }
         for node, scheme in self.connectors.items():
-            self.reads += [(node, index, scheme) for index in range(len(data_inputs(node)))]
+            self.integer_inputs += [(node, index, scheme) for index in range(len(data_inputs(node)))]
         tensors = [
             *(value for layer in topology.multiplying for value in layer.inputs if layer in self.integer_layers),
-            *self.made,
+            *self.integer_tensors,
         ]
-        self.balances = {member: balance for value in tensors for member, balance in self._usable_balances(value)}
+        self.equalizations = {
+            member: equalization for value in tensors for member, equalization in self._usable_equalizations(value)
+        }
 
     def form(self, layer: Layer) -> Form:
         decided = self.plan.layers.get(layer.name)
@@ -47,7 +53,7 @@ class Placement:
 
     def quantized(self) -> dict[ir.Value, Scheme]:
         """Each tensor that has static parameters."""
-        return {operand(node, index): scheme for node, index, scheme in self.reads} | self.made
+        return {operand(node, index): scheme for node, index, scheme in self.integer_inputs} | self.integer_tensors
 
     def source(self, value: ir.Value) -> ir.Value:
         """The tensor whose range `value` is quantized over."""
@@ -59,7 +65,7 @@ class Placement:
         source = self.source(value)
         if self.target.sixteen_bit_sigmoid and scheme.bits == 16 and op_of(source.producer()) == "Sigmoid":
             return Parameters(scheme, 2.0**-16, 0)
-        low, high = (self.balances.get(value) or self.plan.tensors[name_of(source)]).range
+        low, high = (self.equalizations.get(value) or self.plan.tensors[name_of(source)]).range
         return scheme.parameters(Range(low, max(high, min(low, 0) + self.target.least_range) if high > low else high))
 
     def _may_join(self, node: ir.Node) -> bool:
@@ -68,16 +74,19 @@ class Placement:
         return has_range and self.plan.excluded.isdisjoint(map(name_of, nodes))
 
     def _join(self, node: ir.Node) -> Scheme:
-        scheme = max((self.made[value] for value in data_inputs(node) if value in self.made), key=lambda s: s.bits)
-        self.made |= dict.fromkeys(connector_outputs(node), scheme)
+        scheme = max(
+            (self.integer_tensors[value] for value in data_inputs(node) if value in self.integer_tensors),
+            key=lambda s: s.bits,
+        )
+        self.integer_tensors |= dict.fromkeys(connector_outputs(node), scheme)
         return scheme
 
-    def _usable_balances(self, value: ir.Value) -> list[tuple[ir.Value, Balance]]:
+    def _usable_equalizations(self, value: ir.Value) -> list[tuple[ir.Value, Equalization]]:
         """Gains need weights to go into, on each side where the tensor is an integer."""
         tensor, layout = self.plan.tensors.get(name_of(value)), self.topology.channels.get(value)
-        if tensor is None or tensor.balance is None or layout is None or layout.axis != tensor.axis:
+        if tensor is None or tensor.equalization is None or layout is None or layout.axis != tensor.axis:
             return []
-        if value in self.made and not can_emit_gains(self.topology, value):
+        if value in self.integer_tensors and not can_emit_gains(self.topology, value):
             return []
         family = [member for member in pooled_family(value) if member is value or member.producer() in self.connectors]
         joined = (node for member in family for node in member.consumers() if node in self.connectors)
@@ -92,7 +101,7 @@ class Placement:
         if any(self.topology.channels.get(member) != layout for member in family):
             return []
         is_absorbed = all(can_absorb_gains(self.topology, layer) for layer in readers)
-        return [(member, tensor.balance) for member in family] if is_absorbed else []
+        return [(member, tensor.equalization) for member in family] if is_absorbed else []
 
 
 def pooled_family(value: ir.Value) -> list[ir.Value]:

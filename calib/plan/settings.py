@@ -9,11 +9,12 @@ from calib.errors import InputError, suggest
 from calib.graph.layers import Layer
 from calib.graph.topology import Topology
 from calib.graph.walk import name_of, subgraphs
+from calib.numerics.schemes import DYNAMIC_SCHEME
+from calib.numerics.weights import WEIGHT_FORMATS, WeightFormat
 from calib.options import Options, Rule
 from calib.plan.model import Form
-from calib.targets.table import TARGETS, Target
-
-DEFAULT_BLOCK_SIZE = 32
+from calib.targets.table import TARGETS
+from calib.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,14 @@ class LayerSettings:
     activations: str
     scheme: str | None
     weights: str
-    block_size: int
+    block_size: int | None
     per_tensor: bool
     rules: tuple[Rule, ...] = ()
     """Those that matched."""
+
+    @property
+    def weight_format(self) -> WeightFormat:
+        return WEIGHT_FORMATS[self.weights]
 
     def ruled(self, key: str) -> Rule | None:
         """The rule that a setting comes from."""
@@ -39,7 +44,8 @@ def matches(pattern: str, node: ir.Node) -> bool:
 
 
 def check_for_target(options: Options) -> None:
-    """Refuse what the target does not accept."""
+    """Refuse what the target does not accept, and what has a meaning only for a model folder."""
+    _check_for_one_file(options)
     target = TARGETS[options.target]
     for asked in (options, *options.rules):
         where = f"the rule for {asked.match!r}" if isinstance(asked, Rule) else None
@@ -48,9 +54,17 @@ def check_for_target(options: Options) -> None:
             if (value := getattr(asked, key)) is not None and value not in offered:
                 cause = f"the target {target.name} does not accept {value}"
                 raise InputError(where or f"--{key}", cause, f"Choose from {', '.join(offered)}.")
-    if options.activations in (Form.DYNAMIC, Form.PER_SAMPLE) and options.scheme not in (None, "qasymmu8"):
-        cause = f"{options.activations} activations are always qasymmu8"
+    if options.activations in (Form.DYNAMIC, Form.PER_SAMPLE) and options.scheme not in (None, DYNAMIC_SCHEME):
+        cause = f"{options.activations} activations are always {DYNAMIC_SCHEME}"
         raise InputError("--scheme", cause, "Leave it out, or use --activations static.")
+
+
+def _check_for_one_file(options: Options) -> None:
+    if options.file_names != Options.file_names:
+        raise InputError("--file-names", "only a model folder has file names to choose", "Leave it out, and use -o.")
+    asked = (options.weights, *(rule.weights for rule in options.rules))
+    if options.block_size and not any(name and WEIGHT_FORMATS[name].is_blocked for name in asked):
+        raise InputError("--block-size", "only int4 weights have blocks", "Add --weights int4, or leave it out.")
 
 
 def _activations(target: Target) -> tuple[str, ...]:
@@ -67,9 +81,14 @@ class Settings:
             raise InputError("--range", f"no tensor named {name!r} can be quantized", suggest(name, tensors))
         nodes = list(topology.model.graph.all_nodes())
         rules = [*options.rules, *(Rule(pattern, exclude=True) for pattern in options.exclude)]
-        block_size = options.block_size or DEFAULT_BLOCK_SIZE
         base = LayerSettings(
-            False, options.method, options.activations, options.scheme, options.weights, block_size, options.per_tensor
+            False,
+            options.method,
+            options.activations,
+            options.scheme,
+            options.weights,
+            options.block_size,
+            options.per_tensor,
         )
         by_node: dict[ir.Node, LayerSettings] = {}
         inherited: dict[ir.Graph | None, tuple[Rule, ...]] = {}
@@ -97,8 +116,8 @@ class Settings:
     def optimize(self) -> str:
         """Whoever asks for a format or a target wants it used, even where this runtime's CPU kernels are slower."""
         options = self.options
-        is_plain = options.target == "cpu" and self.scheme == "qasymmu8" and options.activations in ("auto", "static")
-        return options.optimize or ("speed" if is_plain else "coverage")
+        is_plain = self.scheme == self.target.schemes[0] and options.activations in ("auto", "static")
+        return options.optimize or ("speed" if self.target.aims_at_speed and is_plain else "coverage")
 
 
 def _apply(settings: LayerSettings, rules: list[Rule]) -> LayerSettings:

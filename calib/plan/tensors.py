@@ -1,4 +1,4 @@
-"""Each tensor's range, balance and means."""
+"""Each tensor's range, equalization and means."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from calib.graph.topology import input_layout
 from calib.graph.walk import name_of
 from calib.numerics.estimators import ESTIMATORS
 from calib.numerics.schemes import Range, Scheme
-from calib.plan.balance import NoiseModel, choose_balance
+from calib.plan.equalization import NoiseModel, choose_equalization
 from calib.plan.evidence import Evidence
 from calib.plan.model import TensorPlan
 from calib.plan.placement import can_absorb_gains, can_emit_gains, pooled_family
@@ -19,6 +19,7 @@ from calib.plan.settings import Settings
 DEFAULT_METHOD = "cautious"
 # Fewer values than this in a channel say too little of its range and its mean.
 _LEAST_ROWS = 48
+# Gains are fitted to the samples, so a small predicted saving may be none. A Mul of their own also costs time.
 _LEAST_DB_FOR_FOLDED_GAINS, _LEAST_DB_FOR_A_MUL = 1.5, 3.0
 
 
@@ -71,8 +72,8 @@ class TensorPlanner:
         if self._evidence.bins(value).counts.sum() < _LEAST_ROWS * tensor.channels.lows.shape[1]:
             return TensorPlan(span)
         means, squares = tensor.moments()
-        balance = None
-        if scheme.bits == 8 and self._may_balance(value, served):
+        equalization = None
+        if scheme.bits == 8 and self._may_equalize(value, served):
             lows = np.clip(np.nan_to_num(tensor.channels.lows).astype(np.float64), min(span.low, 0), 0)
             highs = np.clip(np.nan_to_num(tensor.channels.highs).astype(np.float64), 0, max(span.high, 0))
             is_corrected = all(layer.takes_bias for layer in served)
@@ -80,15 +81,15 @@ class TensorPlanner:
             per_tensor = any(map(self._settings.per_tensor, served))
             is_free = bool(served) and can_emit_gains(self._topology, value)
             least_db = _LEAST_DB_FOR_FOLDED_GAINS if is_free else _LEAST_DB_FOR_A_MUL
-            balance = choose_balance(
+            equalization = choose_equalization(
                 lows, highs, energies, [*map(self.noise_model, served)], scheme, per_tensor, least_db
             )
-        is_wanted = any(layer.takes_bias or self._settings.layers[layer].weights == "int4" for layer in readers)
+        is_wanted = any(layer.takes_bias or self._settings.layers[layer].weight_format.is_blocked for layer in readers)
         wants_means = is_wanted and np.abs(means).max() < np.finfo(np.float16).max
         axis = self._topology.channels[value].axis
-        return TensorPlan(span, axis, balance, means.astype(np.float16) if wants_means else None)
+        return TensorPlan(span, axis, equalization, means.astype(np.float16) if wants_means else None)
 
-    def _may_balance(self, value: ir.Value, readers: list[Layer]) -> bool:
+    def _may_equalize(self, value: ir.Value, readers: list[Layer]) -> bool:
         writer = self._topology.writers.get(value)
         if self._is_exact(value) or (writer and self._settings.per_tensor(writer)):
             return False

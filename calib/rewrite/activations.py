@@ -23,17 +23,16 @@ class ActivationWriter:
 
     def __init__(self, editor: Editor, placement: Placement) -> None:
         self._editor, self._placement = editor, placement
-        self._made = {value: placement.parameters(value, scheme) for value, scheme in placement.made.items()}
+        self._made = {value: placement.parameters(value, scheme) for value, scheme in placement.integer_tensors.items()}
         self._reads = [
             (node, index, operand(node, index), placement.parameters(operand(node, index), scheme))
-            for node, index, scheme in placement.reads
+            for node, index, scheme in placement.integer_inputs
         ]
         dynamic = (layer for layer in placement.topology.multiplying if layer in placement.integer_layers)
         self._dynamic_reads = [
             (layer.node, layer.inputs[0]) for layer in dynamic if placement.form(layer) is not Form.STATIC
         ]
         self._integer_nodes = {layer.node for layer in placement.integer_layers}
-        self.input_scales = {node: read.scale for node, index, _, read in self._reads if index == 0}
         self.output_gains: dict[Layer, Floats] = {}
         """The layers that divide their result by these."""
         self._divided: dict[ir.Value, ir.Value] = {}
@@ -41,8 +40,8 @@ class ActivationWriter:
         self._ports: dict[str, dict[str, object]] = {}
 
     def write(self) -> None:
-        for value, balance in self._placement.balances.items():
-            self._divided[value] = self._divide(value, balance.gains)
+        for value, equalization in self._placement.equalizations.items():
+            self._divided[value] = self._divide(value, equalization.gains)
         for value, parameters in self._made.items():
             self._make_integer(value, parameters)
         for node, index, value, parameters in self._reads:
@@ -83,8 +82,8 @@ class ActivationWriter:
             quantizer = editor.node(graph, "QuantizeLinear", [value, *self._scale_and_zero(parameters)])
             integers = quantizer.outputs[0]
             restored = dequantized = editor.op(graph, "DequantizeLinear", integers, *self._scale_and_zero(parameters))
-            if value in self._placement.balances:
-                gains = self._broadcast(value, self._placement.balances[value].gains)
+            if value in self._placement.equalizations:
+                gains = self._broadcast(value, self._placement.equalizations[value].gains)
                 restored = editor.op(graph, "Mul", dequantized, gains)
             editor.hand_over(value, restored, keep=[quantizer])
             if is_port:
@@ -155,7 +154,7 @@ class ActivationWriter:
     def _quantize_skips(self) -> None:
         for (value, _, graph), dequantized in self._pairs.items():
             for reader, index in tuple(value.uses()):
-                if op_of(reader) == "Add" and reader.graph is graph and value not in self._placement.balances:
+                if op_of(reader) == "Add" and reader.graph is graph and value not in self._placement.equalizations:
                     other = operand(reader, 1 - index).producer()
                     if op_of(other) == "Conv" and other in self._integer_nodes:
                         reader.replace_input_with(index, dequantized)

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from calib.graph.files import load_model
 from calib.graph.layers import Kind
 from calib.graph.ops import Role, role_of
 from calib.graph.walk import (
@@ -23,10 +22,8 @@ from calib.graph.walk import (
     stored,
 )
 from calib.numerics.schemes import SCHEMES
-from calib.options import Options
-from calib.plan.model import Form
-from calib.prepare.normalize import normalize
-from calib.targets.table import TARGETS, Target
+from calib.targets.forms import Form
+from calib.targets.target import Target
 
 _KINDS = {"Conv": Kind.CONV, "ConvTranspose": Kind.CONV_TRANSPOSE, "Gemm": Kind.LINEAR, "MatMul": Kind.LINEAR}
 _WEIGHT_TYPES = {"int8": {"INT8", "UINT8"}, "int4": {"INT4", "UINT4"}}
@@ -46,9 +43,14 @@ class TargetVerdict:
 
 
 def check_target(model: str | Path, target: str) -> TargetVerdict:
-    """Name each node of a model that the target would refuse, get wrong, or run in float against expectation."""
-    rules, graph = TARGETS[Options(target=target).target], load_model(Path(model))
-    normalize(graph)
+    import importlib
+
+    verdict: TargetVerdict = importlib.import_module("calib.jobs.target_check").check_target(model, target)
+    return verdict
+
+
+def check_rules(graph: ir.Model, rules: Target) -> TargetVerdict:
+    """For a model in normal form."""
     nodes = list(graph.graph.all_nodes())
     breaches = [Breach(name_of(node), rule) for node in nodes for rule in _broken_rules(node, rules)]
     notes = []

@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from calib.options import Options, Rule
-from calib_cli.flags import PATH, Command, choice, with_flags
+from calib.errors import flag_of
+from calib.options import CHOICES, Options, Rule
+from calib_cli.flags import PATH, Command, Flag, choice, with_flags
 
 
 def _ranges(ctx: click.Context, param: click.Parameter, words: tuple[str, ...]) -> dict[str, tuple[float, float]]:
@@ -22,8 +23,19 @@ def _ranges(ctx: click.Context, param: click.Parameter, words: tuple[str, ...]) 
     return ranges
 
 
+def _long_choice(name: str, help: str, default: str | None = None) -> Flag:
+    kind = click.Choice(CHOICES[name], case_sensitive=False)
+    return click.option(flag_of(name), type=kind, default=default, show_default=default is not None, help=help)
+
+
 _FLAGS = (
-    click.option("-o", "--output", type=PATH, metavar="FILE", help="The model to write. [default: MODEL.int8.onnx]"),
+    click.option(
+        "-o",
+        "--output",
+        type=PATH,
+        metavar="PATH",
+        help="The model or folder to write. [default: MODEL.int8.onnx, or FOLDER-int8]",
+    ),
     choice("optimize", "What to aim for. [default: speed; coverage for other targets and formats]"),
     choice("target", "Where the model will run.", "cpu"),
     choice("method", "How ranges are chosen. [default: by calib]"),
@@ -35,6 +47,7 @@ _FLAGS = (
     click.option("--per-tensor", is_flag=True, help="One scale for a weight, not one for each channel."),
     click.option("--range", "ranges", multiple=True, callback=_ranges, metavar="TENSOR=MIN:MAX", help="Set a range."),
     choice("io", "Whether the model takes and returns floats or integers.", "float"),
+    _long_choice("file_names", "For a model folder: keep its file names, or use those of transformers.js.", "same"),
     click.option("--plan", type=PATH, metavar="FILE", help="Build the model from this plan."),
     click.option("--save-plan", type=PATH, metavar="FILE", help="Write the plan, to review, edit or commit."),
 )

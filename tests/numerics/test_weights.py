@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from calib.numerics import compensation
-from calib.numerics.compensation import band_width, round_compensated, second_moments
+from calib.numerics.compensation import band_width, banded_hessian, round_compensated
 from calib.numerics.weights import int4_grid, int8_grid
 from graphs import normal
 
@@ -18,7 +18,7 @@ def correlated(rng, rows, columns):
 def test_only_rows_at_risk_of_saturating_are_narrowed():
     rows = np.float32([[1, 1, 0, 0], [1, -1, 0.2, 0.2], [-0.9, -0.6, 1, 0]])
 
-    codes = int8_grid(rows, paired=True).nearest(rows)
+    codes = int8_grid(rows, pair_limit=128).nearest(rows)
 
     assert pair_sums(codes).max() <= 128
     assert np.abs(codes).max(1).tolist() == [64, 127, 85]
@@ -53,15 +53,15 @@ def test_compensated_rounding_matches_plain_gptq(rng, monkeypatch):
         remaining -= np.outer(error / inverse[column, column], inverse[column])
         inverse -= np.outer(inverse[column], inverse[column]) / inverse[column, column]
 
-    np.testing.assert_array_equal(round_compensated(rows, grid, second_moments(inputs, 70)), wanted)
+    np.testing.assert_array_equal(round_compensated(rows, grid, banded_hessian(inputs, 70)), wanted)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_compensation_lowers_the_error_on_unseen_inputs(rng, bits):
     rows, inputs = np.abs(normal(rng, 24, 601)), correlated(rng, 4000, 601)
-    grid = int4_grid(rows, 32) if bits == 4 else int8_grid(rows, paired=True)
+    grid = int4_grid(rows, 32) if bits == 4 else int8_grid(rows, pair_limit=128)
 
-    codes = round_compensated(rows, grid, second_moments(inputs[:3000], band_width(601, 2)))
+    codes = round_compensated(rows, grid, banded_hessian(inputs[:3000], band_width(601, 2)))
 
     errors = [np.sum((inputs[3000:] @ (grid.decode(one) - rows).T) ** 2) for one in (codes, grid.nearest(rows))]
     assert errors[0] < errors[1] / 4

@@ -3,7 +3,8 @@
 A Sum of one input is the one no-op that it neither removes nor looks through.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from calib.graph.edit import Editor
 from calib.graph.layers import Kind, Layer
 from calib.graph.ops import Role, data_inputs, role_of
 from calib.graph.walk import constant, graph_of, input_of, op_of, other_operand, sole_reader, stored
+from calib.numerics.schemes import Scheme
 
 
 def keep_in_float(editor: Editor, nodes: Iterable[ir.Node]) -> None:
@@ -25,7 +27,13 @@ def keep_in_float(editor: Editor, nodes: Iterable[ir.Node]) -> None:
             node.replace_input_with(list(node.inputs).index(dequantized[0]), barrier)
 
 
-def would_merge_into_float(layer: Layer) -> bool:
+def integer_barrier(layer: Layer, scheme: Scheme) -> Callable[[Editor], None]:
+    return (
+        partial(_keep_wide, layer) if scheme.bits > 8 else partial(_keep_integer, layer, _would_merge_into_float(layer))
+    )
+
+
+def _would_merge_into_float(layer: Layer) -> bool:
     """A MatMul and the Add behind it become a Gemm, which is an integer kernel only if it adds an int32 bias."""
     result, add = layer.result, sole_reader(layer.result)
     if op_of(layer.node) != "MatMul" or layer.bias_add is not None or add is None or op_of(add) != "Add":
@@ -34,7 +42,7 @@ def would_merge_into_float(layer: Layer) -> bool:
     return not all(shape is not None and len(shape) > 2 for shape in shapes)
 
 
-def keep_integer(editor: Editor, layer: Layer, merges: bool) -> None:
+def _keep_integer(layer: Layer, merges: bool, editor: Editor) -> None:
     """Part a static product from a reader that it would be merged with into a float kernel."""
     reader = sole_reader(layer.result)
     if reader is None or layer.kind not in (Kind.LINEAR, Kind.PRODUCT):
@@ -44,7 +52,7 @@ def keep_integer(editor: Editor, layer: Layer, merges: bool) -> None:
         reader.replace_input_with(list(reader.inputs).index(layer.result), barrier)
 
 
-def keep_wide(editor: Editor, layer: Layer) -> None:
+def _keep_wide(layer: Layer, editor: Editor) -> None:
     """A product of 16-bit activations would become MatMulNBits, which rounds them to 8 bits."""
     if layer.kind is Kind.LINEAR:
         layer.node.replace_input_with(1, editor.op(graph_of(layer.node), "Sum", layer.node.inputs[1]))

@@ -14,18 +14,23 @@ from numpy.typing import NDArray
 
 from calib.graph.layers import Layer
 from calib.graph.rows import as_rows, by_column
+from calib.numerics.formats import rounding_noise
 from calib.numerics.schemes import Range, Scheme
-from calib.plan.model import GAIN_STEPS_PER_OCTAVE, Balance
+from calib.numerics.weights import INT8
+from calib.plan.model import GAIN_STEPS_PER_OCTAVE, Equalization
 
 Vector = NDArray[np.float64]
 
 # Never 1: what is left over is the headroom of a channel that the samples happened to leave quiet.
 _STRENGTHS = (0.3, 0.5, 0.65, 0.8)
+# A channel that the samples left almost silent is not boosted as if it always were.
 _QUIETEST_SHARE_OF_MEDIAN = 0.25
 # A channel that fires on rare inputs has not shown its peak yet. All get the room by which the halves of the samples
 # disagree, at this quantile of the channels.
 _STEADY_SHARE = 0.95
+# Only the sum over a layer's output channels matters, and this many estimate it to about half a decibel.
 _SAMPLED_ROWS = 64
+# Where zero may stand in a range, as a share of its width.
 _ZERO_POSITIONS = np.linspace(0.02, 0.98, 25)[:, None]
 
 
@@ -55,16 +60,16 @@ class NoiseModel:
         return energies
 
     def of_weights(self, energies: Vector, gains: Vector, per_tensor: bool) -> float:
-        steps = (self.weights * self._columns(gains)).max(1) / 127
+        steps = (self.weights * self._columns(gains)).max(1) / INT8.highest
         inputs = by_column(self.layer, energies / gains**2).sum(1)[self.groups]
-        return float(np.sum((steps.max() if per_tensor else steps) ** 2 * inputs) / 12)
+        return float(np.sum(rounding_noise(steps.max() if per_tensor else steps) * inputs))
 
     def _columns(self, per_channel: Vector) -> Vector:
         columns = by_column(self.layer, per_channel)
         return columns if len(columns) == 1 else columns[self.groups]
 
 
-def choose_balance(
+def choose_equalization(
     lows: Vector,
     highs: Vector,
     variances: Vector,
@@ -72,7 +77,7 @@ def choose_balance(
     scheme: Scheme,
     per_tensor: bool,
     least_db: float,
-) -> Balance | None:
+) -> Equalization | None:
     """None where no gains would save `least_db` of noise.
 
     `lows` and `highs` have a row for each half of the samples.
@@ -86,19 +91,19 @@ def choose_balance(
     shares = np.maximum(widths, _QUIETEST_SHARE_OF_MEDIAN * np.median(widths[widths > 0])) / widths.max()
     shares = np.minimum(shares * headroom, 1)
 
-    def balanced(strength: float) -> Balance:
+    def equalized(strength: float) -> Equalization:
         steps = np.floor(np.log2(shares) * -strength * GAIN_STEPS_PER_OCTAVE).astype(np.int16)
-        gains = Balance(steps, Range(0, 0)).gains
-        return Balance(steps, Range(float((lows / gains).min()), float((highs / gains).max())))
+        gains = Equalization(steps, Range(0, 0)).gains
+        return Equalization(steps, Range(float((lows / gains).min()), float((highs / gains).max())))
 
-    def noise(balance: Balance) -> float:
-        gains = balance.gains.astype(np.float64)
-        rounding = (scheme.parameters(balance.range).scale * gains) ** 2 / 12
+    def noise(equalization: Equalization) -> float:
+        gains = equalization.gains.astype(np.float64)
+        rounding = scheme.parameters(equalization.range).noise * gains**2
         if not readers:
             return float(rounding.mean())
         return sum(model.through(rounding) + model.of_weights(variances, gains, per_tensor) for model in readers)
 
-    candidates = [balanced(strength) for strength in (0, *_STRENGTHS)]
+    candidates = [equalized(strength) for strength in (0, *_STRENGTHS)]
     noises = [noise(candidate) for candidate in candidates]
     best = int(np.argmin(noises))
     return candidates[best] if noises[best] * 10 ** (least_db / 10) < noises[0] else None

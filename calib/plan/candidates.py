@@ -1,0 +1,115 @@
+"""The forms that each layer may take."""
+
+from dataclasses import dataclass, replace
+
+from calib.graph.layers import Kind, Layer
+from calib.graph.topology import past_clamp
+from calib.graph.walk import constant, input_of, name_of, op_of
+from calib.numerics.schemes import DYNAMIC_SCHEME, MASK_MAGNITUDE
+from calib.plan.evidence import Evidence
+from calib.plan.model import Form, LayerPlan
+from calib.plan.settings import LayerSettings, Settings
+from calib.targets.target import Target
+
+
+@dataclass(frozen=True)
+class Candidates:
+    choices: tuple[LayerPlan, ...]
+    limit: str = ""
+    """Why there is no integer form among them."""
+    unmet: tuple[str, ...] = ()
+    """What was asked of the layer that it cannot do."""
+    insists: bool = False
+    """Whether a rule or a range asked for its integer form, so that speed is no reason against it."""
+    prefers_static: bool = False
+    """Whether something was asked of its ranges, which only the static form has."""
+
+
+def candidates_for(layer: Layer, settings: Settings, evidence: Evidence) -> Candidates:
+    asked, target = settings.layers[layer], settings.target
+    plain = LayerPlan(Form.FLOAT, asked.scheme or settings.scheme, per_tensor=settings.per_tensor(layer))
+    if asked.exclude:
+        return Candidates((plain,), "it is excluded")
+    if obstacle := weights_obstacle(layer):
+        return Candidates((plain,), obstacle, _unmet(layer, asked, ("activations", "scheme", "weights"), obstacle))
+    unmet: tuple[str, ...] = ()
+    if asked.weight_format.is_blocked:
+        sharers = [other for weight in layer.weights for other in evidence.topology.sharers[weight.source]]
+        if layer.kind is Kind.LINEAR and len(sharers) == 1:
+            block_size = asked.block_size or asked.weight_format.default_block_size
+            packed = replace(plain, form=Form.WEIGHTS, weights=asked.weights, block_size=block_size, per_tensor=False)
+            reason = f"{asked.weights} weights were asked for"
+            return Candidates((packed,), reason, _unmet(layer, asked, ("activations", "scheme"), reason))
+        unmet = _unmet(
+            layer, asked, ("weights",), f"only an unshared matrix of a MatMul or Gemm can be {asked.weights}"
+        )
+    stored = (replace(plain, form=Form.WEIGHTS),) if layer.weights and Form.WEIGHTS in target.forms else ()
+    obstacles = {
+        choice: _obstacle(layer, choice.form, target, evidence) for choice in _wanted_forms(layer, plain, asked, target)
+    }
+    if integer := [choice for choice, obstacle in obstacles.items() if obstacle is None]:
+        has_range = any(name_of(value) in settings.options.ranges for value in layer.inputs)
+        insists = has_range or any(asked.ruled(key) for key in ("activations", "scheme"))
+        return Candidates((*integer, *stored, plain), "", unmet, insists, bool(asked.method or asked.scheme))
+    limit = next(filter(None, obstacles.values()))
+    return Candidates((*stored, plain), limit, unmet + _unmet(layer, asked, ("activations", "scheme"), limit))
+
+
+def weights_obstacle(layer: Layer) -> str | None:
+    """Why a layer can take no form but float."""
+    if layer.obstacle:
+        return layer.obstacle
+    arrays = [weight.array for weight in layer.weights] + [bias for bias in [constant(layer.bias)] if bias is not None]
+    is_plain = all(array.max() < MASK_MAGNITUDE and array.min() > -MASK_MAGNITUDE for array in arrays)
+    return None if is_plain else "its weights hold NaN, infinity or a stand-in for it"
+
+
+def integer_obstacle(layer: Layer, form: Form, target: Target) -> str | None:
+    """Why a layer cannot take an integer form, whatever its data."""
+    if layer.kind is Kind.TABLE:
+        return "a table is only looked up"
+    if layer.kind not in target.integer_kinds:
+        return f"the target has no integer kernel for {layer.node.op_type}"
+    if op_of(layer.node) == "Gemm" and layer.kind is Kind.PRODUCT:
+        return "a Gemm has an integer kernel only with constant weights on the right"
+    if layer.kind is Kind.CONV and input_of(layer.node, 2) is not None and layer.bias is None:
+        return "its bias is computed at run time"
+    if form is not Form.STATIC and layer.kind not in (Kind.CONV, Kind.LINEAR):
+        return "ranges are found at run time only for a Conv, or a product with a constant matrix"
+    return None
+
+
+def _obstacle(layer: Layer, form: Form, target: Target, evidence: Evidence) -> str | None:
+    if obstacle := integer_obstacle(layer, form, target):
+        return obstacle
+    if not evidence.reached(layer):
+        return "the calibration data never reached it, so it has no range"
+    seen = [evidence.seen(value) for value in (*layer.inputs, past_clamp(layer.result))]
+    if any(span and max(-span.low, span.high) >= MASK_MAGNITUDE for span in seen):
+        return "a stand-in for infinity passes through it"
+    if form is not Form.STATIC and not evidence.is_always_finite(layer.inputs[0]):
+        return "its input holds NaN or infinity, which would spoil a range found at run time"
+    return None
+
+
+def _wanted_forms(layer: Layer, plain: LayerPlan, asked: LayerSettings, target: Target) -> list[LayerPlan]:
+    if asked.activations not in ("auto", "static"):
+        return [replace(plain, form=Form(asked.activations), scheme=DYNAMIC_SCHEME)]
+    forms = [replace(plain, form=Form.STATIC)]
+    if target.wide_scheme and asked.scheme is None:
+        forms.append(replace(plain, form=Form.STATIC, scheme=target.wide_scheme))
+    # ConvInteger is several times slower than float, so a convolution is dynamic only on request.
+    may_be_dynamic = (
+        Form.DYNAMIC in target.forms and layer.kind is Kind.LINEAR and asked.scheme in (None, DYNAMIC_SCHEME)
+    )
+    if asked.activations == "auto" and may_be_dynamic:
+        forms.append(replace(plain, form=Form.DYNAMIC, scheme=DYNAMIC_SCHEME))
+    return forms
+
+
+def _unmet(layer: Layer, asked: LayerSettings, keys: tuple[str, ...], reason: str) -> tuple[str, ...]:
+    rules = {key: rule for key in keys if (rule := asked.ruled(key)) and getattr(rule, key) != "auto"}
+    return tuple(
+        f"{layer.name} cannot follow {key} = {getattr(rule, key)} in the rule for {rule.match!r}: {reason}."
+        for key, rule in rules.items()
+    )

@@ -1,0 +1,49 @@
+"""From a float model and a plan to the quantized model: encode, then rewrite."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from calib.encode.encoding import encode
+from calib.encode.quantizer import QuantizedWeight, WeightQuantizer
+from calib.graph.opset import PER_CHANNEL_OPSET
+from calib.graph.topology import Topology
+from calib.numerics.formats import NumberFormat
+from calib.numerics.schemes import SCHEMES
+from calib.plan.model import Form, Plan, Rounding
+from calib.plan.placement import Placement
+from calib.prepare.prepared import at_opset
+from calib.rewrite.rewriter import apply_plan
+
+
+@dataclass(frozen=True, eq=False)
+class Built:
+    model: ir.Model
+    weights: dict[str, QuantizedWeight]
+    """By layer, for those with weights."""
+
+    @property
+    def roundings(self) -> dict[str, Rounding]:
+        """What a plan must hold to give these weights with no Hessians."""
+        return {name: weight.rounding for name, weight in self.weights.items() if weight.rounding}
+
+
+def build(path: Path, prepared: ir.Model, plan: Plan, quantizer: WeightQuantizer | None = None) -> Built:
+    """`prepared` is the float model or a stage of it, and is left as it is. `path` names it in errors.
+
+    A layer that the plan does not name stays in float.
+    """
+    model = at_opset(path, prepared, needed_opset(plan)).clone()
+    placement = Placement(Topology(model), plan)
+    encoding = encode(placement, quantizer or WeightQuantizer(roundings=plan.roundings))
+    apply_plan(placement, encoding)
+    return Built(model, encoding.cached)
+
+
+def needed_opset(plan: Plan) -> int:
+    layers = plan.layers.values()
+    formats: list[NumberFormat] = [SCHEMES[layer.scheme] for layer in layers if layer.form is Form.STATIC]
+    formats += [layer.weight_format for layer in layers if layer.form is Form.WEIGHTS]
+    formats += [SCHEMES[plan.scheme]] if plan.quantized_io else []
+    return max((entry.opset for entry in formats), default=PER_CHANNEL_OPSET)
