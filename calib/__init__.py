@@ -6,8 +6,6 @@ The names are imported on first use, so that `calib --help` loads no runtime and
 import importlib
 from typing import TYPE_CHECKING
 
-from calib.imports import import_quickly
-
 if TYPE_CHECKING:
     from calib.compare.options import CompareOptions as CompareOptions
     from calib.data.options import DataOptions as DataOptions
@@ -51,4 +49,4 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module 'calib' has no attribute {name!r}")
-        return getattr(import_quickly(f"calib.{_MODULES[name]}"), name)
+        return getattr(importlib.import_module(f"calib.{_MODULES[name]}"), name)

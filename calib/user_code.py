@@ -1,4 +1,4 @@
-"""Functions that the user names as `file.py:function`."""
+"""Functions of the user's, given as they are or named as `file.py:function`."""
 
 import importlib.util
 import inspect
@@ -11,9 +11,18 @@ from typing import Any
 
 from calib.errors import InputError, suggest
 
+UserFunction = str | Callable[..., Any]
 
-def load_function(spec: str, role: str) -> Callable[..., Any]:
+
+def function_name(spec: UserFunction) -> str:
+    """For messages and reports. It holds no address, so it is the same from run to run."""
+    return spec if isinstance(spec, str) else getattr(spec, "__name__", type(spec).__name__)
+
+
+def load_function(spec: UserFunction, role: str) -> Callable[..., Any]:
     """`role` is the flag that named it, without its dashes."""
+    if callable(spec):
+        return spec
     file, colon, name = spec.rpartition(":")
     path = Path(file)
     if not colon or not name.isidentifier():
@@ -34,15 +43,21 @@ def load_function(spec: str, role: str) -> Callable[..., Any]:
 
 
 @contextmanager
-def blaming(spec: str, role: str) -> Iterator[None]:
+def blaming(spec: UserFunction, role: str) -> Iterator[None]:
     """Turn whatever the user's code raises into an error that names its line."""
     try:
         yield
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        path = Path(spec.rpartition(":")[0])
+        path = _source_file(spec)
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if Path(frame.filename).resolve() == path.resolve()]
-        where = f"{path}:{lines[-1]}" if lines else path
+        where = f"{path}:{lines[-1]}" if lines else path if isinstance(spec, str) else function_name(spec)
         raise InputError(where, f"the {role} raised {type(error).__name__}: {error}", "Correct it there.") from error
+
+
+def _source_file(spec: UserFunction) -> Path:
+    if isinstance(spec, str):
+        return Path(spec.rpartition(":")[0])
+    return Path(code.co_filename if (code := getattr(spec, "__code__", None)) else "")

@@ -13,15 +13,29 @@ def printed(code):
 
 
 def test_a_job_starts_without_the_slow_libraries():
-    code = "import calib, sys; calib.run, calib.quantize; print(*{'sympy', 'numba', 'networkx'} & set(sys.modules))"
+    code = "import calib, sys; calib.run, calib.quantize; print(*{'numba', 'networkx', 'PIL'} & set(sys.modules))"
 
     assert printed(code) == []
 
 
-def test_what_was_put_off_still_works():
-    code = "import calib; calib.run; import onnx_ir, sympy; print((onnx_ir.SymbolicDim('n') * 2).evaluate({'n': 4}))"
+def test_the_library_leaves_the_process_alone():
+    state = "signal.getsignal(signal.SIGTERM), sys.stdout, gc.get_threshold(), os.environ.get('ORT_DISABLE_TELEMETRY')"
+    code = f"""import gc, os, signal, sys, calib
+before = {state}
+calib.run
+import onnx_ir, sympy
+print(before == ({state}), onnx_ir._core.sympy is sympy)"""
 
-    assert printed(f"{code}; print(sympy.__spec__.name)") == ["8", "sympy"]
+    assert printed(code) == ["True", "True"]
+
+
+def test_what_the_command_puts_off_still_works():
+    code = """import sys, calib_cli.startup
+calib_cli.startup.import_onnx_ir()
+import onnx_ir
+print('sympy' in sys.modules, (onnx_ir.SymbolicDim('n') * 2).evaluate({'n': 4}), sys.modules['sympy'].__spec__.name)"""
+
+    assert printed(code) == ["False", "8", "sympy"]
 
 
 @pytest.mark.parametrize("name", calib.__all__)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from calib.data.label_files import LabelFile, class_index, name_key, read_label_file
+from calib.data.files.labels import LabelFile, class_index, name_key, read_label_file
 from calib.data.signature import TensorSpec
 from calib.data.source import LABEL, Pieces, Request, counted
 from calib.errors import InputError

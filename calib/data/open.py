@@ -11,14 +11,13 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from calib.data import sampling
-from calib.data.arrays import read_arrays
 from calib.data.batches import fill_batches
-from calib.data.bundles import bundle_files
 from calib.data.conform import UNNAMED, conform, match_names
 from calib.data.dataset import Dataset, Sample
 from calib.data.labels import Labeller, choose_labeller
-from calib.data.listing import list_files
+from calib.data.loader import run_loader
 from calib.data.options import DataOptions
+from calib.data.readers.listing import read_files
 from calib.data.signature import TensorSpec, input_specs, score_outputs
 from calib.data.source import LABEL, Request, Source
 from calib.data.spool import Spool
@@ -26,6 +25,7 @@ from calib.data.supplied import Supplied
 from calib.errors import InputError
 from calib.graph.files import load_model
 from calib.progress import Progress, silent
+from calib.user_code import function_name
 
 DataSource = str | Path | Iterable[Mapping[str, ArrayLike]] | Dataset | None
 
@@ -60,7 +60,9 @@ def open_dataset(
     maker = _SampleMaker(request, supplied.taken, score_outputs(graph) if labels else None)
 
     found = _find(source, model, request)
-    subject = options.loader or (source if isinstance(source, str | Path) else "data")
+    subject = (
+        function_name(options.loader) if options.loader else (source if isinstance(source, str | Path) else "data")
+    )
     recording: Callable[[int], object] = found.recording if isinstance(found, Source) else lambda index: 0
     if isinstance(found, Source):
         dataset = _from_source(found, maker, subject)
@@ -103,11 +105,9 @@ class _SampleMaker:
 def _find(source: DataSource, model: Path, request: Request) -> Source | Iterable[Any]:
     path = Path(source) if isinstance(source, str | Path) else None
     if request.options.loader and (source is None or path is not None):
-        from calib.data.loader import run_loader
-
         return run_loader(request.options.loader, path)
     if path is not None:
-        return _read_files(path, model, request)
+        return read_files(path, request, _settings_files(model, request.options))
     if isinstance(source, Sequence):
         feeds = source
         return Source(Path(), [_feed_name(i) for i in range(len(feeds))], lambda i: _arrays(feeds[i], i, request))
@@ -120,28 +120,9 @@ def _find(source: DataSource, model: Path, request: Request) -> Source | Iterabl
     return Source(Path(), [_feed_name(0)], lambda index: {})
 
 
-def _read_files(path: Path, model: Path, request: Request) -> Source:
-    """Readers are imported here so that a run loads only the libraries that its data needs."""
-    options = request.options
+def _settings_files(model: Path, options: DataOptions) -> list[Path]:
     settings = [model, options.labels, options.tokenizer, options.preprocess, *(value for _, value in options.inputs)]
-    listing = list_files(path, request, [Path(file) for file in settings if file and len(str(file)) < 4096])
-    if listing.kind == "arrays":
-        return read_arrays(listing.folder, bundle_files(listing, request), request)
-    if listing.kind == "images":
-        from calib.data.images import read_images
-
-        return read_images(listing, request)
-    if listing.kind == "audio":
-        from calib.data.audio import read_audio
-
-        return read_audio(listing, request)
-    from calib.data.armnn import armnn_bundles, is_armnn_list
-    from calib.data.tables import read_tables
-
-    first = listing.folder / listing.files[0]
-    if len(listing.files) == 1 and not options.tokenizer and not options.columns and is_armnn_list(first):
-        return read_arrays(first.parent, armnn_bundles(first, request), request)
-    return read_tables(listing, request)
+    return [Path(file) for file in settings if file and len(str(file)) < 4096]
 
 
 def _from_source(source: Source, maker: _SampleMaker, subject: object) -> Dataset:

@@ -1,7 +1,9 @@
 """How files become samples."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 PRESETS = ("imagenet", "yolo", "unit", "symmetric", "raw")
 RESIZE_MODES = ("crop", "stretch", "letterbox")
@@ -13,8 +15,8 @@ class DataOptions:
     """Use a seeded sample of this size, drawn across the whole set. None or 0 uses every sample."""
     skip_bad: bool = False
     """List damaged samples in the warnings and go on without them."""
-    loader: str | None = None
-    """`file.py:function`, a function that yields feeds."""
+    loader: str | Callable[..., Iterable[Any]] | None = None
+    """A function that yields feeds, or its name as `file.py:function`."""
     inputs: tuple[tuple[str, str], ...] = ()
     """Inputs that are the same in every sample: a name, and a number, a JSON list or the path of a .npy file."""
     state: tuple[tuple[str, str], ...] = ()

@@ -137,6 +137,12 @@ def shared_cache(size: int) -> Callable[[Callable[[int], Opened]], Callable[[int
     return decorate
 
 
+def suffix(name: str) -> str:
+    """In lower case and without its dot. A compressed file keeps both of its suffixes, as in `csv.gz`."""
+    _, *endings = name.rpartition("/")[2].lower().split(".")
+    return ".".join(endings[-2:] if endings[-1:] == ["gz"] else endings[-1:])
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

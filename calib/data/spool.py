@@ -4,8 +4,6 @@ import itertools
 import math
 import shutil
 import tempfile
-import weakref
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,21 +11,15 @@ from numpy.typing import NDArray
 
 from calib.data.dataset import Dataset, Feed, Sample
 from calib.errors import InputError
+from calib.scratch import Scratch
 
 _NO_ROOM = "Make room there, set TMPDIR to a larger disk, or use fewer samples."
 _Layout = tuple[str, np.dtype[Any], tuple[int, ...]]
 
 
-class Scratch:
-    """A temporary folder that lasts as long as this object."""
-
-    def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="calib-"))
-        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
-
-    def check_room(self, subject: object, size: int) -> None:
-        if size > shutil.disk_usage(self.path).free:
-            raise InputError(subject, f"needs {size / 2**30:,.1f} GiB in {self.path.parent} to unpack", _NO_ROOM)
+def check_room(scratch: Scratch, subject: object, size: int) -> None:
+    if size > shutil.disk_usage(scratch.path).free:
+        raise InputError(subject, f"needs {size / 2**30:,.1f} GiB in {tempfile.gettempdir()} to unpack", _NO_ROOM)
 
 
 class Spool:
@@ -45,9 +37,7 @@ class Spool:
         try:
             (self._scratch.path / str(key)).write_bytes(b"".join(array.tobytes() for array in numbers.values()))
         except OSError as error:
-            raise InputError(
-                self._scratch.path.parent, f"cannot hold the samples ({error.strerror})", _NO_ROOM
-            ) from error
+            raise InputError(tempfile.gettempdir(), f"cannot hold the samples ({error.strerror})", _NO_ROOM) from error
         layouts = [(name, array.dtype, array.shape) for name, array in numbers.items()]
         self._entries[key] = Sample(sample.name, strings, sample.label), layouts
         return key

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.data.array_files import open_arrays
 from calib.data.conform import UNNAMED, cast, conform
 from calib.data.dataset import Feed
+from calib.data.files.arrays import open_arrays
 from calib.data.options import DataOptions
 from calib.data.signature import TensorSpec
 from calib.errors import InputError, suggest

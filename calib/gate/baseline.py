@@ -9,9 +9,9 @@ from typing import Any
 
 from calib.compare.results import Comparison
 from calib.errors import InputError, unreadable
+from calib.formats import REPORT_FORMAT, REPORT_VERSION
 from calib.gate.check import Check, bounded, uncomputable
 from calib.gate.thresholds import OutputThresholds, Thresholds
-from calib.report.version import FORMAT, VERSION
 
 # Room for what another CPU or runtime release changes in an unchanged model.
 _SQNR_SLACK, _POINTS_SLACK, _SIZE_SLACK, _METRIC_SLACK = 1.0, 1.0, 0.02, 0.01
@@ -33,16 +33,16 @@ def read_baseline(path: Path) -> Baseline:
     fix = "Give a file that calib wrote with `--report FILE.json`."
     try:
         report = json.loads(path.read_text(encoding="utf-8-sig"))
-        if report["format"] != FORMAT:
+        if report["format"] != REPORT_FORMAT:
             raise KeyError("format")
-        if report["version"] <= VERSION:
+        if report["version"] <= REPORT_VERSION:
             return _baseline(report["comparison"])
     except OSError as error:
         raise unreadable(path, error, fix) from error
     except (ValueError, LookupError, TypeError, RecursionError, OverflowError) as error:
         raise InputError(path, "not a JSON report of calib's, or a damaged one", fix) from error
     raise InputError(
-        path, f"its format is version {report['version']}, and this calib reads {VERSION}", "Upgrade calib."
+        path, f"its format is version {report['version']}, and this calib reads {REPORT_VERSION}", "Upgrade calib."
     )
 
 

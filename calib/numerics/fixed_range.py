@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from calib.errors import InputError
+from calib.numerics.compiling import compiled
 
 MOST_BINS = 1 << 24
 
@@ -28,7 +29,13 @@ def histogram(values: ArrayLike, num_bins: int, offset: float, range: float) -> 
     return counts
 
 
-@numba.njit(cache=True, nogil=True)
+def _flat(dtype: str) -> numba.types.Array:
+    return numba.types.Array(getattr(numba, dtype), 1, "C", readonly=True, aligned=False)
+
+
+@compiled(
+    *((_flat(dtype), numba.float64, numba.float64, numba.int64[::1]) for dtype in ("float32", "float64", "uint8"))
+)
 def _count(values: NDArray[np.float64], offset: float, width: float, counts: NDArray[np.int64]) -> None:
     for value in values:
         if offset <= value < offset + width:

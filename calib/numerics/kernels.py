@@ -13,6 +13,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
 
+from calib.numerics.compiling import compiled
+
 Floats = NDArray[np.float32]
 Ordered = NDArray[np.int32]
 Counts = NDArray[np.uint32]
@@ -32,7 +34,7 @@ _LANES = 16
 
 # Indices are unsigned throughout: a signed one is checked for wrap-around, which stops vectorization.
 _at = np.uint64
-_compiled = register_jitable(error_model="numpy", no_cfunc_wrapper=True)
+_inlined = register_jitable(error_model="numpy", no_cfunc_wrapper=True)
 
 
 def from_ordered(ordered: Ordered) -> Floats:
@@ -40,24 +42,24 @@ def from_ordered(ordered: Ordered) -> Floats:
     return (ordered ^ ((ordered >> 31) & _MAGNITUDE)).view(np.float32)
 
 
-@_compiled
+@_inlined
 def _ordered(value: np.float32) -> np.int32:
     bits = np.float32(value).view(np.int32)
     return np.int32(bits ^ np.int32(np.int32(bits >> 31) & _MAGNITUDE))
 
 
-@_compiled
+@_inlined
 def _is_finite(ordered: np.int32) -> np.bool_:
     return ~_INFINITY < ordered < _INFINITY
 
 
-@_compiled
+@_inlined
 def _key(value: np.float32, lane: int) -> np.uint16:
     key = np.uint16(np.float32(value).view(np.int32) >> 16)
     return key if np.uint16(key & 0x7FFF) >= ZERO_BINS else np.uint16(lane & (ZERO_BINS - 1))
 
 
-@_compiled
+@_inlined
 def _count_bins(values: Floats, counts: Counts, keys: NDArray[np.uint16]) -> tuple[np.int32, np.int32]:
     """Add the values to a dense `Histogram`. Returns their ordered minimum and maximum, finite or not."""
     low, high, fours = NO_LOW, NO_HIGH, keys.view(np.uint64)
@@ -77,7 +79,7 @@ def _count_bins(values: Floats, counts: Counts, keys: NDArray[np.uint16]) -> tup
     return low, high
 
 
-@_compiled
+@_inlined
 def _reduce_rows(values: Floats, lows: Ordered, highs: Ordered, sums: Floats, squares: Floats) -> None:
     for start in range(0, len(values), len(lows)):
         for channel in range(len(lows)):
@@ -117,7 +119,7 @@ _lane_sums: Any = intrinsic(_type_lane_sums)
 """The sum and the sum of squares of `blocks` times `_LANES` values from `start` on, each lane added on its own."""
 
 
-@_compiled
+@_inlined
 def _reduce_planes(values: Floats, run: int, lows: Ordered, highs: Ordered, sums: Floats, squares: Floats) -> None:
     for start in range(0, len(values), len(lows) * run):
         for channel in range(len(lows)):
@@ -135,7 +137,7 @@ def _reduce_planes(values: Floats, run: int, lows: Ordered, highs: Ordered, sums
             squares[channel] += square
 
 
-@_compiled
+@_inlined
 def _reduce_finite(
     values: Floats, run: int, lows: Ordered, highs: Ordered, sums: Floats, squares: Floats
 ) -> tuple[np.int32, np.int32]:
@@ -153,7 +155,7 @@ def _reduce_finite(
     return low, high
 
 
-@_compiled
+@_inlined
 def _move_to_limbs(sums: Floats, limbs: NDArray[np.int64], first: int) -> None:
     """Add the sums to the dense `ExactSums` of the channels from `first` on, and leave them zero."""
     for channel in range(len(sums)):
@@ -177,7 +179,7 @@ _OBSERVE_ARGUMENTS = (
 )
 
 
-@numba.njit(_OBSERVE_ARGUMENTS, cache=True, nogil=True)
+@compiled(_OBSERVE_ARGUMENTS)
 def observe(
     tensors: tuple[Floats, ...],
     places: NDArray[np.int64],

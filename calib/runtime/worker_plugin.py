@@ -1,11 +1,10 @@
 """The side of a cluster job that lives on a Dask worker. The scheduler imports it too, so it stays light."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 from distributed import WorkerPlugin, get_worker
-
-from calib.imports import import_quickly
 
 
 class HeldJob(WorkerPlugin):
@@ -28,7 +27,7 @@ class Opaque:
 async def preload(modules: tuple[str, ...]) -> None:
     """A coroutine, because Dask starts only those without waiting for them."""
     for module in modules:
-        import_quickly(module)
+        importlib.import_module(module)
 
 
 def run_held_job(name: str, take_item: Callable[[], Any]) -> Any:

@@ -9,7 +9,7 @@ import onnx
 import pytest
 from safetensors.numpy import save as safetensors_bytes
 
-from calib.data import array_files
+from calib.data.files import arrays as array_files
 from calib.errors import InputError
 
 COUNT = 12  # more than ten, so that the order of unpadded numbers matters

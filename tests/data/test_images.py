@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from calib.data import images
+from calib.data.files import images
 from calib.errors import InputError
 
 RGB = "float[1,3,8,8] x"

@@ -167,3 +167,17 @@ def test_likely_mistakes(model, load, rng):
     assert "constant, such as feed[40]" in constant
     (shared,) = mistakes(x[:20], list(x[18:]))
     assert shared.startswith("2 of 22 evaluation samples are also in the calibration set")
+
+
+def test_a_loader_may_be_a_function(model, folder, load):
+    def feeds(path):
+        yield {"x": [len(path.name)]}
+
+    def broken():
+        yield {"x": [1 / 0]}
+
+    assert values(load(folder, model("float[1] x"), loader=feeds)) == [4]
+    with pytest.raises(InputError, match=r"test_open\.py:\d+: the loader raised ZeroDivisionError"):
+        load(None, model("float[1] x"), loader=broken)
+    with pytest.raises(InputError, match=r"^feeds: cannot be called with no path"):
+        load(None, model("float[1] x"), loader=feeds)

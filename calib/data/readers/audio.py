@@ -1,4 +1,4 @@
-"""Samples from WAV and FLAC files, for models that take a waveform."""
+"""Samples from whatever recordings libsndfile reads, for models that take a waveform."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.data.listing import Listing
+from calib.data.readers.reader import Listing, Reader
 from calib.data.signature import TensorSpec
 from calib.data.source import Pieces, Request, Source, check_size, decoding, shared_cache
 from calib.errors import InputError, import_extra
@@ -76,11 +76,15 @@ def _layout(spec: TensorSpec) -> tuple[int, int]:
     raise InputError(spec.name, f"the model takes {spec}, which is not a waveform", fix)
 
 
+def _header(path: Path) -> Any:
+    soundfile = import_extra("soundfile", "audio")
+    with decoding(path, "a recording"), path.open("rb") as file:
+        return soundfile.info(file)
+
+
 def _length(path: Path, rate: int) -> int:
     """The number of audio samples at `rate`, from the header alone."""
-    soundfile = import_extra("soundfile", "audio")
-    with decoding(path, "a WAV or FLAC file"), path.open("rb") as file:
-        info = soundfile.info(file)
+    info = _header(path)
     cut = _CUT_SHORT.search(info.extra_info)
     if cut and int(cut[2]) < int(cut[1]) < _UNKNOWN_LENGTH:
         cause = f"truncated: its header promises {int(cut[1]):,} bytes of sound, and {int(cut[2]):,} follow"
@@ -94,8 +98,26 @@ def _length(path: Path, rate: int) -> int:
 
 def _decode(path: Path, rate: int, channels: int) -> NDArray[np.float32]:
     _length(path, rate)
-    with decoding(path, "a WAV or FLAC file"), path.open("rb") as file:
+    with decoding(path, "a recording"), path.open("rb") as file:
         wave, own_rate = import_extra("soundfile", "audio").read(file, dtype="float32", always_2d=True)
     if wave.shape[1] != channels:
         wave = wave.mean(axis=1, keepdims=True).repeat(channels, axis=1)
     return np.asarray(wave if own_rate == rate else import_extra("soxr", "audio").resample(wave, own_rate, rate))
+
+
+def _recognizes(path: Path) -> bool:
+    try:
+        _header(path)
+    except InputError:
+        return False
+    return True
+
+
+READER = Reader(
+    "audio",
+    ("wav", "flac", "mp3", "ogg", "oga", "opus", "aiff", "aif", "aifc", "au", "caf"),
+    read_audio,
+    asked_for=lambda options: options.sample_rate,
+    recognizes=_recognizes,
+    may_be_listed=False,
+)

@@ -18,10 +18,10 @@ import onnx
 from numpy.typing import NDArray
 
 from calib.data.conform import UNNAMED
-from calib.data.listing import suffix
-from calib.data.source import MAX_UNPACKED_BYTES, check_size, decoding, read_text
-from calib.data.spool import Scratch
+from calib.data.source import MAX_UNPACKED_BYTES, check_size, decoding, read_text, suffix
+from calib.data.spool import check_room
 from calib.errors import InputError, import_extra
+from calib.scratch import Scratch
 
 _KEPT_IN_MEMORY_BYTES = 32 * 2**20
 _DECIMAL_TEXT = re.compile(rb"(\xef\xbb\xbf)?\s*[-+.0-9][-+.0-9eE]*\s[-+.,0-9eEinfaINFA\s]*")
@@ -115,7 +115,7 @@ class Zipped:
                 start = self._member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
             return Flat(self._path, start + layout.offset, layout.dtype, layout.shape, layout.fortran)
         self._scratch = Scratch()
-        self._scratch.check_room(self._path, self._member.file_size)
+        check_room(self._scratch, self._path, self._member.file_size)
         unpacked = self._scratch.path / "unpacked.npy"
         with (
             decoding(self._path, "a .npz file"),

@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from calib.data.array_files import Loaded, Stored, is_headerless, open_arrays, open_headerless
-from calib.data.bundles import Bundle
 from calib.data.conform import batched_shape, match_names, unflatten
+from calib.data.files.arrays import Loaded, Stored, is_headerless, open_arrays, open_headerless
+from calib.data.readers.bundles import Bundle, bundle_files
+from calib.data.readers.reader import Listing, Reader
 from calib.data.signature import TensorSpec
 from calib.data.source import LABEL, Pieces, Request, Source, shared_cache
 from calib.errors import InputError
@@ -21,7 +22,11 @@ _BATCH_AXIS = re.compile(r"batch", re.IGNORECASE)
 _OTHER_AXIS = re.compile(r"seq|time|len|frame|node|point|token|^t$", re.IGNORECASE)
 
 
-def read_arrays(folder: Path, bundles: Sequence[Bundle], request: Request) -> Source:
+def read_arrays(listing: Listing, request: Request) -> Source:
+    return read_bundles(listing.folder, bundle_files(listing, request), request)
+
+
+def read_bundles(folder: Path, bundles: Sequence[Bundle], request: Request) -> Source:
     """The first file says whether these are stacks, so that a folder of single samples opens without reading them."""
     alone = len(bundles) == 1
     specs = {spec.name: spec for spec in request.inputs}
@@ -125,3 +130,6 @@ def _is_one_feed(arrays: Mapping[str, Stored], specs: Mapping[str, TensorSpec], 
         if not alone and (shape[0] <= LARGEST_BATCH or not (named_batch or math.prod(shape) > 2**22)):
             return True
     return False
+
+
+READER = Reader("arrays", ("npz", "npy", "safetensors", "pb", "raw", "bin"), read_arrays)

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib.data.conform import batched_shape, unflatten
-from calib.data.listing import Listing, suffix
+from calib.data.files.tables import Table, open_table
+from calib.data.readers.reader import Listing, Rank, Reader
 from calib.data.signature import TensorSpec, listed
-from calib.data.source import LABEL, Pieces, Request, Source, decoding
-from calib.data.table_files import Table, open_table
+from calib.data.source import LABEL, Pieces, Request, Source, decoding, suffix
 from calib.errors import InputError
 
 Encoder = Callable[[Sequence[str]], Mapping[str, NDArray[Any]]]
@@ -30,7 +30,7 @@ def read_tables(listing: Listing, request: Request) -> Source:
     numbered = bool(named) and all(name.isdecimal() for name in named)
     encode = None
     if options.tokenizer:
-        from calib.data.text import text_encoder
+        from calib.data.preprocess.tokens import text_encoder
 
         encode = text_encoder(options.tokenizer, request)
 
@@ -161,3 +161,12 @@ def _number(value: Any, column: str, table: Table, where: str) -> Any:
     mark = "comma, as elsewhere in this table" if table.decimal_comma else "point"
     fix = f"Write it with a decimal {mark} and no thousands separator or unit, or choose other columns with --column."
     raise InputError(where, f"{value[:40]!r} in the column {column!r} is not a plain number", fix)
+
+
+READER = Reader(
+    "tables",
+    ("csv", "jsonl", "parquet", "tsv", "ndjson"),
+    read_tables,
+    Rank.TABLES,
+    asked_for=lambda options: options.text_columns or options.columns,
+)

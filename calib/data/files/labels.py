@@ -7,12 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from calib.data.array_files import open_arrays
 from calib.data.conform import UNNAMED
-from calib.data.delimited import split_rows
-from calib.data.listing import suffix
-from calib.data.source import decoding, read_text
-from calib.data.table_files import Table, headed_table, open_table
+from calib.data.files.arrays import open_arrays
+from calib.data.files.delimited import split_rows
+from calib.data.files.tables import Table, headed_table, open_table
+from calib.data.source import decoding, read_text, suffix
 from calib.errors import InputError
 
 _LABEL_COLUMNS = ("label", "labels", "class", "class_id", "class_index", "target", "index")

@@ -3,18 +3,24 @@
 import re
 from pathlib import Path
 
-from calib.data.bundles import Bundle
-from calib.data.delimited import split_rows
-from calib.data.listing import suffix
-from calib.data.source import Request, decoding
+from calib.data.files.delimited import split_rows
+from calib.data.readers.arrays import read_bundles
+from calib.data.readers.bundles import Bundle
+from calib.data.readers.reader import Listing, ListReader
+from calib.data.source import Request, Source, decoding
 from calib.errors import InputError, suggest
 
 _FILE_NAME = re.compile(r"[^,;\t]*\.[a-zA-Z]{2,11}")
 
 
-def is_armnn_list(path: Path) -> bool:
+def read_list(listing: Listing, request: Request) -> Source:
+    path = listing.folder / listing.files[0]
+    return read_bundles(path.parent, _bundles(path, request), request)
+
+
+def _recognizes(path: Path, request: Request) -> bool:
     """Whether the first row of three cells ends in the name of a file, which no header and no number does."""
-    if suffix(path.name) not in ("csv", "tsv"):
+    if request.options.tokenizer or request.options.columns:
         return False
     with decoding(path, "text"), path.open(encoding="utf-8-sig", errors="replace") as file:
         for line in file.read(8192).splitlines():
@@ -25,7 +31,7 @@ def is_armnn_list(path: Path) -> bool:
     return False
 
 
-def armnn_bundles(path: Path, request: Request) -> list[Bundle]:
+def _bundles(path: Path, request: Request) -> list[Bundle]:
     """Rows with one pass id form a sample, and samples come in the order of their ids."""
     passes: dict[int, dict[str, str]] = {}
     rows = split_rows(path)
@@ -62,3 +68,6 @@ def _locate(file: str, folder: Path) -> Path:
     relative = Path(file.replace("\\", "/"))
     with decoding(file, "a path"):
         return relative if relative.exists() and not (folder / relative).exists() else folder / relative
+
+
+READER = ListReader(("csv", "tsv"), read_list, _recognizes)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from calib.data.listing import Listing, suffix
-from calib.data.source import LABEL, Request
+from calib.data.readers.reader import Listing
+from calib.data.source import LABEL, Request, suffix
 from calib.errors import InputError
 
 _TEST_SET_FILE = re.compile(r"(input|output)_(\d+)\.pb", re.IGNORECASE)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from calib.data.listing import suffix
-from calib.data.source import MAX_SAMPLE_BYTES, read_text
+from calib.data.source import MAX_SAMPLE_BYTES, read_text, suffix
 from calib.errors import InputError
 
 _SNIFFED_LINES = 100

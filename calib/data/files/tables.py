@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from calib.data.delimited import Rows, extent, split_rows
-from calib.data.listing import suffix
-from calib.data.source import check_size, counted, decoding, read_text
+from calib.data.files.delimited import Rows, extent, split_rows
+from calib.data.source import check_size, counted, decoding, read_text, suffix
 from calib.errors import InputError, import_extra, suggest
 
 _SEARCHED_ROWS = 100

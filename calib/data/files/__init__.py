@@ -1,0 +1,1 @@
+"""The file formats that readers, labels and fixed inputs share."""

@@ -1,0 +1,1 @@
+"""One file a reader. Each says which files it takes, and `listing` chooses among them."""

@@ -1,0 +1,29 @@
+"""Samples from whatever pictures Pillow reads. It is imported only when there are some."""
+
+from pathlib import Path
+
+from calib.data.readers.reader import Listing, Reader
+from calib.data.source import Request, Source
+
+
+def read_images(listing: Listing, request: Request) -> Source:
+    from calib.data.preprocess.pixels import image_encoder
+
+    encode = image_encoder(listing.folder, request)
+    return Source(listing.folder, listing.files, lambda index: encode(listing.folder / listing.files[index]))
+
+
+def _recognizes(path: Path) -> bool:
+    from calib.data.files.images import is_image
+
+    return is_image(path)
+
+
+READER = Reader(
+    "images",
+    ("jpg", "png", "webp", "jpeg", "jfif", "bmp", "tif", "tiff", "gif", "avif", "ppm", "pgm", "pbm", "pnm", "jp2"),
+    read_images,
+    asked_for=lambda options: options.preprocess or options.mean,
+    recognizes=_recognizes,
+    may_be_listed=False,
+)

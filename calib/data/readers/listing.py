@@ -1,0 +1,112 @@
+"""Finding the sample files in a folder, among whatever else is there, and the reader for them."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from calib.data.readers import armnn, arrays, audio, images, lines, tables
+from calib.data.readers.reader import Listing, ListReader, Reader
+from calib.data.source import Request, Source, counted, decoding, suffix
+from calib.errors import InputError
+
+READERS = (arrays.READER, images.READER, audio.READER, tables.READER, lines.READER)
+LIST_READERS = (armnn.READER,)
+
+_BY_SUFFIX = {ending: reader for reader in READERS for ending in reader.suffixes}
+_CLUTTER = re.compile(
+    r"\..*|~\$.*|__macosx|__pycache__|thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\.(txt|rst))?|.*\.(md|py|toml|ya?ml|onnx)",
+    re.IGNORECASE,
+)
+_DIGITS = re.compile(r"[0-9]+")
+_FORMATS = (
+    "Give " + ", ".join(f"{reader.kind} (.{', .'.join(reader.suffixes[:3])})" for reader in READERS) + ", "
+    "or read other files with --loader."
+)
+# A folder may hold an annotation for each of a million pictures, so a few files speak for all with their suffix.
+_PROBED_FILES = 8
+
+
+def natural(name: str) -> tuple[str, str]:
+    """A sort key that puts 2 before 10."""
+    return _DIGITS.sub(lambda digits: digits[0].zfill(20), name), name
+
+
+def read_files(path: Path, request: Request, settings: Iterable[Path]) -> Source:
+    """The samples at `path`. `settings` are files, such as the labels, that may lie among them."""
+    reader, listing = list_files(path, request, settings)
+    return reader.read(listing, request)
+
+
+def list_files(path: Path, request: Request, settings: Iterable[Path]) -> tuple[Reader | ListReader, Listing]:
+    if not path.exists():
+        raise InputError(path, "no such file or folder", "Check the path.")
+    folder, names = (path, _samples_in(path, settings)) if path.is_dir() else (path.parent, [path.name])
+    taken = _share_out(folder, names, request) if path.is_dir() or path.is_file() else {}
+    reader = _choose(taken, request)
+    if reader is None:
+        others = f", only other files such as {names[0]}" if names else ""
+        cause = f"holds no samples{others}" if path.is_dir() else "is not in a format that calib reads"
+        raise InputError(path, cause, _FORMATS)
+    if reader.may_be_listed:
+        for lister in LIST_READERS:
+            if name := _only_list(lister, folder, names, request):
+                return lister, Listing(folder, [name])
+    if passed := set(names).difference(taken[reader]):
+        example = min(passed, key=lambda name: (suffix(name) in ("txt", "csv", "json"), name))
+        count = counted(len(passed), "other file")
+        request.warn(f"Read the {reader.kind} in {path} and passed over {count}, such as {example}.")
+    return reader, Listing(folder, sorted(taken[reader], key=natural))
+
+
+def _samples_in(folder: Path, settings: Iterable[Path]) -> list[str]:
+    inside = folder.resolve()
+    resolved = (file.parent.resolve() / file.name for file in settings)
+    known = {file.relative_to(inside).as_posix() for file in resolved if file.is_relative_to(inside)}
+    return sorted(name for name in _walk(folder, "", {inside}) if name not in known)
+
+
+def _walk(folder: Path, prefix: str, ancestors: set[Path]) -> list[str]:
+    names = []
+    with decoding(folder, "a folder"), os.scandir(folder) as entries:
+        for entry in entries:
+            if _CLUTTER.fullmatch(entry.name):
+                continue
+            if entry.is_file():
+                names.append(prefix + entry.name)
+            elif entry.is_dir():
+                if (target := Path(entry).resolve()) not in ancestors:  # a link may lead back up
+                    names += _walk(Path(entry), f"{prefix}{entry.name}/", ancestors | {target})
+            elif not Path(entry).exists():  # a broken link is a missing sample, and reading it will say so
+                names.append(prefix + entry.name)
+    return names
+
+
+def _share_out(folder: Path, names: Sequence[str], request: Request) -> dict[Reader, list[str]]:
+    """The files that each reader takes: by their suffix, or else by their content."""
+    taken: dict[Reader, list[str]] = {}
+    unknown: dict[str, list[str]] = {}
+    for name in names:
+        reader = _BY_SUFFIX.get(suffix(name))
+        (taken.setdefault(reader, []) if reader else unknown.setdefault(suffix(name), [])).append(name)
+    # Looking inside a file loads a library, so only the readers that stand a chance do.
+    likely = _choose(taken, request)
+    probing = [reader for reader in READERS if likely in (None, reader) or reader.asked_for(request.options)]
+    for group in unknown.values():
+        for reader in probing:
+            if any(reader.recognizes(folder / name) for name in group[:_PROBED_FILES]):
+                taken.setdefault(reader, []).extend(group)
+                break
+    return taken
+
+
+def _choose(taken: Mapping[Reader, Sequence[str]], request: Request) -> Reader | None:
+    def standing(reader: Reader) -> tuple[bool, int, int]:
+        return not reader.asked_for(request.options), reader.rank, -len(taken[reader])
+
+    return min((reader for reader in READERS if reader in taken), key=standing, default=None)
+
+
+def _only_list(lister: ListReader, folder: Path, names: Sequence[str], request: Request) -> str | None:
+    candidates = [name for name in names if suffix(name) in lister.suffixes]
+    return candidates[0] if len(candidates) == 1 and lister.recognizes(folder / candidates[0], request) else None

@@ -1,0 +1,49 @@
+"""What a reader says about itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+
+from calib.data.options import DataOptions
+from calib.data.source import Request, Source
+
+
+@dataclass(frozen=True)
+class Listing:
+    folder: Path
+    files: list[str]
+    """Relative to the folder, with forward slashes, in natural order."""
+
+
+class Rank(IntEnum):
+    """Which files of a mixed folder are the samples. Each rank is often a note on the ranks before it."""
+
+    SAMPLES = 0
+    TABLES = 1
+    TEXT = 2
+    SETTINGS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Reader:
+    kind: str
+    """What its files are called in messages."""
+    suffixes: tuple[str, ...]
+    read: Callable[[Listing, Request], Source]
+    rank: Rank = Rank.SAMPLES
+    asked_for: Callable[[DataOptions], object] = lambda options: False
+    """Whether the options speak of such files, which then win over all others."""
+    recognizes: Callable[[Path], bool] = lambda path: False
+    """Whether it can read a file whose suffix belongs to no reader."""
+    may_be_listed: bool = True
+    """Whether a `ListReader` that finds its list among these files takes over."""
+
+
+@dataclass(frozen=True, eq=False)
+class ListReader:
+    """For one file that names the files of the samples."""
+
+    suffixes: tuple[str, ...]
+    read: Callable[[Listing, Request], Source]
+    recognizes: Callable[[Path, Request], bool]

@@ -1,0 +1,22 @@
+"""Compiling a loop with Numba, wherever calib is installed."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numba
+
+_log = logging.getLogger(__name__)
+
+
+def compiled(*signatures: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Compile at once, to release the GIL, and keep the result on disk if there is a place for it."""
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        try:
+            return numba.njit(list(signatures), cache=True, nogil=True)(function)
+        except (RuntimeError, OSError) as error:  # no folder may be written to, or the disk is full
+            _log.info("Compiling without a cache (%s). Set NUMBA_CACHE_DIR to keep the result.", error)
+            return numba.njit(list(signatures), nogil=True)(function)
+
+    return decorate
