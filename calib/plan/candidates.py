@@ -7,8 +7,9 @@ from calib.graph.topology import past_clamp
 from calib.graph.walk import constant, input_of, name_of, op_of
 from calib.numerics.schemes import DYNAMIC_SCHEME, MASK_MAGNITUDE
 from calib.plan.evidence import Evidence
-from calib.plan.model import Form, LayerPlan
+from calib.plan.model import Form, LayerPlan, Plan
 from calib.plan.settings import LayerSettings, Settings
+from calib.targets.table import TARGETS
 from calib.targets.target import Target
 
 
@@ -77,6 +78,23 @@ def integer_obstacle(layer: Layer, form: Form, target: Target) -> str | None:
     if form is not Form.STATIC and layer.kind not in (Kind.CONV, Kind.LINEAR):
         return "ranges are found at run time only for a Conv, or a product with a constant matrix"
     return None
+
+
+def plan_obstacle(layer: Layer, decided: LayerPlan, plan: Plan) -> str | None:
+    """Why a layer cannot be built as a plan says, which someone may have edited."""
+    target, stored = TARGETS[plan.target], decided.weight_format
+    if obstacle := weights_obstacle(layer):
+        return obstacle
+    if decided.form not in target.forms or decided.scheme not in target.schemes or stored.name not in target.weights:
+        return f"the target {target.name} does not accept that"
+    if stored.is_blocked and (decided.form is not Form.WEIGHTS or layer.kind is not Kind.LINEAR):
+        return f"{stored.name} is only for the weights form of a MatMul or Gemm"
+    if decided.form is Form.WEIGHTS:
+        return None if layer.weights else "it has no weights"
+    if obstacle := integer_obstacle(layer, decided.form, target):
+        return obstacle
+    tensors = (*layer.inputs, past_clamp(layer.result)) if decided.form is Form.STATIC else ()
+    return next((f"the plan has no range for {v.name!r}" for v in tensors if name_of(v) not in plan.tensors), None)
 
 
 def _obstacle(layer: Layer, form: Form, target: Target, evidence: Evidence) -> str | None:

@@ -9,6 +9,7 @@ import click
 import calib
 from calib_cli.config_flag import config_flag
 from calib_cli.flags import PATH
+from calib_cli.gate_flags import ByteCount
 from calib_cli.plan_flags import plan_flags
 from calib_cli.terminal import make_console, plain, show_notes
 
@@ -16,10 +17,15 @@ from calib_cli.terminal import make_console, plain, show_notes
 @click.command()
 @click.argument("model", type=PATH)
 @click.option("--stats", type=PATH, metavar="FILE", help="Statistics from `calib collect` or `calib merge`.")
+@click.option(
+    "--max-size", type=ByteCount(), metavar="SIZE", help="For a language model: mix 8 and 4 bits to fit this."
+)
 @plan_flags
 @config_flag
-def quantize(model: Path, stats: Path | None, **arguments: Any) -> None:
+def quantize(model: Path, stats: Path | None, max_size: int | None, **arguments: Any) -> None:
     """Write a quantized model from statistics or a plan, with no data."""
+    if max_size is not None:
+        arguments["max_size"] = max_size
     result = calib.quantize(model, stats, **arguments)
     forms = Counter(layer.form for layer in result.layers.values())
     console = make_console()
