@@ -7,34 +7,34 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from calib.compare.options import CompareOptions as CompareOptions
     from calib.data.options import DataOptions as DataOptions
     from calib.errors import InputError as InputError
-    from calib.gate.thresholds import OutputThresholds as OutputThresholds
-    from calib.gate.thresholds import Thresholds as Thresholds
     from calib.jobs.collect import collect_statistics as collect_statistics
     from calib.jobs.compare import compare_files as compare_files
     from calib.jobs.merge import merge_statistics as merge_statistics
     from calib.jobs.quantize import quantize as quantize
     from calib.jobs.run import run as run
+    from calib.jobs.target_check import check_target as check_target
     from calib.numerics.fixed_range import histogram as histogram
+    from calib.objective.options import CompareOptions as CompareOptions
+    from calib.objective.thresholds import OutputThresholds as OutputThresholds
+    from calib.objective.thresholds import Thresholds as Thresholds
     from calib.options import Options as Options
     from calib.options import Rule as Rule
     from calib.report.report import Report as Report
     from calib.runtime.machine import Machine as Machine
-    from calib.targets.check import check_target as check_target
 
 _MODULES = {
-    "CompareOptions": "compare.options",
+    "CompareOptions": "objective.options",
     "DataOptions": "data.options",
     "InputError": "errors",
     "Machine": "runtime.machine",
     "Options": "options",
-    "OutputThresholds": "gate.thresholds",
+    "OutputThresholds": "objective.thresholds",
     "Report": "report.report",
     "Rule": "options",
-    "Thresholds": "gate.thresholds",
-    "check_target": "targets.check",
+    "Thresholds": "objective.thresholds",
+    "check_target": "jobs.target_check",
     "collect_statistics": "jobs.collect",
     "compare_files": "jobs.compare",
     "histogram": "numerics.fixed_range",

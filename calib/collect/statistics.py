@@ -52,9 +52,11 @@ class Origin:
     sha256: str
     simplified: bool
     """Whether the float graph was simplified when it was prepared."""
+    keeps_doubles: bool = False
+    """Whether double precision arithmetic before the first layers and after the last was left as it is."""
 
     def same_graph(self, other: "Origin") -> bool:
-        return (self.sha256, self.simplified) == (other.sha256, other.simplified)
+        return replace(self, file=other.file) == other
 
 
 @dataclass(frozen=True)

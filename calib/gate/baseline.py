@@ -10,8 +10,8 @@ from typing import Any
 from calib.compare.results import Comparison
 from calib.errors import InputError, unreadable
 from calib.formats import REPORT_FORMAT, REPORT_VERSION
-from calib.gate.check import Check, bounded, uncomputable
-from calib.gate.thresholds import OutputThresholds, Thresholds
+from calib.objective.check import Check, bounded, uncomputable
+from calib.objective.thresholds import OutputThresholds, Thresholds
 
 # Room for what another CPU or runtime release changes in an unchanged model.
 _SQNR_SLACK, _POINTS_SLACK, _SIZE_SLACK, _METRIC_SLACK = 1.0, 1.0, 0.02, 0.01

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from calib.errors import InputError, unreadable
+from calib.graph.external import VettedTensor, blob_folders, stored_tensors, vet
 from calib.graph.map_types import hide_map_types, restore_map_types
 
 # Protobuf holds 2 GiB; the rest is room for the nodes.
@@ -27,21 +28,26 @@ def load_model(path: Path) -> ir.Model:
         raise _not_a_model(path) from error
     if not model.graph.outputs or not model.opset_imports:
         raise _not_a_model(path)
-    for tensor in _tensors(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            tensor.base_dir = path.parent
-    for file, end in _external_extents(model).items():
-        _check_external(path, file, end)
+    vet(model, path)
     return model
 
 
 def model_files(path: Path, model: ir.Model | None = None) -> list[Path]:
     """The model's own file, then its external data. Pass `model` if it is already loaded."""
-    return [path, *sorted(_external_extents(model or load_model(path)))]
+    tensors = stored_tensors(model or load_model(path))
+    return [path, *sorted({tensor.named for tensor, _ in tensors if isinstance(tensor, VettedTensor)})]
+
+
+def loadable(path: Path) -> Path | ir.Model:
+    """What to give ONNX Runtime: the path, or the graph where it might not follow a cache's links to the weights."""
+    if not blob_folders(path):
+        return path
+    model = load_model(path)
+    return model if any(file.is_symlink() for file in model_files(path, model)[1:]) else path
 
 
 def weight_bytes(model: ir.Model) -> int:
-    return sum(tensor.nbytes for tensor in _tensors(model))
+    return sum(tensor.nbytes for tensor, _ in stored_tensors(model))
 
 
 def save_model(model: ir.Model, path: Path, *, external: bool) -> None:
@@ -56,32 +62,6 @@ def save_model(model: ir.Model, path: Path, *, external: bool) -> None:
     proto = ir.to_proto(model)
     restore_map_types(proto)
     path.write_bytes(proto.SerializeToString())
-
-
-def _tensors(model: ir.Model) -> list[ir.TensorProtocol]:
-    stored = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    attributes = (attribute for node in model.graph.all_nodes() for attribute in node.attributes.values())
-    stored += [attribute.value for attribute in attributes if attribute.type == ir.AttributeType.TENSOR]
-    return [tensor for tensor in stored if tensor is not None]
-
-
-def _external_extents(model: ir.Model) -> dict[Path, int]:
-    extents: dict[Path, int] = {}
-    for tensor in _tensors(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            file = Path(tensor.base_dir) / tensor.location
-            extents[file] = max(extents.get(file, 0), (tensor.offset or 0) + tensor.nbytes)
-    return extents
-
-
-def _check_external(model: Path, file: Path, end: int) -> None:
-    if not file.is_file():
-        raise InputError(file, f"{model.name} keeps its weights here, but there is no such file", "Copy it there.")
-    if not file.resolve().is_relative_to(model.parent.resolve()) or file.stat().st_nlink > 1:
-        cause = "external data must be a plain file inside the model's folder, not a link"
-        raise InputError(file, cause, "Copy the model and its data into one folder with `cp -L`.")
-    if file.stat().st_size < end:
-        raise InputError(file, f"truncated: {model.name} needs {end:,} bytes of it", "Copy or export it again.")
 
 
 def _not_a_model(path: Path) -> InputError:
