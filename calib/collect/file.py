@@ -2,25 +2,48 @@
 
 import json
 import math
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.archive import write_archive
+from calib.archive import DamagedArchive, read_archive, write_archive
 from calib.collect.statistics import Batch, ChannelStatistics, Origin, Statistics, TensorStatistics, combine
+from calib.collect.validation import AGAIN, check_sound
 from calib.errors import InputError, unreadable
 from calib.files import staged
+from calib.formats import STATISTICS_FORMAT, STATISTICS_VERSION
 from calib.numerics.histogram import Histogram
 from calib.numerics.sums import ExactSums
+from calib.stored import StoredFile
 
-FORMAT, VERSION = "calib-statistics", 1
-_TYPES = {"keys": np.uint16, "counts": np.int64, "bounds": np.float32, "limbs": np.int64, "sums": np.int64}
+_TYPES: dict[str, type[np.generic]] = {
+    "keys": np.uint16,
+    "counts": np.int64,
+    "bounds": np.float32,
+    "limbs": np.int64,
+    "sums": np.int64,
+}
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    bins: _Count
+    channels: _Count = 0
+    limbs: tuple[_Count, _Count] = (0, 0)
+
+
+@dataclass(frozen=True)
+class _Header:
+    model: Origin
+    tensors: list[_Tensor]
+    batches: list[tuple[_Count, tuple[str, ...], tuple[int, ...]]]
 
 
 def save_statistics(statistics: Statistics, path: Path) -> None:
@@ -49,7 +72,7 @@ def _save(statistics: Statistics, path: Path, extra: Mapping[str, object], level
             }
         described.append(entry)
     batches = [[batch.position, batch.samples, batch.digests] for batch in statistics.batches]
-    header = {"format": FORMAT, "version": VERSION, "model": asdict(statistics.origin), **extra}
+    header = {"format": STATISTICS_FORMAT, "version": STATISTICS_VERSION, "model": statistics.origin.stored(), **extra}
     text = json.dumps(header | {"tensors": described, "batches": batches})
     arrays = {name: np.concatenate(parts) for name, parts in pieces.items()}
     arrays |= {"header": np.frombuffer(text.encode(), np.uint8), "batch_ranges": statistics.batch_ranges}
@@ -62,26 +85,26 @@ def load_statistics(path: Path) -> Statistics:
 
 
 def load_with_header(path: Path) -> tuple[Statistics, dict[str, Any]]:
+    stored = StoredFile(path, "a statistics file", AGAIN)
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            header = json.loads(archive["header"].tobytes())
-            if header["format"] != FORMAT:
-                raise ValueError(header["format"])
-            if header["version"] > VERSION:
-                raise InputError(path, f"a newer calib wrote it (format {header['version']})", "Upgrade calib.")
-            streams = {name: _Stream(archive[name].astype(dtype, casting="safe")) for name, dtype in _TYPES.items()}
-            tensors = {entry["name"]: _read_tensor(entry, streams) for entry in header["tensors"]}
-            batches = tuple(Batch(int(at), tuple(names), tuple(digests)) for at, names, digests in header["batches"])
-            table = archive["batch_ranges"].astype(np.float32).reshape(len(batches), len(tensors), 2)
-            return Statistics(Origin(**header["model"]), tensors, batches, table), header
-    except InputError:
-        raise
+        with path.open("rb") as file:
+            keys = stored.parse(
+                read_archive(file, {"header": np.uint8})["header"].tobytes(), STATISTICS_FORMAT, STATISTICS_VERSION
+            )
+            arrays = read_archive(file, _TYPES | {"batch_ranges": np.float32})
     except OSError as error:
         raise unreadable(path, error, "Give a file from `calib collect`.") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            path, "not a statistics file, or a damaged one", "Make it again with `calib collect`."
-        ) from error
+    except DamagedArchive as error:
+        raise InputError(path, f"not a statistics file, or a damaged one ({error})", AGAIN) from error
+    header = stored.check(keys, _Header, "header")
+    streams = {name: _Stream(stored, name, array) for name, array in arrays.items()}
+    tensors = {entry.name: _read_tensor(entry, streams) for entry in header.tensors}
+    table = streams["batch_ranges"].take(len(header.batches), len(tensors), 2)
+    for stream in streams.values():
+        stream.close()
+    statistics = Statistics(header.model, tensors, tuple(Batch(*batch) for batch in header.batches), table)
+    check_sound(path, statistics)
+    return statistics, keys
 
 
 def merge_files(paths: Sequence[Path]) -> Statistics:
@@ -105,7 +128,7 @@ def merge_files(paths: Sequence[Path]) -> Statistics:
 
 
 def _describe_one_model(first: Statistics, second: Statistics) -> bool:
-    return first.origin.same_graph(second.origin) and list(first.tensors) == list(second.tensors)
+    return first.origin.same_graph(second.origin) and _shapes(first) == _shapes(second)
 
 
 def _samples(statistics: Statistics) -> Iterator[tuple[str, int]]:
@@ -113,22 +136,34 @@ def _samples(statistics: Statistics) -> Iterator[tuple[str, int]]:
     return (sample for batch in statistics.batches for sample in zip(batch.samples, batch.digests, strict=True))
 
 
+def _shapes(statistics: Statistics) -> list[tuple[str, int | None]]:
+    return [(name, t.channels.lows.shape[1] if t.channels else None) for name, t in statistics.tensors.items()]
+
+
 class _Stream:
-    def __init__(self, array: NDArray[Any]) -> None:
-        self._array, self._taken = array, 0
+    """An array that the header shares out among the tensors."""
+
+    def __init__(self, stored: StoredFile, name: str, array: NDArray[Any]) -> None:
+        self._array, self._taken = array.ravel(), 0
+        self._misfit = stored.invalid(name, "the number of values is not what the header says")
 
     def take(self, *shape: int) -> NDArray[Any]:
         start, self._taken = self._taken, self._taken + math.prod(shape)
+        if self._taken > len(self._array):
+            raise self._misfit
         return self._array[start : self._taken].reshape(shape)
 
+    def close(self) -> None:
+        if self._taken < len(self._array):
+            raise self._misfit
 
-def _read_tensor(entry: Mapping[str, Any], streams: Mapping[str, _Stream]) -> TensorStatistics:
-    histogram = Histogram(streams["keys"].take(entry["bins"]), streams["counts"].take(entry["bins"]))
-    if "channels" not in entry:
+
+def _read_tensor(entry: _Tensor, streams: Mapping[str, _Stream]) -> TensorStatistics:
+    histogram = Histogram(streams["keys"].take(entry.bins), streams["counts"].take(entry.bins))
+    if not entry.channels:
         return TensorStatistics(histogram, None)
-    width = entry["channels"]
-    lows, highs = streams["bounds"].take(2, 2, width)
+    lows, highs = streams["bounds"].take(2, 2, entry.channels)
     sums, squares = (
-        ExactSums(streams["limbs"].take(rows), streams["sums"].take(rows, width)) for rows in entry["limbs"]
+        ExactSums(streams["limbs"].take(rows), streams["sums"].take(rows, entry.channels)) for rows in entry.limbs
     )
     return TensorStatistics(histogram, ChannelStatistics(lows, highs, sums, squares))

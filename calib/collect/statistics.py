@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import reduce
 
 import numpy as np
@@ -54,6 +54,10 @@ class Origin:
     """Whether the float graph was simplified when it was prepared."""
     keeps_doubles: bool = False
     """Whether double precision arithmetic before the first layers and after the last was left as it is."""
+
+    def stored(self) -> dict[str, object]:
+        """Without the fields that are at their defaults, which an earlier release may not know."""
+        return {item.name: value for item in fields(self) if (value := getattr(self, item.name)) != item.default}
 
     def same_graph(self, other: "Origin") -> bool:
         return replace(self, file=other.file) == other

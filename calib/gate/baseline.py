@@ -1,17 +1,19 @@
 """Checks against an earlier report."""
 
-import json
-import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated
+
+import msgspec
 
 from calib.compare.results import Comparison
 from calib.errors import InputError, unreadable
 from calib.formats import REPORT_FORMAT, REPORT_VERSION
 from calib.objective.check import Check, bounded, uncomputable
 from calib.objective.thresholds import OutputThresholds, Thresholds
+from calib.stored import StoredFile
 
 # Room for what another CPU or runtime release changes in an unchanged model.
 _SQNR_SLACK, _POINTS_SLACK, _SIZE_SLACK, _METRIC_SLACK = 1.0, 1.0, 0.02, 0.01
@@ -29,43 +31,71 @@ class Baseline:
     samples_sha256: str
 
 
+# What is read of a report. It may hold more, since a new field keeps the format's version.
+_Figure = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+
+
+@dataclass(frozen=True)
+class _Rate:
+    percent: Annotated[float, msgspec.Meta(ge=0, le=100)]
+
+
+@dataclass(frozen=True)
+class _Output:
+    name: str
+    discrete: bool
+    sqnr_db: _Figure | None
+    agreement: _Rate | None
+
+
+@dataclass(frozen=True)
+class _Accuracy:
+    quantized_top1: _Rate
+
+
+@dataclass(frozen=True)
+class _Metric:
+    name: str
+    quantized_value: _Figure | None
+
+
+@dataclass(frozen=True)
+class _Model:
+    bytes: Annotated[int, msgspec.Meta(gt=0, lt=2**53)]
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    outputs: list[_Output]
+    accuracy: _Accuracy | None
+    metric: _Metric | None
+    quantized_model: _Model
+    samples_sha256: str
+
+
 def read_baseline(path: Path) -> Baseline:
-    fix = "Give a file that calib wrote with `--report FILE.json`."
+    file = StoredFile(path, "a JSON report of calib's", "Give a file that calib wrote with `--report FILE.json`.")
     try:
-        report = json.loads(path.read_text(encoding="utf-8-sig"))
-        if report["format"] != REPORT_FORMAT:
-            raise KeyError("format")
-        if report["version"] <= REPORT_VERSION:
-            return _baseline(report["comparison"])
+        report = file.parse(path.read_bytes(), REPORT_FORMAT, REPORT_VERSION)
     except OSError as error:
-        raise unreadable(path, error, fix) from error
-    except (ValueError, LookupError, TypeError, RecursionError, OverflowError) as error:
-        raise InputError(path, "not a JSON report of calib's, or a damaged one", fix) from error
-    raise InputError(
-        path, f"its format is version {report['version']}, and this calib reads {REPORT_VERSION}", "Upgrade calib."
+        raise unreadable(path, error, file.fix) from error
+    try:
+        stored = file.check(report.get("comparison"), _Comparison, "comparison")
+    except InputError as error:
+        raise InputError(path, f"not {file.kind}, or a damaged one: {error.cause}", file.fix) from error
+    baseline = Baseline(
+        sqnr_db={output.name: None if output.discrete else output.sqnr_db for output in stored.outputs},
+        agreement={output.name: output.agreement.percent if output.agreement else None for output in stored.outputs},
+        top1=stored.accuracy.quantized_top1.percent if stored.accuracy else None,
+        metric=(stored.metric.name, stored.metric.quantized_value) if stored.metric else None,
+        bytes=stored.quantized_model.bytes,
+        samples_sha256=stored.samples_sha256,
     )
-
-
-def _baseline(comparison: Any) -> Baseline:
-    outputs, accuracy, metric = (
-        {o["name"]: o for o in comparison["outputs"]},
-        comparison["accuracy"],
-        comparison["metric"],
-    )
-    return Baseline(
-        sqnr_db={name: None if o["discrete"] else _number(o["sqnr_db"]) for name, o in outputs.items()},
-        agreement={name: _number(o["agreement"] and o["agreement"]["percent"]) for name, o in outputs.items()},
-        top1=_number(accuracy and accuracy["quantized_top1"]["percent"]),
-        metric=(metric["name"], _number(metric["quantized_value"])) if metric else None,
-        bytes=int(comparison["quantized_model"]["bytes"]),
-        samples_sha256=comparison["samples_sha256"],
-    )
-
-
-def _number(value: Any) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise ValueError(value)
-    return None if value is None else float(value)
+    figures = [*baseline.sqnr_db.values(), *baseline.agreement.values(), baseline.top1]
+    figures.append(baseline.metric[1] if baseline.metric else None)
+    if not stored.outputs or all(figure is None for figure in figures):
+        raise file.invalid("comparison.outputs", "no accuracy is recorded, so any model would pass")
+    return baseline
 
 
 def check_baseline(comparison: Comparison, baseline: Baseline, thresholds: Thresholds) -> Iterator[Check]:

@@ -4,25 +4,78 @@ import base64
 import hashlib
 import io
 import json
-import zipfile
-import zlib
 from collections.abc import Collection, Mapping
-from dataclasses import asdict
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
+from numpy.typing import NDArray
 
-from calib.archive import write_archive
+from calib.archive import DamagedArchive, read_archive, write_archive
 from calib.collect.statistics import Origin
 from calib.errors import InputError, suggest, unreadable
 from calib.files import staged
-from calib.numerics.schemes import SCHEMES, Range
+from calib.formats import PLAN_FORMAT
+from calib.numerics.schemes import Range
 from calib.options import BLOCK_SIZES, CHOICES
-from calib.plan.model import Balance, Form, LayerPlan, Plan, Rounding, TensorPlan
+from calib.plan.model import REVISION, Equalization, Form, LayerPlan, Plan, Rounding, TensorPlan
+from calib.stored import StoredFile
 
-FORMAT, VERSION = "calib-plan", 1
 _INLINE_BYTES = 1 << 18
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_CHOICES = {key: values for key, values in CHOICES.items() if key != "method"} | {"form": tuple(map(str, Form))}
+"""By key. A plan's method is only a record."""
+
+
+@dataclass(frozen=True)
+class _Document:
+    """The keys that every plan has. The entries of its objects are checked one by one, so that errors name them."""
+
+    format: str
+    version: int
+    model: dict[str, Any]
+    target: str
+    scheme: str
+    method: str
+    io: str
+    excluded: list[str]
+    layers: dict[str, Any]
+    ranges: dict[str, Any]
+    channels: dict[str, Any]
+    rounding: dict[str, Any] | None = None
+
+
+_OWN_KEYS = [item.name for item in fields(_Document)]
+_OPTIONAL = {
+    item.name: item.default if item.default_factory is MISSING else item.default_factory()
+    for item in fields(Plan)
+    if item.name not in (*_OWN_KEYS, "origin", "quantized_io", "tensors", "roundings", "revision")
+}
+"""The plan's other fields, with their defaults. Each is stored under its own name, where it differs."""
+
+
+@dataclass(frozen=True)
+class _Channels:
+    axis: int | None = None
+    for_range: tuple[float, float] | None = None
+    balanced_range: tuple[float, float] | None = None
+    steps: str | None = None
+    means: str | None = None
+
+
+@dataclass(frozen=True)
+class _Rounding:
+    checksums: dict[str, int]
+    data: str = ""
+    file: str | None = None
+    sha256: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class StoredPlan(Plan):
+    unused_channels: frozenset[str] = field(default=frozenset(), kw_only=True)
+    """Lines under `channels` for tensors that have no range. Only the model can tell if they are misspelt."""
 
 
 def rounding_path(path: Path) -> Path:
@@ -31,13 +84,11 @@ def rounding_path(path: Path) -> Path:
 
 def save_plan(plan: Plan, path: Path) -> None:
     head = {
-        "format": FORMAT,
-        "version": VERSION,
-        "model": asdict(plan.origin),
+        "format": PLAN_FORMAT,
+        "version": plan.revision,
+        "model": plan.origin.stored(),
         "target": plan.target,
         "scheme": plan.scheme,
-    }
-    head |= {
         "method": plan.method,
         "io": "quantized" if plan.quantized_io else "float",
         "excluded": sorted(plan.excluded),
@@ -47,6 +98,12 @@ def save_plan(plan: Plan, path: Path) -> None:
         "ranges": {name: list(tensor.range) for name, tensor in plan.tensors.items()},
         "channels": {name: entry for name, tensor in plan.tensors.items() if (entry := _channel_entry(tensor))},
     }
+    for key, default in _OPTIONAL.items():
+        if (value := getattr(plan, key)) != default:
+            if isinstance(value, Mapping):
+                sections[key] = dict(value)
+            else:
+                head[key] = sorted(value) if isinstance(value, frozenset) else value
     with staged(path) as draft:
         if plan.roundings:
             blob = _pack(plan.roundings)
@@ -61,25 +118,15 @@ def save_plan(plan: Plan, path: Path) -> None:
             parts.append(
                 f' "{key}": {{\n' + ",\n".join(_line(name, entry, "  ") for name, entry in entries.items()) + "\n }"
             )
-        draft.write_text("{\n" + ",\n".join(parts) + "\n}\n", encoding="utf-8", newline="")
+        # A file name that is not UTF-8 has lone surrogates, whose escapes are also JSON's.
+        draft.write_text("{\n" + ",\n".join(parts) + "\n}\n", encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def load_plan(path: Path) -> Plan:
     try:
-        stored = json.loads(path.read_bytes())
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-            raise InputError(path, "not a plan", "Give a file that --save-plan wrote.")
-        if stored["version"] > VERSION:
-            raise InputError(path, f"a newer calib wrote it (format {stored['version']})", "Upgrade calib.")
-        return _Reader(path).plan(stored)
-    except InputError:
-        raise
+        return _Reader(path).plan()
     except OSError as error:
         raise unreadable(error.filename, error, "Give what --save-plan wrote.") from error
-    except KeyError as error:
-        raise InputError(path, f"{error} is missing", "Put it back, or save the plan again.") from error
-    except (AttributeError, OverflowError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(path, f"not a valid plan ({error})", "Correct it, or save the plan again.") from error
 
 
 def _line(key: str, value: object, indent: str) -> str:
@@ -87,15 +134,14 @@ def _line(key: str, value: object, indent: str) -> str:
 
 
 def _layer_entry(layer: LayerPlan) -> dict[str, object]:
-    entry = asdict(layer)
-    return {key: value for key, value in entry.items() if value not in (None, False)}
+    return {key: value for key, value in asdict(layer).items() if value is not None and value is not False}
 
 
 def _channel_entry(tensor: TensorPlan) -> dict[str, object]:
     entry: dict[str, object] = {}
-    if tensor.balance:
-        entry |= {"for_range": list(tensor.range), "balanced_range": list(tensor.balance.range)}
-        entry["steps"] = " ".join(map(str, tensor.balance.steps.tolist()))
+    if tensor.equalization:
+        entry |= {"for_range": list(tensor.range), "balanced_range": list(tensor.equalization.range)}
+        entry["steps"] = " ".join(map(str, tensor.equalization.steps.tolist()))
     if tensor.means is not None:
         entry["means"] = " ".join(map(str, tensor.means))
     return {"axis": tensor.axis} | entry if entry else {}
@@ -110,70 +156,91 @@ def _pack(roundings: Mapping[str, Rounding]) -> bytes:
 
 class _Reader:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._file = StoredFile(path, "a plan", "Correct it, or write it again with --save-plan.", lenient=True)
 
-    def plan(self, stored: Mapping[str, Any]) -> Plan:
-        scheme, channels = self._choice("scheme", stored["scheme"], SCHEMES), stored["channels"]
-        return Plan(
-            origin=Origin(**stored["model"]),
-            target=self._choice("target", stored["target"], CHOICES["target"]),
-            scheme=scheme,
-            method=str(stored["method"]),
-            quantized_io=self._choice("io", stored["io"], CHOICES["io"]) == "quantized",
-            layers={name: self._layer(name, entry, scheme) for name, entry in stored["layers"].items()},
-            tensors={name: self._tensor(name, span, channels.get(name, {})) for name, span in stored["ranges"].items()},
-            excluded=frozenset(map(str, stored["excluded"])),
-            roundings=self._roundings(stored["rounding"]) if "rounding" in stored else {},
+    def plan(self) -> StoredPlan:
+        file = self._file
+        keys = self._chosen(file.parse(file.path.read_bytes(), PLAN_FORMAT, REVISION), "")
+        file.check_keys(keys, [*_OWN_KEYS, *_OPTIONAL])
+        stored, kinds = file.check(keys, _Document), get_type_hints(Plan)
+        channels = {
+            name: file.check_whole(entry, _Channels, f"channels[{name!r}]") for name, entry in stored.channels.items()
+        }
+        return StoredPlan(
+            origin=file.check_whole(stored.model, Origin, "model"),
+            target=stored.target,
+            scheme=stored.scheme,
+            method=stored.method,
+            quantized_io=stored.io == "quantized",
+            layers={
+                name: self._layer(f"layers[{name!r}]", entry, stored.scheme) for name, entry in stored.layers.items()
+            },
+            tensors={
+                name: self._tensor(name, span, channels.get(name, _Channels())) for name, span in stored.ranges.items()
+            },
+            excluded=frozenset(stored.excluded),
+            roundings={} if stored.rounding is None else self._roundings(stored.rounding),
+            revision=stored.version,
+            unused_channels=frozenset(channels.keys() - stored.ranges),
+            **{key: file.check(keys[key], kinds[key], key) for key in _OPTIONAL if key in keys},
         )
 
-    def _choice(self, what: str, value: object, choices: Collection[str]) -> str:
+    def _chosen(self, entry: object, where: str) -> dict[str, Any]:
+        """The object, with each choice checked and in lower case."""
+        keys = self._file.check(entry, dict[str, Any], where)
+        return keys | {key: self._choice(where, key, keys[key], _CHOICES[key]) for key in keys if key in _CHOICES}
+
+    def _choice(self, where: str, key: str, value: object, choices: Collection[str]) -> str:
         if str(value).lower() not in choices:
-            raise InputError(self._path, f"{what} cannot be {value!r}", suggest(str(value), choices))
+            raise self._file.invalid(where, f"{key} cannot be {value!r}", suggest(str(value), choices))
         return str(value).lower()
 
-    def _range(self, name: str, bounds: Any) -> Range:
-        span = Range(*map(float, bounds))
-        if not -3.41e38 < span.low <= span.high < 3.41e38:
-            raise InputError(self._path, f"{bounds} for {name!r} is not a range", "Give a finite [low, high].")
+    def _layer(self, where: str, entry: object, scheme: str) -> LayerPlan:
+        layer: LayerPlan = self._file.check_whole({"scheme": scheme} | self._chosen(entry, where), LayerPlan, where)
+        if not layer.weight_format.is_blocked:
+            return replace(layer, block_size=None)
+        self._choice(where, "block_size", layer.block_size, [*map(str, BLOCK_SIZES)])
+        return layer
+
+    def _range(self, where: str, bounds: object) -> Range:
+        span = Range(*self._file.check(bounds, tuple[float, float], where))
+        if not -_LARGEST_FLOAT32 <= span.low <= span.high <= _LARGEST_FLOAT32:
+            raise self._file.invalid(where, f"{bounds} is not a range", "Give a finite [low, high].")
         return span
 
-    def _layer(self, name: str, entry: Mapping[str, Any], scheme: str) -> LayerPlan:
-        for key in entry:
-            self._choice(f"a key of the layer {name!r}", key, LayerPlan.__annotations__)
-        weights = self._choice(f"the weights of {name!r}", entry.get("weights", "int8"), CHOICES["weights"])
-        blocks = [*map(str, BLOCK_SIZES)]
-        return LayerPlan(
-            Form(self._choice(f"the form of {name!r}", entry["form"], [form.value for form in Form])),
-            self._choice(f"the scheme of {name!r}", entry.get("scheme", scheme), SCHEMES),
-            weights,
-            int(self._choice(f"the block_size of {name!r}", entry.get("block_size"), blocks))
-            if weights == "int4"
-            else None,
-            self._choice(f"per_tensor of {name!r}", entry.get("per_tensor", False), ("true", "false")) == "true",
-            str(entry.get("reason", "")),
-        )
-
-    def _tensor(self, name: str, bounds: Any, entry: Mapping[str, Any]) -> TensorPlan:
-        span, balance, means = self._range(name, bounds), None, None
+    def _tensor(self, name: str, bounds: object, channels: _Channels) -> TensorPlan:
+        span, where, equalization, means = self._range(f"ranges[{name!r}]", bounds), f"channels[{name!r}]", None, None
         # A range that was edited is meant as written, so the gains that were found for the old one are dropped.
-        if "steps" in entry and Range(*entry["for_range"]) == span:
-            balance = Balance(
-                np.array(entry["steps"].split(), np.uint8).astype(np.int16), self._range(name, entry["balanced_range"])
-            )
-        if "means" in entry:
-            means = np.asarray_chkfinite(entry["means"].split(), np.float16)
-        return TensorPlan(span, entry.get("axis"), balance, means)
+        if channels.steps is not None and self._range(f"{where}.for_range", channels.for_range) == span:
+            steps = self._numbers(f"{where}.steps", channels.steps, np.uint8).astype(np.int16)
+            equalization = Equalization(steps, self._range(f"{where}.balanced_range", channels.balanced_range))
+        if channels.means is not None:
+            means = self._numbers(f"{where}.means", channels.means, np.float16)
+        return TensorPlan(span, channels.axis, equalization, means)
 
-    def _roundings(self, entry: Mapping[str, Any]) -> dict[str, Rounding]:
-        if "file" in entry:
-            file = self._path.with_name(entry["file"])
-            blob = file.read_bytes()
-            if hashlib.sha256(blob).hexdigest() != entry["sha256"]:
-                raise InputError(file, f"it was not saved with {self._path.name}", "Keep the two files together.")
-        else:
-            blob = base64.b64decode(entry["data"])
-        with np.lib.npyio.NpzFile(io.BytesIO(blob), allow_pickle=False) as archive:
-            checksums = enumerate(entry["checksums"].items())
-            return {
-                name: Rounding(archive[str(index)].astype(np.int8), checksum) for index, (name, checksum) in checksums
-            }
+    def _numbers(self, where: str, text: str, dtype: type[np.generic]) -> NDArray[Any]:
+        try:
+            with np.errstate(over="ignore"):
+                return np.asarray_chkfinite(text.split(), dtype)
+        except (ValueError, OverflowError) as error:
+            cause = f"expected finite {np.dtype(dtype).name} numbers with spaces between them"
+            raise self._file.invalid(where, cause) from error
+
+    def _roundings(self, keys: object) -> dict[str, Rounding]:
+        entry: _Rounding = self._file.check_whole(keys, _Rounding, "rounding")
+        try:
+            blob = base64.b64decode(entry.data) if entry.file is None else self._beside(entry.file, entry.sha256)
+            arrays = read_archive(io.BytesIO(blob), dict.fromkeys(map(str, range(len(entry.checksums))), np.int8))
+        except InputError:
+            raise
+        except (ValueError, DamagedArchive) as error:
+            fix = "Delete that key to round to the nearest, or write the plan again."
+            raise self._file.invalid("rounding", f"the offsets cannot be read ({error})", fix) from error
+        return dict(zip(entry.checksums, map(Rounding, arrays.values(), entry.checksums.values()), strict=True))
+
+    def _beside(self, name: str, sha256: str) -> bytes:
+        file = self._file.path.with_name(name)
+        blob = file.read_bytes()
+        if hashlib.sha256(blob).hexdigest() != sha256:
+            raise InputError(file, f"it was not saved with {self._file.path.name}", "Keep the two files together.")
+        return blob

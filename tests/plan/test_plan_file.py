@@ -1,4 +1,6 @@
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -75,7 +77,23 @@ def test_an_edited_range_is_followed(saved):
     ("edit", "message"),
     [
         (lambda plan: plan["layers"]["c2_node"].update(form="flaot"), "Did you mean 'float'"),
-        (lambda plan: plan["layers"]["c2_node"].update(from_="float"), "a key of the layer"),
+        (
+            lambda plan: plan["layers"]["c2_node"].update(from_="float"),
+            r"in layers\['c2_node'\], the key 'from_' is unknown",
+        ),
+        (lambda plan: plan["layers"]["c2_node"].update(per_tensor=[]), r"\['c2_node'\].per_tensor, expected 'bool'"),
+        (lambda plan: plan["layers"]["c2_node"].pop("form"), "the key 'form' is missing"),
+        (lambda plan: plan.update(exclude=[]), "'exclude' is unknown. Did you mean 'excluded'"),
+        (lambda plan: plan.update(excluded="Add"), "in excluded, expected 'array'"),
+        (lambda plan: plan.update(excluded=["nowhere"]), "in excluded, the model has no node 'nowhere'"),
+        (lambda plan: plan.update(float32_nodes={"nowhere": ""}), "in float32_nodes, the model has no node"),
+        (lambda plan: plan.update(float_type="half"), "float_type cannot be 'half'"),
+        (lambda plan: plan.update(version="one"), "in version, expected 'int'"),
+        (lambda plan: plan["ranges"].update(r22=[0, 1]), "in ranges, the model has no tensor 'r22'. Did you mean 'r2'"),
+        (lambda plan: plan["ranges"].update(r2=[0, "high"]), r"in ranges\['r2'\]\[1\], expected 'float'"),
+        (lambda plan: plan["channels"].update(r22={}), "in channels, the model has no tensor 'r22'"),
+        (lambda plan: plan["channels"]["r2"].update(axis=3), "8 channels on axis 1"),
+        (lambda plan: plan["rounding"].update(data="AAAA"), "in rounding, the offsets cannot be read"),
         (lambda plan: plan["layers"]["c2_node"].update(weights="int4", block_size=32), "int4 is only for"),
         (lambda plan: plan["layers"].update(c7_node={"form": "float"}), "no layer 'c7_node'"),
         (lambda plan: plan["layers"].pop("c2_node"), "says nothing of the layer 'c2_node'"),
@@ -83,14 +101,26 @@ def test_an_edited_range_is_followed(saved):
         (lambda plan: plan["ranges"].update(r2=[3, 1]), "not a range"),
         (lambda plan: plan["channels"]["r2"].update(means="1 2"), "has 8 channels"),
         (lambda plan: plan["model"].update(sha256="0"), "another model"),
-        (lambda plan: plan.update(version=2), "Upgrade calib"),
-        (lambda plan: plan.update(layers=[]), "not a valid plan"),
+        (lambda plan: plan.update(version=99), "Upgrade calib"),
+        (lambda plan: plan.update(layers=[]), "in layers, expected 'object'"),
         (lambda plan: plan.pop("ranges"), "'ranges' is missing"),
     ],
 )
 def test_a_bad_edit_is_named(saved, edit, message):
     with pytest.raises(calib.InputError, match=message):
         saved(edit)
+
+
+def test_every_field_of_a_plan_survives_its_file(tmp_path):
+    stored = plan_file.load_plan(Path(__file__).parents[1] / "stored" / "v1" / "plan.json")
+    changes = {"float_type": "float16", "float32_nodes": {"a": "it overflows"}, "integer_only": True}
+    changes["origin"] = replace(stored.origin, file="\udce9.onnx", keeps_doubles=True)
+
+    plan_file.save_plan(replace(stored, **changes), tmp_path / "plan.json")
+
+    again = plan_file.load_plan(tmp_path / "plan.json")
+    assert {key: getattr(again, key) for key in changes} == changes
+    assert (again.revision, again.layers, stored.origin.keeps_doubles) == (1, stored.layers, False)
 
 
 def test_one_pass_serves_every_method_scheme_and_target(tmp_path, rng):
