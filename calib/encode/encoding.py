@@ -86,10 +86,10 @@ def _spec(placement: Placement, layer: Layer, weight: Weight, sharers: list[Laye
     irregular = not one_layout or any(other.kind is Kind.PRODUCT for other in integer)
     per_tensor = irregular or any(one.per_tensor for one in decided)
     pair_limit = placement.target.pair_limit if any(_can_saturate(placement, other) for other in integer) else None
-    # Where the kernel's pairs are not known, half the range is safe for any two.
-    if pair_limit and (irregular or layer.kind is Kind.CONV_TRANSPOSE):
-        return WeightSpec(INT8, GridSpec(per_tensor=per_tensor, limit=pair_limit // 2))
     equalization = placement.equalizations.get(layer.inputs[0]) if layer in integer else None
+    # Where the kernel's pairs are not known, half the range is safe for any two.
+    if pair_limit and (irregular or not placement.target.knows_pairs(layer)):
+        return WeightSpec(INT8, GridSpec(per_tensor=per_tensor, limit=pair_limit // 2), equalization)
     return WeightSpec(INT8, GridSpec(per_tensor=per_tensor, pair_limit=pair_limit), equalization)
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from calib.graph.files import load_model
+from calib.graph.types import infer_types
 from calib.options import Options
 from calib.prepare.normalize import normalize
 from calib.targets.check import TargetVerdict, check_rules
@@ -13,4 +14,5 @@ def check_target(model: str | Path, target: str) -> TargetVerdict:
     """Name each node of a model that the target would refuse, get wrong, or run in float against expectation."""
     rules, graph = TARGETS[Options(target=target).target], load_model(Path(model))
     normalize(graph)
+    infer_types(graph)
     return check_rules(graph, rules)

@@ -9,7 +9,6 @@ from calib.numerics.schemes import DYNAMIC_SCHEME, MASK_MAGNITUDE
 from calib.plan.evidence import Evidence
 from calib.plan.model import Form, LayerPlan, Plan
 from calib.plan.settings import LayerSettings, Settings
-from calib.targets.table import TARGETS
 from calib.targets.target import Target
 
 
@@ -44,7 +43,7 @@ def candidates_for(layer: Layer, settings: Settings, evidence: Evidence) -> Cand
         unmet = _unmet(
             layer, asked, ("weights",), f"only an unshared matrix of a MatMul or Gemm can be {asked.weights}"
         )
-    stored = (replace(plain, form=Form.WEIGHTS),) if layer.weights and Form.WEIGHTS in target.forms else ()
+    stored = (replace(plain, form=Form.WEIGHTS),) if layer.weights and layer.kind in target.stored_kinds else ()
     obstacles = {
         choice: _obstacle(layer, choice.form, target, evidence) for choice in _wanted_forms(layer, plain, asked, target)
     }
@@ -82,7 +81,7 @@ def integer_obstacle(layer: Layer, form: Form, target: Target) -> str | None:
 
 def plan_obstacle(layer: Layer, decided: LayerPlan, plan: Plan) -> str | None:
     """Why a layer cannot be built as a plan says, which someone may have edited."""
-    target, stored = TARGETS[plan.target], decided.weight_format
+    target, stored = plan.rules, decided.weight_format
     if obstacle := weights_obstacle(layer):
         return obstacle
     if decided.form not in target.forms or decided.scheme not in target.schemes or stored.name not in target.weights:
@@ -90,6 +89,8 @@ def plan_obstacle(layer: Layer, decided: LayerPlan, plan: Plan) -> str | None:
     if stored.is_blocked and (decided.form is not Form.WEIGHTS or layer.kind is not Kind.LINEAR):
         return f"{stored.name} is only for the weights form of a MatMul or Gemm"
     if decided.form is Form.WEIGHTS:
+        if layer.kind not in target.stored_kinds:
+            return f"the target {target.name} does not accept that"
         return None if layer.weights else "it has no weights"
     if obstacle := integer_obstacle(layer, decided.form, target):
         return obstacle

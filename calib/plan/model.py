@@ -10,10 +10,12 @@ from calib.collect.statistics import Origin
 from calib.numerics.schemes import Range
 from calib.numerics.weights import INT8, WEIGHT_FORMATS, WeightFormat
 from calib.targets.forms import Form as Form
+from calib.targets.table import TARGETS
+from calib.targets.target import Target
 
 # A gain is then within 9% of the best one, and fits a byte in the plan file.
 GAIN_STEPS_PER_OCTAVE = 8
-REVISION = 1
+REVISION = 2
 """Rises whenever the same plan would be built into a different model. A stored plan keeps its own."""
 
 
@@ -93,3 +95,8 @@ class Plan:
     """The nodes that stay in float32 whatever `float_type` says, each with its reason."""
     integer_only: bool = False
     """Whether every node that could run on integers does, and not only the layers and what joins them."""
+
+    @property
+    def rules(self) -> Target:
+        """The target as it was when the plan was made."""
+        return TARGETS[self.target].at_revision(self.revision)

@@ -8,12 +8,11 @@ from calib.graph.topology import Topology, connector_outputs, input_layout, is_f
 from calib.graph.walk import name_of, op_of, operand
 from calib.numerics.schemes import SCHEMES, Parameters, Range, Scheme
 from calib.plan.model import Equalization, Form, Plan
-from calib.targets.table import TARGETS
 
 
 class Placement:
     def __init__(self, topology: Topology, plan: Plan) -> None:
-        self.topology, self.plan, self.target = topology, plan, TARGETS[plan.target]
+        self.topology, self.plan, self.target = topology, plan, plan.rules
         self.integer_layers = {layer for layer in topology.multiplying if self.form(layer).is_integer}
         static = [layer for layer in topology.multiplying if self.form(layer) is Form.STATIC]
         graph = topology.model.graph
@@ -67,6 +66,14 @@ class Placement:
             return Parameters(scheme, 2.0**-16, 0)
         low, high = (self.equalizations.get(value) or self.plan.tensors[name_of(source)]).range
         return scheme.parameters(Range(low, max(high, min(low, 0) + self.target.least_range) if high > low else high))
+
+    def input_parameters(self, node: ir.Node, index: int, scheme: Scheme) -> Parameters:
+        value, span = operand(node, index), self.target.gate_input_range
+        if span and scheme.bits == 16 and op_of(node) == "Sigmoid":
+            readers = node.outputs[0].consumers()
+            if any(op_of(reader) == "Mul" and value in reader.inputs for reader in readers):
+                return scheme.parameters(span)
+        return self.parameters(value, scheme)
 
     def _may_join(self, node: ir.Node) -> bool:
         has_range = role_of(node) is Role.PASS_THROUGH or name_of(past_clamp(node.outputs[0])) in self.plan.tensors

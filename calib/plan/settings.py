@@ -110,7 +110,7 @@ class Settings:
         ]
 
     def per_tensor(self, layer: Layer) -> bool:
-        return self.layers[layer].per_tensor or (layer.node.op_type == "MatMul" and not self.target.per_channel_matmul)
+        return self.layers[layer].per_tensor
 
     @property
     def optimize(self) -> str:

@@ -25,7 +25,7 @@ class ActivationWriter:
         self._editor, self._placement = editor, placement
         self._made = {value: placement.parameters(value, scheme) for value, scheme in placement.integer_tensors.items()}
         self._reads = [
-            (node, index, operand(node, index), placement.parameters(operand(node, index), scheme))
+            (node, index, operand(node, index), placement.input_parameters(node, index, scheme))
             for node, index, scheme in placement.integer_inputs
         ]
         dynamic = (layer for layer in placement.topology.multiplying if layer in placement.integer_layers)

@@ -15,7 +15,9 @@ from calib.plan.placement import Placement
 from calib.prepare.normalize import forget_inner_shapes
 from calib.rewrite.activations import ActivationWriter
 from calib.rewrite.weights import WeightWriter
+from calib.targets.cpu import CPU
 from calib.targets.ort_fusions import keep_in_float
+from calib.targets.target import METADATA_KEY
 
 
 def apply_plan(placement: Placement, encoding: Encoding) -> None:
@@ -31,12 +33,15 @@ def apply_plan(placement: Placement, encoding: Encoding) -> None:
         for layer in layers
         if target.integer_barrier and placement.form(layer) is Form.STATIC
     ]
-    weights, activations = WeightWriter(editor, encoding), ActivationWriter(editor, placement)
+    weights, activations = WeightWriter(editor, encoding, target), ActivationWriter(editor, placement)
     activations.write()
     weights.write(activations.output_gains)
-    keep_in_float(editor, dict.fromkeys(in_float))
+    keep_in_float(editor, dict.fromkeys(in_float), target.float_barrier)
     for add_barrier in barriers:
         add_barrier(editor)
+    target.work_around(model)
+    if target.name != CPU.name:
+        model.metadata_props[METADATA_KEY] = target.name
     tidy(model)
     forget_inner_shapes(model)
     _sink_constants(model)

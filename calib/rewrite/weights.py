@@ -14,6 +14,7 @@ from calib.graph.walk import attribute, graph_of, name_of, op_of, operand
 from calib.numerics.weights import Floats, WeightFormat
 from calib.plan.model import Form
 from calib.rewrite.runtime_ranges import RuntimeRanges
+from calib.targets.target import Target
 
 _UNSIGNED_ZERO = 128
 
@@ -21,7 +22,8 @@ _UNSIGNED_ZERO = 128
 class WeightWriter:
     """Reads the graph when it is made, before any edit, and edits in `write`."""
 
-    def __init__(self, editor: Editor, encoding: Encoding) -> None:
+    def __init__(self, editor: Editor, encoding: Encoding, target: Target) -> None:
+        self._casts_integers = target.casts_integers
         self._editor, self._layers, self._weights = editor, encoding.layers, encoding.weights
         self._ranges = RuntimeRanges(editor, encoding.layers)
         self._stored: dict[ir.Value, ir.Value] = {}
@@ -117,9 +119,17 @@ class WeightWriter:
         factors = editor.constant("scale", scales[:, None] if scales.ndim else scales)
         if scales.ndim:
             factors = editor.op(graph, "Gather", factors, operand(layer.node, 1))
+        if self._casts_integers:
+            reader = editor.node(graph, "Cast", [rows], to=ir.DataType.FLOAT)
+            floats = reader.outputs[0]
+        else:
+            # Runtimes see that a Gather between equal quantizers moves integers.
+            unit = editor.scalar("scale", np.float32(1)), editor.scalar("zero", np.int8(0))
+            table = editor.op(graph, "DequantizeLinear", table, *unit)
+            reader = editor.node(graph, "QuantizeLinear", [rows, *unit])
+            floats = editor.op(graph, "DequantizeLinear", reader.outputs[0], *unit)
         layer.node.replace_input_with(0, table)
-        cast = editor.node(graph, "Cast", [rows], to=ir.DataType.FLOAT)
-        editor.hand_over(rows, editor.op(graph, "Mul", cast.outputs[0], factors), keep=[cast])
+        editor.hand_over(rows, editor.op(graph, "Mul", floats, factors), keep=[reader])
         rows.type = None
 
     def _integer_bias(self, layer: Layer, bias: Floats, scales: Floats) -> ir.Value:

@@ -1,7 +1,8 @@
 """ONNX Runtime sessions, from files or from graphs in memory."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,20 @@ from numpy.typing import NDArray
 from calib.errors import InputError
 from calib.graph.detached import attach_weights
 from calib.graph.detached import detach_weights as detach_weights
+from calib.graph.files import loadable
 from calib.runtime.machine import CPU_PROVIDER
+from calib.runtime.providers import resolve_provider as resolve_provider
+from calib.runtime.providers import working_provider
+from calib.targets.table import marked_target
+
+_libraries: list[str] = []
 
 
 class RuntimeRefusal(Exception):
     """ONNX Runtime would not load or run a model. The caller knows whose fault that is."""
 
     def of_model(self, path: Path) -> InputError:
-        fix = "Export it again, or install an ONNX Runtime that has its ops."
+        fix = "Export it again, install an ONNX Runtime that has its ops, or give their library with --custom-ops."
         return InputError(path, f"ONNX Runtime cannot load it ({self})", fix)
 
     def of_sample(self, name: str) -> InputError:
@@ -52,16 +59,6 @@ def pack(model: ir.Model, *, keep_files: bool = False) -> PackedModel:
     return PackedModel(proto.SerializeToString(), arrays)
 
 
-def resolve_provider(name: str) -> str:
-    """The provider's full name, from that or its short form in any letter case."""
-    available: list[str] = ort.get_available_providers()
-    for provider in available:
-        if name.lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):
-            return provider
-    fix = f"Install the ONNX Runtime build that has it, or choose from {', '.join(available)}."
-    raise InputError("--provider", f"ONNX Runtime has no provider {name!r} here", fix)
-
-
 def session_options(threads: int = 1, *, optimize: bool = True) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = 4
@@ -73,33 +70,68 @@ def session_options(threads: int = 1, *, optimize: bool = True) -> ort.SessionOp
     return options
 
 
+@contextmanager
+def custom_ops(*libraries: str | Path) -> Iterator[None]:
+    """Within this block, every model is loaded with these libraries of custom ops."""
+    paths = [str(Path(library).resolve()) for library in libraries]
+    for library, path in zip(libraries, paths, strict=True):
+        try:
+            ort.SessionOptions().register_custom_ops_library(path)
+        except Exception as error:
+            cause = f"ONNX Runtime cannot load custom ops from it ({_plain(error)})"
+            raise InputError(library, cause, "Give the .so, .dylib or .dll that has RegisterCustomOps.") from error
+    _libraries.extend(paths)
+    try:
+        yield
+    finally:
+        for path in paths:
+            _libraries.remove(path)
+
+
 class Session:
-    """One loaded model. `run` may be called from several threads at once."""
+    """One loaded model. `run` may be called from several threads at once.
+
+    A model that is marked for another target is run as that target would compute it, as far as settings allow. A
+    provider that only `runtime.shipped` can run gives way to the CPU. With None, `options` must name the provider.
+    """
 
     def __init__(
         self,
         model: Path | ir.Model | PackedModel,
         options: ort.SessionOptions | None = None,
-        provider: str = CPU_PROVIDER,
+        provider: str | None = CPU_PROVIDER,
     ) -> None:
-        options = options or session_options()
-        provider = resolve_provider(provider)
+        options, provider = options or session_options(), provider and working_provider(provider)
+        model = loadable(model) if isinstance(model, Path) else model
         source = pack(model, keep_files=True) if isinstance(model, ir.Model) else model
         if isinstance(model, ir.Model) and (folder := _data_folder(model)):
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         try:
+            for library in _libraries:
+                options.register_custom_ops_library(library)
             if isinstance(source, PackedModel):
                 values = [ort.OrtValue.ortvalue_from_numpy(array) for array in source.weights.values()]
                 self._borrowed = source.weights, values  # the session reads this memory without owning it
                 if values:
                     options.add_external_initializers(list(source.weights), values)
-            loadable = source.graph if isinstance(source, PackedModel) else source
-            self.native = ort.InferenceSession(loadable, options, providers=[provider], enable_fallback=False)
+            given = source.graph if isinstance(source, PackedModel) else source
+            self._load(given, options, provider, model.metadata_props if isinstance(model, ir.Model) else None)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise RuntimeRefusal(_plain(error)) from error
-        if provider not in self.native.get_providers():
+        if provider and provider not in self.native.get_providers():
             raise InputError("--provider", f"{provider} did not start", "Check its drivers and libraries.")
         self.outputs: list[str] = [output.name for output in self.native.get_outputs()]
+
+    def _load(
+        self, given: Path | bytes, options: ort.SessionOptions, provider: str | None, metadata: Mapping[str, str] | None
+    ) -> None:
+        """A file's metadata is known only once it is loaded, so one for another target is loaded twice."""
+        for key, value in _cpu_settings(metadata or {}, provider).items():
+            options.add_session_config_entry(key, value)
+        self.native = ort.InferenceSession(given, options, providers=provider and [provider], enable_fallback=False)
+        if metadata is None and _cpu_settings(metadata := self.native.get_modelmeta().custom_metadata_map, provider):
+            del self.native
+            self._load(given, options, provider, metadata)
 
     def run(self, feed: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
         names = list(outputs or self.outputs)
@@ -107,6 +139,11 @@ class Session:
             return dict(zip(names, self.native.run(names, feed), strict=True))
         except Exception as error:
             raise RuntimeRefusal(_plain(error)) from error
+
+
+def _cpu_settings(metadata: Mapping[str, str], provider: str | None) -> Mapping[str, str]:
+    target = marked_target(metadata)
+    return target.cpu_settings if target and provider == CPU_PROVIDER else {}
 
 
 def _data_folder(model: ir.Model) -> str | None:

@@ -1,7 +1,17 @@
-"""ONNX Runtime's own kernels on arm64."""
+"""ONNX Runtime's own kernels on arm64. They add products in 32 bits, so weights need no limit."""
 
 from dataclasses import replace
 
-from calib.targets.cpu import CPU
+from calib.targets import cpu
+from calib.targets.target import Accepted, types
 
-ARM = replace(CPU, name="arm", schemes=("qasymms8", "qasymmu8", "qsymms8"), aims_at_speed=False)
+ARM = replace(
+    cpu.CPU,
+    name="arm",
+    accepts=Accepted(types("uint8 int8"), cpu.CPU.accepts.weights),
+    schemes=("qasymms8", "qasymmu8", "qsymms8"),
+    aims_at_speed=False,
+    pair_limit=None,
+    cpu_settings=cpu.NO_SATURATION,
+    first_revision={"pair_limit": cpu.PAIR_LIMIT},
+)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -21,12 +20,12 @@ from calib.graph.walk import (
     sole_reader,
     stored,
 )
-from calib.numerics.schemes import SCHEMES
 from calib.targets.forms import Form
+from calib.targets.qdq import dequantizer, has_offset, integer_type, is_op, is_weight
 from calib.targets.target import Target
 
 _KINDS = {"Conv": Kind.CONV, "ConvTranspose": Kind.CONV_TRANSPOSE, "Gemm": Kind.LINEAR, "MatMul": Kind.LINEAR}
-_WEIGHT_TYPES = {"int8": {"INT8", "UINT8"}, "int4": {"INT4", "UINT4"}}
+# Well under the half per cent from which ONNX Runtime no longer fuses a Conv.
 _BIAS_SCALE_TOLERANCE = 1e-3
 
 
@@ -42,27 +41,20 @@ class TargetVerdict:
     notes: tuple[str, ...]
 
 
-def check_target(model: str | Path, target: str) -> TargetVerdict:
-    import importlib
-
-    verdict: TargetVerdict = importlib.import_module("calib.jobs.target_check").check_target(model, target)
-    return verdict
-
-
 def check_rules(graph: ir.Model, rules: Target) -> TargetVerdict:
-    """For a model in normal form."""
+    """For a model in normal form, with its types inferred."""
     nodes = list(graph.graph.all_nodes())
     breaches = [Breach(name_of(node), rule) for node in nodes for rule in _broken_rules(node, rules)]
-    notes = []
+    notes = [*rules.accepts.notes(graph)]
     narrow = (
-        tensor.dtype.bitwidth <= 8
+        (tensor.dtype.is_integer() and tensor.dtype.bitwidth <= 8) or tensor.dtype == ir.DataType.FLOAT16
         for tensor in map(stored, all_values(graph))
-        if tensor is not None and tensor.dtype.is_integer()
+        if tensor is not None
     )
-    if not any(narrow) and not any(_is(node, "DequantizeLinear") for node in nodes):
+    if not any(narrow) and not any(is_op(node, "DequantizeLinear") for node in nodes):
         breaches.append(Breach(graph.graph.name or "", "nothing in the model is quantized"))
     open_inputs = [name_of(value) for value in graph.graph.inputs if value.shape is None or value.shape.is_dynamic()]
-    if rules.static_shapes and open_inputs:
+    if rules.accepts.static_shapes and open_inputs:
         notes.append(
             f"{rules.name} runs only fixed shapes, and {', '.join(open_inputs)} has open ones. Fix them in the export, "
             "or at load with SessionOptions.add_free_dimension_override_by_name."
@@ -70,78 +62,46 @@ def check_rules(graph: ir.Model, rules: Target) -> TargetVerdict:
     return TargetVerdict(tuple(breaches), tuple(notes))
 
 
-def _is(node: ir.Node | None, op_type: str) -> bool:
-    return node is not None and node.op_type == op_type
-
-
 def _broken_rules(node: ir.Node, target: Target) -> Iterator[str]:
-    if node.op_type in target.forbidden_ops or (node.domain == "com.microsoft" and not target.vendor_ops):
+    accepts = target.accepts
+    yield from accepts.node_rules(node)
+    if node.op_type in accepts.forbidden_ops or (node.domain == "com.microsoft" and not accepts.vendor_ops):
         yield f"{op_of(node)} is not supported"
-    elif (_is(node, "QuantizeLinear") and not _is_weight(operand(node, 0))) or (
-        _is(node, "DequantizeLinear") and operand(node, 0).is_graph_input()
+    elif (is_op(node, "QuantizeLinear") and not is_weight(operand(node, 0))) or (
+        is_op(node, "DequantizeLinear") and operand(node, 0).is_graph_input()
     ):
         yield from _activation_rules(node, target)
     elif op_of(node) in _KINDS:
         yield from _layer_rules(node, target)
 
 
-def _is_weight(value: ir.Value) -> bool:
-    while (node := value.producer()) is not None and node.op_type in ("QuantizeLinear", "Transpose", "Cast", "Add"):
-        if node.op_type == "Add" and stored(node.inputs[1]) is None:
-            return False
-        value = operand(node, 0)
-    return stored(value) is not None
-
-
-def _integer_type(node: ir.Node) -> ir.DataType:
-    """Of a QuantizeLinear's output or a DequantizeLinear's input."""
-    source = operand(node, 0)
-    if (zero_point := stored(input_of(node, 2))) is not None:
-        return zero_point.dtype
-    if _is(node, "QuantizeLinear"):
-        return ir.DataType(attribute(node, "output_dtype") or ir.DataType.UINT8)
-    producer = source.producer()
-    return (
-        _integer_type(producer) if producer and _is(producer, "QuantizeLinear") else source.dtype or ir.DataType.UINT8
-    )
-
-
-def _has_offset(node: ir.Node) -> bool:
-    zero_points = constant(input_of(node, 2))
-    return zero_points is not None and bool(zero_points.astype(np.int64).any())
-
-
 def _activation_rules(node: ir.Node, target: Target) -> Iterator[str]:
-    dtype, scale = _integer_type(node), constant(node.inputs[1])
-    schemes = [SCHEMES[name] for name in target.schemes if SCHEMES[name].dtype.name == dtype.name.lower()]
-    if not schemes:
-        yield f"activations must be {' or '.join(target.schemes)}, not {dtype.name.lower()}"
-    elif _has_offset(node) and all(scheme.symmetric for scheme in schemes):
+    dtype, scale = integer_type(node), constant(node.inputs[1])
+    if dtype not in target.accepts.activations:
+        yield f"activations must be {_listed(target.accepts.activations)}, not {dtype.name.lower()}"
+    elif has_offset(node) and target.accepts.symmetric_only:
         yield f"{dtype.name.lower()} activations must have a zero point of 0"
     if scale is None:
         yield from [] if Form.DYNAMIC in target.forms else ["the scale must be a constant"]
-    elif scale.size > 1:
+    elif scale.size > 1 and dtype.is_integer():
         yield "activations must have one scale for the whole tensor"
+    elif scale.size > 1:
+        return
     elif not 0 < scale.item() < np.inf:
         yield f"the scale must be positive and finite, not {scale.item():g}"
-    elif target.sixteen_bit_sigmoid and dtype == ir.DataType.UINT16 and _is(operand(node, 0).producer(), "Sigmoid"):
-        if scale.item() != 2.0**-16 or _has_offset(node):
+    elif target.sixteen_bit_sigmoid and dtype == ir.DataType.UINT16 and is_op(operand(node, 0).producer(), "Sigmoid"):
+        if scale.item() != 2.0**-16 or has_offset(node):
             yield "a 16-bit Sigmoid must have a scale of 1/65536 and a zero point of 0"
-    elif scale.item() * 2**dtype.bitwidth < target.least_range:
+    elif float(scale.item()) * 2**dtype.bitwidth < target.least_range:
         yield f"a range must be at least {target.least_range:g} wide"
 
 
-def _dequantizer(value: ir.Value | None) -> ir.Node | None:
-    node = value.producer() if value is not None else None
-    return node if _is(node, "DequantizeLinear") else None
-
-
 def _layer_rules(node: ir.Node, target: Target) -> Iterator[str]:
-    data, weight = _dequantizer(node.inputs[0]), _dequantizer(node.inputs[1])
-    bias = _dequantizer(_bias_of(node))
-    if weight is not None and _is_weight(operand(weight, 0)):
+    data, weight = dequantizer(node.inputs[0]), dequantizer(node.inputs[1])
+    bias = dequantizer(_bias_of(node))
+    if weight is not None and is_weight(operand(weight, 0)):
         yield from _weight_rules(node, weight, target)
-    if bias is not None and _integer_type(bias) == ir.DataType.INT32:
+    if bias is not None and integer_type(bias) == ir.DataType.INT32:
         if not target.integer_bias:
             yield "the bias must stay in float"
         elif data is not None and weight is not None and not _is_product(bias, data, weight):
@@ -151,16 +111,15 @@ def _layer_rules(node: ir.Node, target: Target) -> Iterator[str]:
 
 
 def _weight_rules(layer: ir.Node, weight: ir.Node, target: Target) -> Iterator[str]:
-    dtype, scales = _integer_type(weight), constant(weight.inputs[1])
-    symmetric_only = all(SCHEMES[name].symmetric for name in target.schemes)
-    if not any(dtype.name in _WEIGHT_TYPES[name] for name in target.weights):
-        yield f"weights must be {' or '.join(target.weights)}, not {dtype.name.lower()}"
-    elif symmetric_only and (_has_offset(weight) or not dtype.is_signed()):
-        yield "weights must be signed, with zero points of 0"
+    dtype, scales = integer_type(weight), constant(weight.inputs[1])
+    if dtype not in target.accepts.weights:
+        yield f"weights must be {_listed(target.accepts.weights)}, not {dtype.name.lower()}"
+    elif target.accepts.symmetric_only and has_offset(weight):
+        yield "weights must have zero points of 0"
+    if attribute(weight, "block_size") and not target.accepts.blocked_weights:
+        yield "weights must have one scale, or one for each output channel, not blocks"
     if scales is None or scales.size == 1 or attribute(weight, "block_size"):
         return
-    if layer.op_type == "MatMul" and not target.per_channel_matmul:
-        yield "a MatMul's weights must have one scale"
     tensor = stored(weight.inputs[0])
     rank = len(tensor.shape) if tensor is not None else 2
     outputs = {"Conv": 0, "ConvTranspose": 1, "Gemm": 1 - attribute(layer, "transB", 0)}.get(layer.op_type, rank - 1)
@@ -173,7 +132,7 @@ def _bias_add(node: ir.Node) -> ir.Node | None:
     if node.op_type != "MatMul" or add is None or op_of(add) != "Add":
         return None
     other = other_operand(add, node.outputs[0])
-    source = _dequantizer(other)
+    source = dequantizer(other)
     return add if stored(source.inputs[0] if source else other) is not None else None
 
 
@@ -195,4 +154,8 @@ def _gets_quantized(node: ir.Node) -> bool:
     value = (_bias_add(node) or node).outputs[0]
     if (reader := sole_reader(value)) is not None and role_of(reader) is Role.CLAMP:
         value = reader.outputs[0]
-    return not value.is_graph_output() and all(_is(reader, "QuantizeLinear") for reader in value.consumers())
+    return not value.is_graph_output() and all(is_op(reader, "QuantizeLinear") for reader in value.consumers())
+
+
+def _listed(dtypes: frozenset[ir.DataType]) -> str:
+    return " or ".join(dtype.name.lower() for dtype in sorted(dtypes))

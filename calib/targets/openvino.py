@@ -1,15 +1,25 @@
-"""Intel's OpenVINO."""
+"""Intel's OpenVINO on x86, whose kernels saturate without VNNI as ONNX Runtime's do."""
 
+from calib.graph.layers import Kind, Layer
 from calib.targets import cpu
 from calib.targets.forms import Form
-from calib.targets.target import RUNTIME_RANGE_OPS, Target
+from calib.targets.target import RUNTIME_RANGE_OPS, Accepted, Target, types
+
+
+def _knows_pairs(layer: Layer) -> bool:
+    """With an odd number of input channels, as in a picture's first layer, it pairs other weights than ONNX Runtime."""
+    return cpu.CPU.knows_pairs(layer) and not (layer.kind is Kind.CONV and layer.weights[0].shape[1] % 2)
+
 
 OPENVINO = Target(
     "openvino",
+    Accepted(types("uint8 int8"), types("uint8 int8 uint4 int4"), forbidden_ops=RUNTIME_RANGE_OPS),
     schemes=("qasymmu8", "qasymms8", "qsymms8"),
     forms=frozenset({Form.STATIC, Form.WEIGHTS, Form.FLOAT}),
     rates=cpu.RATES,
     pair_limit=cpu.PAIR_LIMIT,
+    knows_pairs=_knows_pairs,
     takes_unsigned_weights=cpu.takes_unsigned_weights,
-    forbidden_ops=RUNTIME_RANGE_OPS,
+    provider="openvino",
+    first_revision={"knows_pairs": cpu.CPU.knows_pairs},
 )

@@ -1,6 +1,6 @@
 """Keeping ONNX Runtime's fusions from overruling the plan.
 
-A Sum of one input is the one no-op that it neither removes nor looks through.
+A Sum of one input is the cheapest no-op that it neither removes nor looks through.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,18 +12,24 @@ import onnx_ir as ir
 from calib.graph.edit import Editor
 from calib.graph.layers import Kind, Layer
 from calib.graph.ops import Role, data_inputs, role_of
-from calib.graph.walk import constant, graph_of, input_of, op_of, other_operand, sole_reader, stored
+from calib.graph.walk import constant, graph_of, input_of, op_of, operand, other_operand, sole_reader, stored
 from calib.numerics.schemes import Scheme
 
 
-def keep_in_float(editor: Editor, nodes: Iterable[ir.Node]) -> None:
+def one_input_sum(editor: Editor, graph: ir.Graph, value: ir.Value) -> ir.Value:
+    return editor.op(graph, "Sum", value)
+
+
+def keep_in_float(
+    editor: Editor, nodes: Iterable[ir.Node], make_barrier: Callable[[Editor, ir.Graph, ir.Value], ir.Value]
+) -> None:
     """A node between a DequantizeLinear and a QuantizeLinear would be made an integer kernel, with one weight scale."""
     for node in nodes:
         is_layer = role_of(node) is Role.LAYER
         inputs = [value for value in (data_inputs(node) if role_of(node) else node.inputs[:1]) if value is not None]
         dequantized = [value for value in inputs if _is_dequantized(value)]
         if dequantized and (_gets_quantized(node.outputs[0]) or (is_layer and len(dequantized) > 1)):
-            barrier = editor.op(graph_of(node), "Sum", dequantized[0])
+            barrier = make_barrier(editor, graph_of(node), dequantized[0])
             node.replace_input_with(list(node.inputs).index(dequantized[0]), barrier)
 
 
@@ -48,14 +54,14 @@ def _keep_integer(layer: Layer, merges: bool, editor: Editor) -> None:
     if reader is None or layer.kind not in (Kind.LINEAR, Kind.PRODUCT):
         return
     if (merges and op_of(reader) == "Add") or (role_of(reader) is Role.CLAMP and not _is_absorbed(reader)):
-        barrier = editor.op(graph_of(reader), "Sum", layer.result)
+        barrier = one_input_sum(editor, graph_of(reader), layer.result)
         reader.replace_input_with(list(reader.inputs).index(layer.result), barrier)
 
 
 def _keep_wide(layer: Layer, editor: Editor) -> None:
     """A product of 16-bit activations would become MatMulNBits, which rounds them to 8 bits."""
     if layer.kind is Kind.LINEAR:
-        layer.node.replace_input_with(1, editor.op(graph_of(layer.node), "Sum", layer.node.inputs[1]))
+        layer.node.replace_input_with(1, one_input_sum(editor, graph_of(layer.node), operand(layer.node, 1)))
 
 
 def _is_absorbed(clamp: ir.Node) -> bool:

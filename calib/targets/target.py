@@ -1,13 +1,19 @@
 """What calib knows of a runtime that a model ships on."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx_ir as ir
 
 from calib.graph.edit import Editor
 from calib.graph.layers import Kind, Layer
-from calib.numerics.schemes import Scheme
+from calib.numerics.schemes import Range, Scheme
 from calib.targets.forms import Form
+from calib.targets.ort_fusions import one_input_sum
 
+METADATA_KEY = "calib.target"
+"""Names the target in a model that is meant for another runtime than the one that calib runs on."""
 MULTIPLYING = frozenset({Kind.CONV, Kind.CONV_TRANSPOSE, Kind.LINEAR, Kind.PRODUCT})
 RUNTIME_RANGE_OPS = frozenset({"ConvInteger", "MatMulInteger", "DynamicQuantizeLinear"})
 QLINEAR_OPS = frozenset({"QLinearConv", "QLinearMatMul"})
@@ -44,8 +50,26 @@ class Rates:
 
 
 @dataclass(frozen=True)
+class Accepted:
+    """What a runtime takes from any tool, which is more than calib writes for it."""
+
+    activations: frozenset[ir.DataType]
+    weights: frozenset[ir.DataType]
+    symmetric_only: bool = False
+    blocked_weights: bool = True
+    forbidden_ops: frozenset[str] = frozenset()
+    vendor_ops: bool = True
+    """Whether ONNX Runtime's own op domain is understood."""
+    static_shapes: bool = False
+    node_rules: Callable[[ir.Node], Iterable[str]] = lambda node: ()
+    """Gives the rules of its own that a node breaks."""
+    notes: Callable[[ir.Model], Iterable[str]] = lambda model: ()
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
+    accepts: Accepted
     schemes: tuple[str, ...]
     """The first is the default."""
     forms: frozenset[Form]
@@ -53,6 +77,10 @@ class Target:
     weights: tuple[str, ...] = ("int8",)
     aims_at_speed: bool = False
     """Whether `rates` are its own, so that a layer that is slower in integers can be left in float."""
+    stored_kinds: frozenset[Kind] = frozenset(Kind)
+    """The layers that can take the weights form."""
+    casts_integers: bool = True
+    """Whether stored integers may be read by Cast. If not, only DequantizeLinear reads them."""
     wide_scheme: str | None = None
     """16-bit activations that have integer kernels, which the search may give to sensitive layers."""
     integer_kinds: frozenset[Kind] = MULTIPLYING
@@ -61,18 +89,34 @@ class Target:
     joins_regions: bool = True
     """Whether Add, pooling and the like run on integers between layers."""
     integer_bias: bool = True
-    per_channel_matmul: bool = True
     quantized_skip: bool = False
     """Whether a float Add should read the quantized copy of its skip input."""
     least_range: float = 0.0
     sixteen_bit_sigmoid: bool = False
     """Whether a 16-bit Sigmoid must have a scale of 1/65536."""
+    gate_input_range: Range | None = None
+    """If set, the 16-bit Sigmoid in `x * Sigmoid(x)` reads a copy of x that is quantized over this range."""
     pair_limit: int | None = None
     """The most that two neighbouring int8 weights may add up to before a kernel saturates."""
+    knows_pairs: Callable[[Layer], bool] = lambda layer: layer.kind is not Kind.CONV_TRANSPOSE
+    """Whether a layer's kernel adds the columns 2i and 2i + 1 of `graph/rows.py`."""
     takes_unsigned_weights: Callable[[Layer, Form, Scheme], bool] = lambda layer, form, scheme: False
+    float_barrier: Callable[[Editor, ir.Graph, ir.Value], ir.Value] = one_input_sum
+    """A no-op that keeps ONNX Runtime from quantizing the float node behind it."""
     integer_barrier: Callable[[Layer, Scheme], Callable[[Editor], None]] | None = None
     """Reads a static layer before the graph is edited, and gives the edit that keeps fusions from spoiling it."""
-    forbidden_ops: frozenset[str] = frozenset()
-    vendor_ops: bool = True
-    """Whether ONNX Runtime's own op domain is understood."""
-    static_shapes: bool = False
+    work_around: Callable[[ir.Model], None] = lambda model: None
+    """A last edit that steers clear of the runtime's defects, and changes no result."""
+    cpu_settings: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Session settings under which ONNX Runtime on x86 computes what the target would."""
+    provider: str | None = None
+    """The `--provider` that runs it on any machine, once its extra is installed."""
+    first_revision: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The fields that differ for plans of revision 1, which must go on giving the same outputs."""
+
+    def at_revision(self, revision: int) -> "Target":
+        return replace(self, **self.first_revision) if revision == 1 and self.first_revision else self
+
+
+def types(names: str) -> frozenset[ir.DataType]:
+    return frozenset(ir.DataType[name.upper()] for name in names.split())

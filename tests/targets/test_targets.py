@@ -1,10 +1,18 @@
+import json
+
+import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx import numpy_helper
 
 import calib
+from calib.numerics.estimators import ESTIMATORS
+from calib.numerics.schemes import SCHEMES
+from calib.numerics.weights import WEIGHT_FORMATS
+from calib.options import CHOICES
 from calib.targets.table import TARGETS
-from graphs import filters, matrix, mlp, noise, parse, quantized, residual_cnn, save
+from graphs import all_initializers, filters, matrix, mlp, noise, normal, parse, quantized, residual_cnn, save
 
 
 def breaches(path, target):
@@ -16,7 +24,8 @@ def test_every_offered_combination_passes_its_own_check(tmp_path, rng, target, s
     for model, feeds in ((residual_cnn(rng), noise(rng, 1, 3, 8, 8)), (mlp(rng), noise(rng, 1, 4, 32))):
         result = quantized(tmp_path, model, feeds, target=target, scheme=scheme)
 
-        result.assert_sound()
+        onnx.checker.check_model(result.path, full_check=True)
+        assert result.report.comparison.outputs[0].sqnr_db > 25
         assert set(result.forms.values()) == {"static"}
         assert breaches(result.path, target) == []
 
@@ -38,17 +47,18 @@ def test_what_a_target_does_not_accept_is_refused(tmp_path, rng, target, options
 @pytest.mark.parametrize(
     ("made_with", "target", "node", "rule"),
     [
-        ({}, "tensorrt", "ql", "activations must be qsymms8, not uint8"),
+        ({}, "tensorrt", "ql", "not uint8"),
         ({"target": "arm"}, "tensorrt", "ql", "must have a zero point of 0"),
         ({"scheme": "qsymms8"}, "tensorrt", "c1_node", "the bias must stay in float"),
-        ({"target": "tensorrt"}, "qnn", "ql", "not int8"),
+        ({"exclude": ["c2_node"]}, "qnn", "s", "Sum needs at least two inputs"),
+        ({"weights": "int4"}, "qnn", "y_node", "not blocks"),
         ({"target": "tensorrt"}, "cpu", "c3_node", "its output must be quantized"),
         ({"target": "tensorrt"}, "arm", "c3_node", "its output must be quantized"),
         ({}, "qnn", "y_node", "its output must be quantized"),
         ({"scheme": "qsymm16"}, "arm", "ql", "not int16"),
         ({"scheme": "qasymmu16"}, "openvino", "ql", "not uint16"),
         ({"activations": "dynamic"}, "qnn", "c1_node", "ConvInteger is not supported"),
-        ({"weights": "int4"}, "tensorrt", "y_node", "weights must be int8, not uint4"),
+        ({"weights": "int4"}, "tensorrt", "y_node", "not uint4"),
     ],
 )
 def test_a_check_names_the_node_that_breaks_a_rule(tmp_path, rng, made_with, target, node, rule):
@@ -97,7 +107,7 @@ def test_qnn_gives_sixteen_bits_to_the_layer_that_needs_them(tmp_path, rng):
 
     result = quantized(tmp_path, model, noise(rng, 1, 16, 32), target="qnn")
 
-    result.assert_sound(30)
+    assert result.report.comparison.outputs[0].sqnr_db > 30
     assert (result.tensors["x"].dtype, result.tensors["lifted"].dtype) == ("uint8", "uint16")
     assert breaches(result.path, "qnn") == []
 
@@ -111,3 +121,77 @@ def test_qnns_sixteen_bit_sigmoid_has_fixed_parameters(tmp_path, rng):
 
     assert (for_qnn.tensors["s"].scale, for_qnn.tensors["s"].zero_point) == (2**-16, 0)
     assert any("1/65536" in rule for _, rule in breaches(for_cpu.path, "qnn"))
+
+
+def test_the_choices_on_offer_are_those_that_exist():
+    assert (CHOICES["target"], CHOICES["scheme"]) == (tuple(TARGETS), tuple(SCHEMES))
+    assert (CHOICES["weights"], set(CHOICES["method"])) == (tuple(WEIGHT_FORMATS), set(ESTIMATORS))
+
+
+@pytest.mark.parametrize(
+    ("target", "activations", "weights"),
+    [
+        ("qnn", np.int8, np.int8),
+        ("qnn", np.uint8, ml_dtypes.int4),
+        ("tensorrt", np.int8, ml_dtypes.int4),
+        ("tensorrt", ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fn),
+    ],
+)
+def test_a_target_accepts_more_than_calib_writes(tmp_path, target, activations, weights):
+    text = """g (float[4,8] x) => (float[4,6] y) <float s = {0.1}> {
+        q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)
+        w = DequantizeLinear<axis=1>(codes, scales)
+        p = MatMul(d, w)
+        r = QuantizeLinear(p, s, z)  y = DequantizeLinear(r, s, z)
+    }"""
+    model = parse(text, 21, z=np.zeros((), activations), codes=np.ones((8, 6), weights), scales=np.ones(6, np.float32))
+
+    assert breaches(save(model, tmp_path), target) == []
+
+
+def saturating(rng):
+    text = "g (float[1,6,8,6] x) => (float[1,4,6,4] y, float[1,6,8,5] z) { y = Conv(x, w)  z = MatMul(x, m) }"
+    w, m = (rng.uniform(0.7, 1, shape).astype(np.float32) for shape in ((4, 6, 3, 3), (6, 5)))
+    return parse(text, w=w, m=m), [{"x": rng.uniform(0.7, 1, (1, 6, 8, 6)).astype(np.float32)} for _ in range(24)]
+
+
+def largest_pair(model):
+    return np.abs(all_initializers(model.graph)["m_q"].astype(int).reshape(3, 2, 5).sum(1)).max()
+
+
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [("arm", {}), ("arm", {"activations": "dynamic"}), ("qnn", {}), ("tensorrt", {}), ("web", {})],
+)
+def test_only_x86_gets_narrow_weights_and_the_gate_still_sees_no_saturation(tmp_path, rng, target, options):
+    result = quantized(tmp_path, *saturating(rng), target=target, effort="fast", **options)
+
+    assert largest_pair(result.model) > 200
+    assert min(output.sqnr_db for output in result.report.comparison.outputs) > 40
+    assert "may saturate" in calib.check_target(result.path, "cpu").notes[0]
+
+
+@pytest.mark.parametrize("target", ["arm", "qnn", "tensorrt"])
+def test_a_plan_of_the_first_revision_keeps_its_narrow_weights(tmp_path, rng, target):
+    plan = tmp_path / "plan.json"
+    options = {"target": target, "scheme": TARGETS[target].schemes[0], "run_options": {"save_plan": plan}}
+    result = quantized(tmp_path, *saturating(rng), effort="fast", **options)
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"version": 1}))
+
+    calib.quantize(result.source, output=result.path, plan=plan)
+
+    assert largest_pair(result.model) <= 128
+
+
+@pytest.mark.parametrize("target", ["qnn", "tensorrt"])
+def test_a_table_is_stored_in_eight_bits_and_read_by_a_quantizer(tmp_path, rng, target):
+    text = "g (int64[1,9] x) => (float[1,9,8] y) { rows = Gather(table, x)  y = MatMul(rows, w) }"
+    table = normal(rng, 500, 64) * rng.uniform(0.1, 1, (500, 1)).astype(np.float32)
+    feeds = [{"x": rng.integers(0, 500, (1, 9))} for _ in range(24)]
+
+    result = quantized(tmp_path, parse(text, table=table, w=matrix(rng, 64, 8)), feeds, target=target)
+
+    assert result.report.comparison.outputs[0].sqnr_db > 28
+    assert result.path.stat().st_size < result.source.stat().st_size / 3.3
+    assert "Cast" not in {node.op_type for node in result.model.graph.node}
+    assert breaches(result.path, target) == []

@@ -1,0 +1,30 @@
+"""The types and shapes of a graph's inner values."""
+
+from contextlib import suppress
+
+import onnx
+import onnx_ir as ir
+
+from calib.graph.detached import detach_weights
+from calib.graph.walk import all_values, stored
+
+
+def infer_types(model: ir.Model) -> None:
+    """Fill in what ONNX can infer, for a model in normal form. The rest stays as it was."""
+    with suppress(onnx.shape_inference.InferenceError):
+        graphs = [onnx.shape_inference.infer_shapes(detach_weights(model)[0]).graph]
+        inferred: dict[str | None, onnx.TypeProto] = {}
+        for graph in graphs:
+            inferred |= {info.name: info.type for info in graph.value_info if info.type.HasField("tensor_type")}
+            graphs += [found.g for node in graph.node for found in node.attribute if found.HasField("g")]
+        for value in all_values(model):
+            if value.name in inferred and not (value.is_graph_input() or value.is_graph_output()):
+                value.type = ir.serde.deserialize_type_proto_for_type(inferred[value.name])
+                value.shape = ir.serde.deserialize_type_proto_for_shape(inferred[value.name])
+
+
+def tensor_type(value: ir.Value | None) -> ir.DataType | None:
+    """None for a sequence, a map, or a value whose type is not known."""
+    if (tensor := stored(value)) is not None:
+        return tensor.dtype
+    return value.dtype if value is not None and isinstance(value.type, ir.TensorType) else None

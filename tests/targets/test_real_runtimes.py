@@ -1,0 +1,110 @@
+"""Each target's models on the runtime that it means."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import calib
+from calib.graph.files import load_model
+from calib.runtime.openvino import OpenVinoModel
+from calib.runtime.providers import is_installed
+from calib.runtime.qnn import QnnModel
+from calib.runtime.session import Session
+from graphs import ONE_THREAD, filters, noise, normal, parse, save, sqnr
+
+SAMPLE_MODELS = Path(__file__).parents[2] / "sample_models"
+needs_qnn = pytest.mark.skipif(not is_installed("qnn"), reason="onnxruntime-qnn is not installed")
+needs_openvino = pytest.mark.skipif(not is_installed("openvino"), reason="openvino is not installed")
+
+
+def sample_model(name):
+    files = sorted((SAMPLE_MODELS / name / "data").iterdir())[:32]
+    return SAMPLE_MODELS / name / "model.onnx", [dict(np.load(file)) for file in files]
+
+
+def from_statistics(folder, source, feeds, **options):
+    calib.collect_statistics(source, feeds, folder / "model.stats", machine=ONE_THREAD)
+    files = folder / "model.stats", folder / "out.onnx"
+    return calib.quantize(source, *files, options=calib.Options(**options), save_plan=folder / "plan.json").path
+
+
+def db(source, runtime, feeds):
+    wanted, got = ([np.ravel(v) for f in feeds for v in one.run(f).values()] for one in (Session(source), runtime))
+    return sqnr([np.concatenate(wanted)], [np.concatenate(got)])
+
+
+def swish(rng, body):
+    text = f"g (float[N,32,10,10] x) => (float[N,32,10,10] y) {{ a = Conv(x, w1, b)  {body}  y = Conv(m, w2) }}"
+    return parse(text, w1=filters(rng, 32, 32, 1, 1), b=normal(rng, 32) / 10, w2=filters(rng, 32, 32, 1, 1))
+
+
+SWISH = "s = Sigmoid(a)  m = Mul(a, s)"
+HARD_SWISH = "u = Sub(a, x)  s = HardSigmoid<alpha=0.16666667, beta=0.5>(u)  m = Mul(u, s)"
+
+
+def by_the_first_revision(folder, source):
+    """The last plan, as calib 0.1 would have built it."""
+    plan = folder / "plan.json"
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"version": 1}))
+    return calib.quantize(source, output=folder / "old.onnx", plan=plan).path
+
+
+@needs_qnn
+@pytest.mark.parametrize("name", ["cnn", "transformer"])
+@pytest.mark.parametrize("options", [{}, {"scheme": "qasymmu16"}, {"exclude": ["*2*"]}], ids=["8", "16", "excluded"])
+def test_the_sample_models_run_wholly_on_qualcomms_emulator(tmp_path, name, options):
+    source, feeds = sample_model(name)
+    path = from_statistics(tmp_path, source, feeds, target="qnn", **options)
+    emulator = QnnModel(load_model(path))
+
+    # Beyond 50 dB, the float16 of the nodes that stay in float sets the limit.
+    assert db(source, emulator, feeds[:3]) > min(db(source, Session(path), feeds[:3]), 50) - 5
+    assert emulator.fallen_back == {}
+    assert calib.check_target(path, "qnn").breaches == ()
+
+
+@needs_qnn
+@pytest.mark.parametrize(("body", "scheme"), [(SWISH, "qasymmu16"), (HARD_SWISH, "qasymmu8")], ids=["soft", "hard"])
+def test_a_swish_is_right_on_the_emulator_and_the_spelling_that_is_not_is_named(tmp_path, rng, body, scheme):
+    source, feeds = save(swish(rng, body), tmp_path), noise(rng, 1, 32, 10, 10)
+    right = from_statistics(tmp_path, source, feeds, target="qnn", scheme=scheme, method="minmax")
+    wrong = by_the_first_revision(tmp_path, source) if body == SWISH else source
+
+    for path, is_right in ((right, True), (wrong, False)):
+        assert (db(source, QnnModel(load_model(path)), feeds[:2]) > 28) == is_right
+        assert any("goes wrong" in breach.rule for breach in calib.check_target(path, "qnn").breaches) != is_right
+
+
+@needs_qnn
+def test_a_node_that_falls_back_to_the_cpu_is_named(tmp_path, rng):
+    text = "g (float[1,4,6,6] x) => (float[1,4,6,6] y) { c = Conv(x, w)  y = Sum(c) }"
+    emulator = QnnModel(load_model(save(parse(text, w=filters(rng, 4, 4, 1, 1)), tmp_path)))
+
+    emulator.run(noise(rng, 1, 4, 6, 6)[0])
+
+    assert "fell back to the CPU: 1 Sum (y_node)" in emulator.notes[0]
+
+
+@needs_openvino
+@pytest.mark.parametrize("name", ["cnn", "transformer"])
+def test_the_sample_models_run_in_eight_bits_in_openvino(tmp_path, name):
+    source, feeds = sample_model(name)
+    path = from_statistics(tmp_path, source, feeds, target="openvino")
+    runtime = OpenVinoModel(load_model(path))
+
+    assert db(source, runtime, feeds) > db(source, Session(path), feeds) - 3
+    assert {"cnn": "5 of its 5", "transformer": "13 of its 13"}[name] in runtime.notes[0]
+
+
+@needs_openvino
+def test_a_first_layer_of_three_channels_does_not_saturate_in_openvino(tmp_path, rng):
+    # Neighbours in ONNX Runtime's order cancel, but the first two channels of the second tap do not.
+    weight = np.float32([[1, -1, 1], [-1, -1, 1]]).T.reshape(1, 3, 2, 1).repeat(4, 0)
+    source = save(parse("g (float[1,3,8,8] x) => (float[1,4,7,8] y) { y = Conv(x, w) }", w=weight), tmp_path)
+    feeds = [{"x": rng.uniform(0, 1, (1, 3, 8, 8)).astype(np.float32)} for _ in range(24)]
+
+    path = from_statistics(tmp_path, source, feeds, target="openvino")
+
+    assert db(source, OpenVinoModel(load_model(path)), feeds) > 35
