@@ -13,7 +13,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "optimize": ("speed", "size", "coverage"),
     "activations": ("auto", "static", "dynamic", "per-sample"),
     "scheme": ("qasymmu8", "qasymms8", "qsymms8", "qsymm16", "qasymmu16"),
-    "weights": ("int8", "int4"),
+    "weights": ("int8", "int4", "float16"),
     "float_type": ("float32", "float16"),
     "file_names": ("same", "transformers.js"),
     "io": ("float", "quantized"),
@@ -96,6 +96,8 @@ class Options:
     rules: Sequence[Rule] = ()
     file_names: str = "same"
     """For a model folder."""
+    float_type: str | None = None
+    """Of all that is not integer. By default float32, or float16 with float16 weights."""
 
     def __post_init__(self) -> None:
         _check(self)

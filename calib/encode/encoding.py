@@ -45,14 +45,16 @@ class EncodedLayer:
 @dataclass(frozen=True, eq=False)
 class Encoding:
     layers: dict[Layer, EncodedLayer]
-    """Those that are not left as they are."""
+    """Those that have integer weights or run on integers."""
     weights: dict[ir.Value, EncodedWeight]
     cached: dict[str, QuantizedWeight]
     """By layer, what the weight quantizer gave for its first weight."""
+    floats: dict[Layer, WeightFormat]
+    """The layers whose weights are only stored in a narrower float type."""
 
 
 def encode(placement: Placement, quantizer: WeightQuantizer) -> Encoding:
-    quantized_layers = [layer for layer in placement.topology.layers if placement.form(layer) is not Form.FLOAT]
+    quantized_layers = [layer for layer in placement.topology.layers if placement.has_integer_weights(layer)]
     weights: dict[ir.Value, EncodedWeight] = {}
     for layer in quantized_layers:
         for weight in layer.weights:
@@ -64,11 +66,15 @@ def encode(placement: Placement, quantizer: WeightQuantizer) -> Encoding:
         if encoded.bias is not None and encoded.input_scale is not None:
             source = layer.weights[0].source
             weights[source] = _with_room_for_bias(weights[source], encoded.bias, encoded.input_scale)
-    return Encoding(layers, weights, cached)
+    others = (layer for layer in placement.topology.layers if layer not in layers)
+    stored = [layer for layer in others if placement.form(layer) is Form.WEIGHTS]
+    return Encoding(
+        layers, weights, cached, {layer: placement.plan.layers[layer.name].weight_format for layer in stored}
+    )
 
 
 def _encode_weight(placement: Placement, quantizer: WeightQuantizer, layer: Layer, weight: Weight) -> EncodedWeight:
-    sharers = [other for other in placement.topology.sharers[weight.source] if placement.form(other) is not Form.FLOAT]
+    sharers = [other for other in placement.topology.sharers[weight.source] if placement.has_integer_weights(other)]
     spec = _spec(placement, layer, weight, sharers)
     quantized = quantizer.quantize(layer, weight, spec, _input_means(placement, layer))
     unsigned = all(_is_unsigned(placement, other) for other in sharers)

@@ -63,6 +63,7 @@ class WeightQuantizer:
         gains = None if spec.equalization is None else spec.equalization.gains
         if gains is not None:
             rows = scale_columns(layer, rows, gains)
+        assert spec.format.grid is not None
         grid = spec.format.grid(rows, spec.grid)
         codes = grid.nearest(rows)
         rounding = self._rounding(layer, rows, grid, gains, codes)

@@ -27,7 +27,7 @@ class NumberFormat:
     @property
     def opset(self) -> int:
         """The first that can hold a model in this format."""
-        return _BYTE_OPSET if self.bits == 8 else _OTHER_WIDTHS_OPSET
+        return _BYTE_OPSET if self.bits == 8 or self.dtype.kind == "f" else _OTHER_WIDTHS_OPSET
 
 
 def rounding_noise(step: Any) -> Any:

@@ -103,7 +103,8 @@ class GridSpec:
 
 @dataclass(frozen=True)
 class WeightFormat(NumberFormat):
-    grid: Callable[[Floats, GridSpec], Grid]
+    grid: Callable[[Floats, GridSpec], Grid] | None
+    """None for a float type, which needs no scales."""
     default_block_size: int | None = None
     """Set where runs of weights have a scale and a zero point of their own."""
     has_integer_kernels: bool = False
@@ -129,5 +130,6 @@ INT4 = WeightFormat(
     lambda rows, spec: int4_grid(rows, spec.block_size or rows.shape[1]),
     default_block_size=32,
 )
-WEIGHT_FORMATS = {entry.name: entry for entry in (INT8, INT4)}
+FLOAT16 = WeightFormat("float16", np.dtype(np.float16), 16, None)
+WEIGHT_FORMATS = {entry.name: entry for entry in (INT8, INT4, FLOAT16)}
 PAIR_LIMIT = 128

@@ -7,6 +7,7 @@ from calib.graph.topology import past_clamp
 from calib.graph.walk import constant, input_of, name_of, op_of
 from calib.numerics.schemes import DYNAMIC_SCHEME, MASK_MAGNITUDE
 from calib.plan.evidence import Evidence
+from calib.plan.half import fits_half
 from calib.plan.model import Form, LayerPlan, Plan
 from calib.plan.settings import LayerSettings, Settings
 from calib.targets.target import Target
@@ -32,6 +33,8 @@ def candidates_for(layer: Layer, settings: Settings, evidence: Evidence) -> Cand
         return Candidates((plain,), "it is excluded")
     if obstacle := weights_obstacle(layer):
         return Candidates((plain,), obstacle, _unmet(layer, asked, ("activations", "scheme", "weights"), obstacle))
+    if asked.weight_format.grid is None:
+        return _in_floats(layer, plain, asked)
     unmet: tuple[str, ...] = ()
     if asked.weight_format.is_blocked:
         sharers = [other for weight in layer.weights for other in evidence.topology.sharers[weight.source]]
@@ -53,6 +56,20 @@ def candidates_for(layer: Layer, settings: Settings, evidence: Evidence) -> Cand
         return Candidates((*integer, *stored, plain), "", unmet, insists, bool(asked.method or asked.scheme))
     limit = next(filter(None, obstacles.values()))
     return Candidates((*stored, plain), limit, unmet + _unmet(layer, asked, ("activations", "scheme"), limit))
+
+
+def _in_floats(layer: Layer, plain: LayerPlan, asked: LayerSettings) -> Candidates:
+    reason = f"{asked.weights} weights were asked for"
+    unmet = _unmet(layer, asked, ("activations", "scheme"), reason)
+    if obstacle := _half_obstacle(layer):
+        return Candidates((plain,), obstacle, unmet)
+    return Candidates((replace(plain, form=Form.WEIGHTS, weights=asked.weights, per_tensor=False),), reason, unmet)
+
+
+def _half_obstacle(layer: Layer) -> str | None:
+    if not all(fits_half(weight.array) for weight in layer.weights):
+        return "its weights are too large or too small for float16"
+    return None if layer.weights else "it has no weights"
 
 
 def weights_obstacle(layer: Layer) -> str | None:
@@ -84,6 +101,8 @@ def plan_obstacle(layer: Layer, decided: LayerPlan, plan: Plan) -> str | None:
     target, stored = plan.rules, decided.weight_format
     if obstacle := weights_obstacle(layer):
         return obstacle
+    if stored.grid is None:
+        return _half_obstacle(layer) if decided.form is Form.WEIGHTS else f"{stored.name} is only for the weights form"
     if decided.form not in target.forms or decided.scheme not in target.schemes or stored.name not in target.weights:
         return f"the target {target.name} does not accept that"
     if stored.is_blocked and (decided.form is not Form.WEIGHTS or layer.kind is not Kind.LINEAR):

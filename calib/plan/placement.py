@@ -7,6 +7,8 @@ from calib.graph.ops import Role, data_inputs, role_of
 from calib.graph.topology import Topology, connector_outputs, input_layout, is_float_tensor, joining_nodes, past_clamp
 from calib.graph.walk import name_of, op_of, operand
 from calib.numerics.schemes import SCHEMES, Parameters, Range, Scheme
+from calib.numerics.weights import FLOAT16
+from calib.plan.half import can_be_half
 from calib.plan.model import Equalization, Form, Plan
 
 
@@ -46,6 +48,24 @@ class Placement:
     def form(self, layer: Layer) -> Form:
         decided = self.plan.layers.get(layer.name)
         return decided.form if decided else Form.FLOAT
+
+    def has_integer_weights(self, layer: Layer) -> bool:
+        return self.form(layer) is not Form.FLOAT and self.plan.layers[layer.name].weight_format.grid is not None
+
+    def half_nodes(self) -> list[ir.Node]:
+        """Those that compute in float16."""
+        if self.plan.float_type != FLOAT16.name:
+            return []
+        # A Cast must not come between an integer kernel and its quantizers, unless those are in float16 too.
+        tables = (
+            layer for layer in self.topology.layers if layer.kind is Kind.TABLE and self.has_integer_weights(layer)
+        )
+        integer = {layer.node for layer in tables}
+        if not self.target.half_quantizers:
+            integer |= {node for layer in self.integer_layers for node in (layer.node, layer.bias_add) if node}
+            integer |= {*self.connectors, *filter(None, (value.producer() for value in self.integer_tensors))}
+        nodes = filter(can_be_half, self.topology.model.graph.all_nodes())
+        return [node for node in nodes if node not in integer and name_of(node) not in self.plan.float32_nodes]
 
     def scheme(self, layer: Layer) -> Scheme:
         return SCHEMES[self.plan.layers[layer.name].scheme]

@@ -10,9 +10,9 @@ from calib.graph.layers import Layer
 from calib.graph.topology import Topology
 from calib.graph.walk import name_of, subgraphs
 from calib.numerics.schemes import DYNAMIC_SCHEME
-from calib.numerics.weights import WEIGHT_FORMATS, WeightFormat
+from calib.numerics.weights import FLOAT16, WEIGHT_FORMATS, WeightFormat
 from calib.options import Options, Rule
-from calib.plan.model import Form
+from calib.plan.model import Form, Plan
 from calib.targets.table import TARGETS
 from calib.targets.target import Target
 
@@ -49,11 +49,18 @@ def check_for_target(options: Options) -> None:
     target = TARGETS[options.target]
     for asked in (options, *options.rules):
         where = f"the rule for {asked.match!r}" if isinstance(asked, Rule) else None
-        offers = {"scheme": target.schemes, "weights": target.weights, "activations": _activations(target)}
+        offers = {
+            "scheme": target.schemes,
+            "weights": (*target.weights, FLOAT16.name),
+            "activations": _activations(target),
+        }
         for key, offered in offers.items():
             if (value := getattr(asked, key)) is not None and value not in offered:
                 cause = f"the target {target.name} does not accept {value}"
                 raise InputError(where or f"--{key}", cause, f"Choose from {', '.join(offered)}.")
+    if options.weights == FLOAT16.name and (options.activations != "auto" or options.scheme):
+        flag = "--scheme" if options.scheme else "--activations"
+        raise InputError(flag, "with float16 weights, no activation is an integer", "Use --float-type float16 instead.")
     if options.activations in (Form.DYNAMIC, Form.PER_SAMPLE) and options.scheme not in (None, DYNAMIC_SCHEME):
         cause = f"{options.activations} activations are always {DYNAMIC_SCHEME}"
         raise InputError("--scheme", cause, "Leave it out, or use --activations static.")
@@ -111,6 +118,10 @@ class Settings:
 
     def per_tensor(self, layer: Layer) -> bool:
         return self.layers[layer].per_tensor
+
+    @property
+    def float_type(self) -> str:
+        return self.options.float_type or (FLOAT16.name if self.options.weights == FLOAT16.name else Plan.float_type)
 
     @property
     def optimize(self) -> str:

@@ -111,7 +111,7 @@ class ActivationWriter:
         only_multiplied = all(node in self._integer_nodes and value not in node.inputs[1:] for node in readers)
         if only_multiplied and not value.is_graph_output():
             writer = topology.writers.get(value)
-            if writer and can_emit_gains(topology, value) and self._placement.form(writer) is not Form.FLOAT:
+            if writer and can_emit_gains(topology, value) and self._placement.has_integer_weights(writer):
                 self.output_gains[writer] = gains
                 self._rename(value)
                 return value

@@ -11,10 +11,13 @@ from calib.graph.opset import PER_CHANNEL_OPSET
 from calib.graph.topology import Topology
 from calib.numerics.formats import NumberFormat
 from calib.numerics.schemes import SCHEMES
+from calib.numerics.weights import FLOAT16
 from calib.plan.model import Form, Plan, Rounding
 from calib.plan.placement import Placement
 from calib.prepare.prepared import at_opset
 from calib.rewrite.rewriter import apply_plan
+
+_HALF_SCALES_OPSET = 19
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,4 +49,5 @@ def needed_opset(plan: Plan) -> int:
     formats: list[NumberFormat] = [SCHEMES[layer.scheme] for layer in layers if layer.form is Form.STATIC]
     formats += [layer.weight_format for layer in layers if layer.form is Form.WEIGHTS]
     formats += [SCHEMES[plan.scheme]] if plan.quantized_io else []
-    return max((entry.opset for entry in formats), default=PER_CHANNEL_OPSET)
+    has_half_scales = plan.float_type == FLOAT16.name and plan.rules.half_quantizers
+    return max([_HALF_SCALES_OPSET if has_half_scales else PER_CHANNEL_OPSET, *(entry.opset for entry in formats)])

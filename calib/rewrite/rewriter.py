@@ -14,6 +14,7 @@ from calib.plan.model import Form, Plan
 from calib.plan.placement import Placement
 from calib.prepare.normalize import forget_inner_shapes
 from calib.rewrite.activations import ActivationWriter
+from calib.rewrite.half import to_half
 from calib.rewrite.weights import WeightWriter
 from calib.targets.cpu import CPU
 from calib.targets.ort_fusions import keep_in_float
@@ -33,12 +34,14 @@ def apply_plan(placement: Placement, encoding: Encoding) -> None:
         for layer in layers
         if target.integer_barrier and placement.form(layer) is Form.STATIC
     ]
+    halves = placement.half_nodes()
     weights, activations = WeightWriter(editor, encoding, target), ActivationWriter(editor, placement)
     activations.write()
     weights.write(activations.output_gains)
     keep_in_float(editor, dict.fromkeys(in_float), target.float_barrier)
     for add_barrier in barriers:
         add_barrier(editor)
+    to_half(editor, halves, with_quantizers=target.half_quantizers)
     target.work_around(model)
     if target.name != CPU.name:
         model.metadata_props[METADATA_KEY] = target.name

@@ -26,12 +26,27 @@ class WeightWriter:
         self._casts_integers = target.casts_integers
         self._editor, self._layers, self._weights = editor, encoding.layers, encoding.weights
         self._ranges = RuntimeRanges(editor, encoding.layers)
+        self._floats = encoding.floats
         self._stored: dict[ir.Value, ir.Value] = {}
 
     def write(self, output_gains: Mapping[Layer, Floats]) -> None:
         self._stored = {source: self._store(encoded) for source, encoded in self._weights.items()}
         for layer, encoded in self._layers.items():
             self._write_layer(layer, encoded, output_gains.get(layer))
+        narrowed: dict[ir.Value, ir.Value] = {}
+        for layer, number_format in self._floats.items():
+            for weight in layer.weights:
+                if weight.source not in narrowed:
+                    array = weight.array.astype(number_format.dtype)
+                    narrowed[weight.source] = self._editor.constant(f"{name_of(weight.source)}_h", array)
+                self._write_floats(layer, weight, narrowed[weight.source])
+
+    def _write_floats(self, layer: Layer, weight: Weight, stored: ir.Value) -> None:
+        editor, graph = self._editor, graph_of(layer.node)
+        if weight.transposed:
+            stored = editor.op(graph, "Transpose", stored, perm=[1, 0])
+            stored.type = ir.TensorType(ir.DataType.from_numpy(self._floats[layer].dtype))
+        layer.node.replace_input_with(weight.index, editor.op(graph, "Cast", stored, to=ir.DataType.FLOAT))
 
     def _store(self, encoded: EncodedWeight) -> ir.Value:
         name, rows = f"{name_of(encoded.weight.source)}_q", encoded.quantized.rows

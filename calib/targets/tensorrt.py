@@ -23,6 +23,7 @@ TENSORRT = Target(
     joins_regions=False,
     integer_bias=False,
     quantized_skip=True,
+    half_quantizers=True,
     cpu_settings=cpu.NO_SATURATION | cpu.EXACT_ACTIVATIONS,
     first_revision={"pair_limit": cpu.PAIR_LIMIT},
 )

@@ -42,7 +42,10 @@ _FLAGS = (
     click.option("--exclude", multiple=True, metavar="PATTERN", help="Keep these nodes or this op type in float."),
     choice("activations", "When the activations' parameters are computed.", "auto"),
     choice("scheme", "The activations' format. [default: the target's]"),
-    choice("weights", "The weights' format. int4 is for MatMul and Gemm.", "int8"),
+    choice(
+        "weights", "The weights' format. int4 is for MatMul and Gemm. float16 gives a model with no integers.", "int8"
+    ),
+    _long_choice("float_type", "The format of all that is not integer. [default: float32, or that of the weights]"),
     click.option("--block-size", type=int, metavar="N", help="int4 weights that share a scale. [default: 32]"),
     click.option("--per-tensor", is_flag=True, help="One scale for a weight, not one for each channel."),
     click.option("--range", "ranges", multiple=True, callback=_ranges, metavar="TENSOR=MIN:MAX", help="Set a range."),
