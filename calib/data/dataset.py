@@ -8,6 +8,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 Feed = dict[str, NDArray[Any]]
+Label = int | float | tuple[float, ...] | None
+"""A class index, or what a regression or ranking output should be."""
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Sample:
 
     name: str
     feed: Feed
-    label: int | None = None
+    label: Label = None
 
     @property
     def nbytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Finding each sample's class: in a labels file, in the data itself, or in its folder's name."""
+"""Finding each sample's label: in a labels file, in the data itself, or in its folder's name."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from calib.data.files.labels import LabelFile, class_index, name_key, read_label_file
+from calib.data.dataset import Label
+from calib.data.files.labels import LabelFile, name_key, read_label_file
+from calib.data.label_values import LabelSpace, class_index
 from calib.data.signature import TensorSpec
 from calib.data.source import LABEL, Pieces, Request, counted
 from calib.errors import InputError
 
-Labeller = Callable[[int, str, Mapping[str, Any]], int | None]
-"""From a sample's position, its name and what its reader found, to its class."""
+Labeller = Callable[[int, str, Mapping[str, Any]], Label]
+"""From a sample's position, its name and what its reader found, to its label."""
 
 
 def choose_labeller(
@@ -24,38 +26,37 @@ def choose_labeller(
     Labels that nobody asked for never stop a run: where they are in doubt, there is a warning and no label.
     """
     options = request.options
-    sizes = [spec.fixed(1) for spec in scores]
-    classes = max(2, *(size for size in sizes if size)) if sizes and all(sizes) else None
+    space = LabelSpace.of(scores)
     if options.labels is not None:
-        file = read_label_file(options.labels, None if LABEL in first else options.label_column)
-        _check_range([*file.by_name.values(), *file.in_order], classes, options.labels)
+        file = read_label_file(options.labels, None if LABEL in first else options.label_column, space)
+        _check_range(file, space, options.labels)
         if file.in_order:
             return _in_order(file, names, options.labels)
         if LABEL in first and name_key(str(_single(first[LABEL]))) in file.by_name:
-            return _from_data(file.by_name, classes, request, asked=True)
+            return _from_data(file.by_name, space, request, asked=True)
         return _by_name(file, names or [], options.labels, request)
     if options.label_column is not None:
         if LABEL not in first:
             raise InputError("--label-column", f"the data has no {options.label_column!r}", "Check its spelling.")
-        return _from_data({}, classes, request, asked=True)
+        return _from_data({}, space, request, asked=True)
     if not scores:
         return None
     if LABEL in first:
-        labeller = _from_data({}, classes, request, asked=False)
+        labeller = _from_data({}, space, request, asked=False)
         return None if labeller(0, "the first sample", first) is None else labeller
-    return None if names is None or isinstance(names, Pieces) else _from_folders(names, classes, request)
+    return None if names is None or isinstance(names, Pieces) else _from_folders(names, space.classes, request)
 
 
-def _from_data(class_names: Mapping[str, int], classes: int | None, request: Request, *, asked: bool) -> Labeller:
-    def label(index: int, name: str, arrays: Mapping[str, Any]) -> int | None:
+def _from_data(class_names: Mapping[str, Label], space: LabelSpace, request: Request, *, asked: bool) -> Labeller:
+    def label(index: int, name: str, arrays: Mapping[str, Any]) -> Label:
         value = _single(arrays.get(LABEL, ""))
-        found = class_names.get(name_key(str(value)), class_index(int(value) if isinstance(value, bool) else value))
-        if found is not None and 0 <= found < (classes or found + 1):
+        found = class_names.get(name_key(str(value)), space.number(value))
+        if space.holds(found):
             return found
         fix = "For class names, pass --labels with a file that lists them in the model's order."
         if asked:
-            raise InputError(name, f"the label {str(value)[:40]!r} is not {_a_class(classes)}", fix)
-        request.warn(f"Labels that are not {_a_class(classes)} are left out of top-1. {fix}")
+            raise InputError(name, f"the label {str(value)[:40]!r} is not {space}", fix)
+        request.warn(f"Labels that are not {space} are left out. {fix}")
         return None
 
     return label
@@ -84,7 +85,7 @@ def _in_order(file: LabelFile, names: Sequence[str] | None, path: Path) -> Label
     if names is not None and len(names) != len(file.in_order):
         raise miscount(f"{len(names):,}")
 
-    def label(index: int, name: str, arrays: Mapping[str, Any]) -> int:
+    def label(index: int, name: str, arrays: Mapping[str, Any]) -> Label:
         if index >= len(file.in_order):
             raise miscount("more")
         return file.in_order[index]
@@ -94,14 +95,14 @@ def _in_order(file: LabelFile, names: Sequence[str] | None, path: Path) -> Label
 
 def _by_name(file: LabelFile, names: Sequence[str], path: Path, request: Request) -> Labeller:
     # The file may have been written from a parent folder, so the end of a path serves where it has one meaning.
-    endings: dict[str, set[int]] = {}
+    endings: dict[str, set[Label]] = {}
     for key, found in file.by_name.items():
         parts = key.split("/")
         for start in range(len(parts)):
             endings.setdefault("/".join(parts[start:]), set()).add(found)
-    known = {key: min(found) for key, found in endings.items() if len(found) == 1} | file.by_name
+    known = {key: found.pop() for key, found in endings.items() if len(found) == 1} | file.by_name
 
-    def label(index: int, name: str, arrays: Mapping[str, Any]) -> int:
+    def label(index: int, name: str, arrays: Mapping[str, Any]) -> Label:
         paths, parts = _keys(name)
         matches = [known[key] for key in paths if key in known]
         # dog/1.jpg may be listed as 1.jpg, but must not take the label of cat/1.jpg.
@@ -126,16 +127,11 @@ def _keys(name: str) -> tuple[list[str], list[str]]:
 
 
 def _single(value: Any) -> Any:
-    if isinstance(value, str) or np.size(value) != 1:
-        return value
-    return np.asarray(value).item()
+    values = np.array(value, object)
+    return values.item() if values.size == 1 else value
 
 
-def _check_range(indices: Sequence[int], classes: int | None, path: Path) -> None:
-    for index in (min(indices, default=0), max(indices, default=0)):
-        if not 0 <= index < (classes or index + 1):
-            raise InputError(path, f"{index} is not {_a_class(classes)}", "Use this model's classes, counted from 0.")
-
-
-def _a_class(classes: int | None) -> str:
-    return f"a class index from 0 to {classes - 1}" if classes else "a class index"
+def _check_range(file: LabelFile, space: LabelSpace, path: Path) -> None:
+    for label in (*file.by_name.values(), *file.in_order):
+        if not space.holds(label):
+            raise InputError(path, f"{label} is not {space}", "Use this model's classes, counted from 0.")

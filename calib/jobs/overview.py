@@ -11,6 +11,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calib.data.checks import likely_mistakes
+from calib.data.dataset import Label
 from calib.data.open import open_dataset
 from calib.data.options import DataOptions
 from calib.data.signature import describe, fed_inputs, tensor_spec
@@ -51,7 +52,7 @@ class ArraySummary:
 @dataclass(frozen=True)
 class SampleSummary:
     name: str
-    label: int | None
+    label: Label
     arrays: tuple[ArraySummary, ...]
 
 

@@ -113,3 +113,43 @@ def test_the_sample_models_know_their_labels(name, right, load):
     dataset = load(folder / "data", folder / "model.onnx", labels=folder / "labels.csv")
 
     assert sum(session.run(sample.feed)["logits"].argmax() == sample.label for sample in dataset) == right
+
+
+@pytest.mark.parametrize("output", ["float[N,1] y", "float[N] y"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("l.csv", "file,target\na.npy,1013\nb é.npy,-3.75\nc.npy,1\n"),
+        ("l.csv", "file;target\na.npy;1013\nb é.npy;-3,75\nc.npy;1\n"),
+        ("l.txt", "a.npy 1013\nb é.npy -3.75\nc.npy 1\n"),
+        ("l.txt", "1.013e+03\n-3.75e+00\n1.0e+00\n"),
+        ("l.npy", np.array([[1013], [-3.75], [1]])),
+    ],
+)
+def test_an_output_of_one_value_has_real_labels(name, content, output, pets, model, put, folder, load):
+    found = labels(load(folder, model("float[1] x", output), labels=put(name, content)))
+
+    assert found == [1013, -3.75, 1] and list(map(type, found)) == [float, float, int]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("l.npy", np.array([[0.5, 2], [3, 4], [5, 6]])),
+        ("l.txt", "0.5 2\n3 4\n5 6\n"),
+        ("l.json", "[[0.5,2],[3,4],[5,6]]"),
+    ],
+)
+def test_an_output_of_several_values_has_rows_for_labels(name, content, pets, model, put, folder, load):
+    dataset = load(folder, model("float[1] x", "float[N,2] y"), labels=put(name, content))
+
+    assert labels(dataset) == [(0.5, 2), (3, 4), (5, 6)]
+
+
+def test_real_labels_in_the_data(model, put, load):
+    table = put("t.csv", "a;label\n1,5;3,75\n2;-2\n")
+    stack = put("s.npz", {"x": np.ones((2, 1)), "label": np.array([[1.5, 2], [3, 4]])})
+
+    assert labels(load(table, model("float[N,1] x", "float[N,1] y"))) == [3.75, -2]
+    assert labels(load(stack, model("float[N,1] x", "float[N,2] y"))) == [(1.5, 2), (3, 4)]
+    assert not load(table, model("float[N,1] x")).labelled

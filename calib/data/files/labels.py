@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from calib.data.conform import UNNAMED
+from calib.data.dataset import Label
 from calib.data.files.arrays import open_arrays
 from calib.data.files.delimited import split_rows
 from calib.data.files.tables import Table, headed_table, open_table
+from calib.data.label_values import LabelSpace, real_number
 from calib.data.source import decoding, read_text, suffix
 from calib.errors import InputError
 
@@ -23,18 +25,9 @@ _FORMS = "Give rows of `file,class index`, or the class names in the model's ord
 class LabelFile:
     """One of the two is filled."""
 
-    by_name: dict[str, int] = field(default_factory=dict)
-    """Class indices by `name_key` of a file, a folder or a class name."""
-    in_order: Sequence[int] = ()
-
-
-def class_index(value: object) -> int | None:
-    """The whole number that the value spells, as 3, 3.0 and 3e+00 all do."""
-    try:
-        number = float(str(value).replace("_", " "))  # to Python, 1_2 would be twelve
-    except ValueError:
-        return None
-    return int(number) if number.is_integer() else None
+    by_name: dict[str, Label] = field(default_factory=dict)
+    """Labels by `name_key` of a file, a folder or a class name."""
+    in_order: Sequence[Label] = ()
 
 
 def name_key(name: str) -> str:
@@ -42,41 +35,46 @@ def name_key(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().replace("\\", "/").removeprefix("./")
 
 
-def read_label_file(path: Path, column: str | None) -> LabelFile:
+def read_label_file(path: Path, column: str | None, space: LabelSpace) -> LabelFile:
     match suffix(path.name):
         case "npy":
-            return _from_list(open_arrays(path)[UNNAMED].whole().ravel().tolist(), path)
+            array = open_arrays(path)[UNNAMED].whole()
+            has_rows = array.ndim == 2 and len(array) > 1 and array.shape[1] in space.widths
+            return _from_list((array if has_rows else array.ravel()).tolist(), path, space)
         case "json":
-            return _from_json(path)
+            return _from_json(path, space)
         case "csv" | "tsv":
             rows = split_rows(path)
             if all(len(rows.cells(index)) == 1 for index in range(min(len(rows.lines), 100))):
-                return _from_lines([rows.cells(index)[0] for index in range(len(rows.lines))], path)
-            return _from_table(headed_table(path, rows, [column or "", *_LABEL_COLUMNS, *_NAME_COLUMNS]), column)
+                return _from_lines([rows.cells(index)[0] for index in range(len(rows.lines))], path, space)
+            return _from_table(headed_table(path, rows, [column or "", *_LABEL_COLUMNS, *_NAME_COLUMNS]), column, space)
         case "jsonl" | "ndjson" | "parquet":
-            return _from_table(open_table(path), column)
-    return _from_lines(read_text(path).strip().split("\n"), path)
+            return _from_table(open_table(path), column, space)
+    return _from_lines(read_text(path).strip().split("\n"), path, space)
 
 
-def _from_lines(lines: list[str], path: Path) -> LabelFile:
+def _from_lines(lines: list[str], path: Path, space: LabelSpace) -> LabelFile:
     """`file 3` on each line, or a class index on each, or a class name on each."""
     if lines and lines[0].strip().lower() in _LABEL_COLUMNS:
         lines = lines[1:]
     filled = [line.strip() for line in lines if line.strip()]
-    pairs = [re.fullmatch(r"(.*?\S)[\s,;]+([0-9]+)", line) for line in filled]
+    if any("." in (word := line.split()[0]) and real_number(word) is not None for line in filled[:1]):
+        return _from_list(filled, path, space)  # rows of numbers, as np.savetxt writes them
+    pairs = [re.fullmatch(r"(.*?\S)[\s,;]+(-?[0-9][-+.0-9eE]*)", line) for line in filled]
+    pairs = [pair if pair and space.number(pair[2]) is not None else None for pair in pairs]
     # "class 1" and "class 2" would be class names, so a pair needs a separator or a file name.
     if filled and all(pair and re.search(r"[.,;\t/]|^n\d{8} ", pair[0]) for pair in pairs):
-        return _from_pairs(((pair[1], pair[2], path) for pair in pairs if pair), path)
-    if len(filled) < len(lines) and any(class_index(line) is None for line in filled):
+        return _from_pairs(((pair[1], pair[2], path) for pair in pairs if pair), path, space)
+    if len(filled) < len(lines) and any(space.number(line) is None for line in filled):
         cause = "has an empty line among the class names, which may or may not count as a class"
         raise InputError(
             f"{path}:{[line.strip() for line in lines].index('') + 1}", cause, "Remove it, or name that class."
         )
-    return _from_list(filled, path)
+    return _from_list(filled, path, space)
 
 
-def _from_list(items: Sequence[object], path: Path) -> LabelFile:
-    indices = [index for item in items if (index := class_index(item)) is not None]
+def _from_list(items: Sequence[object], path: Path, space: LabelSpace) -> LabelFile:
+    indices = [index for item in items if (index := space.number(item)) is not None]
     if not items:
         raise InputError(path, "holds no labels", _FORMS)
     if len(indices) == len(items):
@@ -90,24 +88,24 @@ def _from_list(items: Sequence[object], path: Path) -> LabelFile:
     return LabelFile({name: indices.pop() for name, indices in meanings.items() if len(indices) == 1})
 
 
-def _from_json(path: Path) -> LabelFile:
+def _from_json(path: Path, space: LabelSpace) -> LabelFile:
     """A list, an object from names to indices or the reverse, or a Hugging Face config.json."""
     with decoding(path, "a JSON list or object of labels"):
         document = json.loads(read_text(path))
         if isinstance(document, list):
-            return _from_list(document, path)
+            return _from_list(document, path, space)
         mapping = document.get("id2label", document)
-        if "0" not in mapping or all(class_index(value) is not None for value in document.values()):
-            return _from_pairs(((name, value, f"{path}: {name}") for name, value in mapping.items()), path)
+        if "0" not in mapping or all(space.number(value) is not None for value in document.values()):
+            return _from_pairs(((name, value, f"{path}: {name}") for name, value in mapping.items()), path, space)
         names = [mapping[str(index)] for index in range(len(mapping))]
-        return _from_list([name[0] if isinstance(name, list) else name for name in names], path)
+        return _from_list([name[0] if isinstance(name, list) else name for name in names], path, space)
 
 
-def _from_table(table: Table, column: str | None) -> LabelFile:
+def _from_table(table: Table, column: str | None, space: LabelSpace) -> LabelFile:
     if not table.lines:
         raise InputError(table.path, "holds no labels", _FORMS)
     first = table.row(0)
-    numeric = [name for name in table.columns if name and class_index(first.get(name)) is not None]
+    numeric = [name for name in table.columns if name and space.number(table.as_number(first.get(name))) is not None]
     known = [found for name in _LABEL_COLUMNS if (found := table.find(name))]
     if column is not None:
         label = table.column(column)
@@ -121,23 +119,27 @@ def _from_table(table: Table, column: str | None) -> LabelFile:
     others = [name for name in table.columns if name and name != label]
     rows = [table.row(index) for index in range(len(table.lines))]
     if not others:
-        return _from_list([row.get(label) for row in rows], table.path)
+        return _from_list([table.as_number(row.get(label)) for row in rows], table.path, space)
     names = [*filter(None, map(table.find, _NAME_COLUMNS)), *(name for name in others if name not in numeric), *others]
     places = (f"{table.path}:{line}" for line in table.lines)
     return _from_pairs(
-        ((str(row.get(names[0], "")), row.get(label, ""), where) for row, where in zip(rows, places, strict=True)),
+        (
+            (str(row.get(names[0], "")), table.as_number(row.get(label, "")), where)
+            for row, where in zip(rows, places, strict=True)
+        ),
         table.path,
+        space,
     )
 
 
-def _from_pairs(pairs: Iterable[tuple[str, object, object]], path: Path) -> LabelFile:
+def _from_pairs(pairs: Iterable[tuple[str, object, object]], path: Path, space: LabelSpace) -> LabelFile:
     """From a name, its class and where it stands."""
-    by_name: dict[str, int] = {}
+    by_name: dict[str, Label] = {}
     for name, value, where in pairs:
-        index = class_index(value)
+        index = space.number(value)
         if index is None:
             raise InputError(
-                where, f"{value!r} is not a class index", "Write the position of the class's score, from 0."
+                where, f"{value!r} is not {space}", "For a class, write the position of its score, from 0."
             )
         if by_name.setdefault(name_key(name), index) != index:
             raise InputError(where, f"{name!r} has two classes", "Remove one.")

@@ -43,6 +43,11 @@ class Table:
                     return True
         return False
 
+    def as_number(self, cell: Any) -> Any:
+        """With a decimal point, if it is a number with a decimal comma."""
+        is_spelled = self.decimal_comma and isinstance(cell, str) and _NUMBER.fullmatch(cell.strip())
+        return cell.replace(",", ".") if is_spelled else cell
+
     def column(self, name: str) -> str:
         column = self.find(name)
         if column is None:

@@ -52,7 +52,7 @@ def read_tables(listing: Listing, request: Request) -> Source:
         file, row = pieces.locate(index)
         cells, label = tables[file].row(row), labels[file]
         arrays = readers[file](cells, str(listing.folder / pieces[index]))
-        return arrays if label is None else {**arrays, LABEL: cells.get(label, "")}
+        return arrays if label is None else {**arrays, LABEL: tables[file].as_number(cells.get(label, ""))}
 
     return Source(listing.folder, pieces, read)
 
