@@ -59,5 +59,5 @@ class QuantizationRecord:
     """Samples kept from setting the ranges."""
     method: str
     failure: str | None
-    """Why the result is of no use, when no useful plan met the budget. It fails the gate."""
+    """If the gate failed and the search saw it coming: the layers at fault."""
     notes: tuple[str, ...]

@@ -12,6 +12,7 @@ import onnxruntime as ort
 from onnx import numpy_helper
 
 import calib
+from calib.targets.table import marked_target
 
 ONE_THREAD = calib.Machine(threads=1)
 
@@ -90,6 +91,12 @@ def mlp(rng, width=32, dims="N,T"):
     )
 
 
+def is_for_another_target(model):
+    """Its weights then have their full range, at which x86 without VNNI would saturate."""
+    proto = model if isinstance(model, onnx.ModelProto) else onnx.load(model, load_external_data=False)
+    return marked_target({entry.key: entry.value for entry in proto.metadata_props}) is not None
+
+
 def session(model, optimize=True, keep=None):
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
@@ -97,6 +104,8 @@ def session(model, optimize=True, keep=None):
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if keep:
         options.optimized_model_filepath = str(keep)
+    if is_for_another_target(model):
+        options.add_session_config_entry("session.x64quantprecision", "1")
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 

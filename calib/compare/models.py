@@ -1,114 +1,108 @@
 """The comparison of two model files."""
 
-import hashlib
 import statistics
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from calib.compare.accuracy import measure_accuracy, spread_order
+from calib.compare.branches import has_branches, unreached_branches
 from calib.compare.interface import match_interfaces
 from calib.compare.layers.analysis import analyse_layers
-from calib.compare.metric import measure_metric
-from calib.compare.pair import ModelPair, SampleResult
-from calib.compare.results import Comparison, ModelSummary, QuantizedPort
-from calib.compare.runner import Runner
+from calib.compare.layers.matching import RANGE_FINDERS
+from calib.compare.reference import Reference
+from calib.compare.results import Comparison, ModelSummary
+from calib.compare.runner import Runner, is_huge
+from calib.compare.shipping import Shipping
 from calib.compare.timing import KernelRun, kernel_uses, profile_kernels, speedup, time_in_turns
+from calib.compare.weights import count_weights
 from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError
 from calib.files import sha256, total_size
 from calib.graph.files import load_model, model_files
-from calib.objective.labels import LabelTally
-from calib.objective.options import CompareOptions
-from calib.objective.outputs import OutputTally
+from calib.objective.check import Check
+from calib.objective.resolve import Request
 from calib.objective.results import OutputComparison
 from calib.progress import Progress, silent
-from calib.runtime.cluster import map_job
 from calib.runtime.machine import Machine
 from calib.runtime.memory import release_memory
-from calib.runtime.session import pack
+from calib.runtime.session import RuntimeRefusal
 
-_HUGE_BYTES = 3 * 2**29
-"""Past this size only one model is in memory at a time."""
 _TIMED_SAMPLES = 5
-
-
-@dataclass
-class _Totals:
-    outputs: defaultdict[str, OutputTally] = field(default_factory=lambda: defaultdict(OutputTally))
-    labels: LabelTally = field(default_factory=LabelTally)
-    digest: "hashlib._Hash" = field(default_factory=hashlib.sha256)
-    samples: int = 0
-
-    def add(self, result: SampleResult) -> None:
-        self.samples += 1
-        self.digest.update(result.digest)
-        for name, difference in result.differences.items():
-            self.outputs[name].add(result.name, difference)
-        if result.placing is not None:
-            self.labels.add(result.name, result.placing)
 
 
 def compare_models(
     float_model: Path,
     quantized: Path,
     samples: Dataset,
-    options: CompareOptions,
+    request: Request,
     machine: Machine,
     progress: Progress = silent,
     *,
     shown_path: Path | None = None,
     timing_seconds: float = 0.3,
-) -> Comparison:
-    """Load both files as their user would, and measure. `shown_path` is the quantized model's name in messages."""
+) -> tuple[Comparison, tuple[Check, ...]]:
+    """Load both files as their user would, and measure. The checks are the objective's and the runtime's.
+
+    `shown_path` is the quantized model's name in messages.
+    """
     progress("Timing both models", 0, None)
     release_memory(total_size([float_model]))
-    ports, float_files, quantized_files = _read_graphs(float_model, quantized, shown_path or quantized)
+    shown_path = shown_path or quantized
+    before, after = load_model(float_model), load_model(quantized)
+    ports, weights = match_interfaces(before.graph, after.graph, shown_path), count_weights(before, after)
+    float_files, quantized_files = model_files(float_model, before), model_files(quantized, after)
+    huge, is_branching = is_huge(float_files), has_branches(before)
+    shares_ranges = any("Dynamic" in node.op_type or node.op_type in RANGE_FINDERS for node in after.graph.all_nodes())
+    # The files are timed as they are. For accuracy, the noise of any random op is pinned.
+    timed = [
+        Runner(float_model, float_model, machine.provider, frugal=huge),
+        Runner(quantized, shown_path, machine.provider, ports, frugal=huge),
+    ]
+    reference = Reference.of(timed[0], before)
+    candidate = reference.matched(timed[1], after)
+    shipping = Shipping(after, candidate)
+    del before, after
     release_memory(total_size(float_files))
-    huge = total_size(float_files) > _HUGE_BYTES
-    reference = Runner(float_model, float_model, machine.provider, frugal=huge)
-    candidate = Runner(quantized, shown_path or quantized, machine.provider, ports, frugal=huge)
-    pair = ModelPair(reference, candidate, options)
-    kernels, before, after = _time(pair, _timed_samples(samples), timing_seconds)
+    kernels, float_times, quantized_times = _time(timed[0], timed[1], _timed_samples(samples), timing_seconds)
 
-    totals = _Totals()
-    for result in _results(pair, samples, machine, float_model, quantized):
-        totals.add(result)
-        progress("Comparing", totals.samples, len(samples))
-    outputs = tuple(tally.result(name) for name, tally in totals.outputs.items())
-    metric = measure_metric(options.metric, reference, candidate, samples, progress) if options.metric else None
+    found = measure_accuracy(
+        request, reference, shipping.runner, samples, machine, progress, shares_ranges=shares_ranges
+    )
+    runtime_checks, warnings = shipping.finish(reference.runner, samples)
     reference.close()
-    candidate.close()
+    for runner in (*timed, candidate, shipping.runner):
+        runner.close()
     release_memory(total_size(float_files))
 
-    probed = _lost_first(samples, outputs)
-    layers, note = analyse_layers(float_model, quantized, candidate, probed, kernels, options, machine, progress)
-    warnings = [totals.labels.problem] if totals.labels.problem else []
+    assessment = found.assessment
+    warnings += [assessment.label_problem] if assessment.label_problem else []
+    if is_branching:
+        warnings += _branch_warnings(float_model, reference, samples, machine)
     if huge:
         warnings.append("To save memory, the models were timed one after the other and without prepacked weights.")
-    return Comparison(
-        float_model=_summary(float_model, float_files, before),
-        quantized_model=_summary(candidate.shown_path, quantized_files, after),
-        speedup=speedup(before, after),
-        samples=totals.samples,
-        samples_sha256=totals.digest.hexdigest(),
-        outputs=outputs,
-        accuracy=totals.labels.result(),
-        metric=metric,
+    probed = _lost_first(samples, assessment.outputs)
+    layers, note = analyse_layers(
+        float_model, quantized, reference, candidate, probed, kernels, found.loss, request.options, machine, progress
+    )
+    comparison = Comparison(
+        float_model=_summary(float_model, float_files, float_times),
+        quantized_model=_summary(shown_path, quantized_files, quantized_times),
+        speedup=speedup(float_times, quantized_times),
+        samples=found.samples,
+        samples_sha256=found.samples_sha256,
+        outputs=assessment.outputs,
+        accuracy=assessment.accuracy,
+        metric=assessment.metric,
         ports=ports,
         kernels=kernel_uses(kernels),
         layers=layers,
         layers_note=note,
         warnings=tuple(warnings),
+        tasks=assessment.tasks,
+        weights=weights,
+        batches=found.batches,
     )
-
-
-def _read_graphs(
-    float_model: Path, quantized: Path, shown_path: Path
-) -> tuple[tuple[QuantizedPort, ...], list[Path], list[Path]]:
-    before, after = load_model(float_model), load_model(quantized)
-    ports = match_interfaces(before.graph, after.graph, shown_path)
-    return ports, model_files(float_model, before), model_files(quantized, after)
+    return comparison, (*found.objective.checks(assessment), *runtime_checks)
 
 
 def _timed_samples(samples: Dataset) -> list[Sample]:
@@ -118,9 +112,9 @@ def _timed_samples(samples: Dataset) -> list[Sample]:
     return timed
 
 
-def _time(pair: ModelPair, samples: list[Sample], seconds: float) -> tuple[list[KernelRun], list[float], list[float]]:
-    reference, candidate = pair.reference, pair.candidate
-
+def _time(
+    reference: Runner, candidate: Runner, samples: list[Sample], seconds: float
+) -> tuple[list[KernelRun], list[float], list[float]]:
     if reference.frugal:
         kernels = profile_kernels(candidate, samples[0])
         (after,) = time_in_turns([candidate], samples, seconds)
@@ -134,24 +128,19 @@ def _time(pair: ModelPair, samples: list[Sample], seconds: float) -> tuple[list[
     return kernels, before, after
 
 
-def _results(
-    pair: ModelPair, samples: Dataset, machine: Machine, float_model: Path, quantized: Path
-) -> Iterable[SampleResult]:
-    if machine.scheduler is None:
-        return pair.in_turns(samples) if pair.reference.frugal else map_job(pair, samples, machine)
-    pair.reference.close()
-    pair.candidate.close()
-    reference = replace(pair.reference, source=pack(load_model(float_model)))
-    candidate = replace(pair.candidate, source=pack(load_model(quantized)))
-    return map_job(ModelPair(reference, candidate, pair.options), samples, machine)
+def _branch_warnings(path: Path, reference: Reference, samples: Dataset, machine: Machine) -> list[str]:
+    try:
+        spread = samples.subset(spread_order(len(samples)))
+        return unreached_branches(path, reference.pinned(path, load_model(path)), spread, machine.provider)
+    except (RuntimeRefusal, InputError) as error:
+        return [f"It is not known whether the samples reach every branch of the model ({str(error)[:200]})."]
 
 
 def _lost_first(samples: Dataset, outputs: Iterable[OutputComparison], count: int = 16) -> Dataset:
     """A few samples to trace the error on: any that were lost, then others, every prefix of them well spread."""
     lost = {sample.name for output in outputs for sample in output.worst_samples if sample.lost}
     chosen = [index for index, name in enumerate(samples.names) if name in lost][:2] if lost else []
-    chosen += [int(step * 0.618034 % 1 * len(samples)) for step in range(4 * count)]
-    return samples.subset(list(dict.fromkeys(chosen))[:count])
+    return samples.subset(list(dict.fromkeys([*chosen, *spread_order(len(samples))[:count]]))[:count])
 
 
 def _summary(path: Path, files: list[Path], times: list[float]) -> ModelSummary:

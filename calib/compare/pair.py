@@ -1,58 +1,54 @@
-"""Both models on each sample, with only the differences kept."""
+"""Both models on each sample, with only what the objective observes kept."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from calib.compare.reference import Reference
 from calib.compare.runner import Runner
 from calib.data.dataset import Sample
-from calib.objective.difference import Difference, find_difference
-from calib.objective.labels import Placing, place_label
-from calib.objective.options import CompareOptions
-from calib.runtime.values import as_array
+from calib.objective.expected import Expected, Outputs
+from calib.objective.objective import Objective, Observation
 
 _HELD_BYTES = 2**28
 
 
 @dataclass(frozen=True)
 class SampleResult:
-    name: str
+    position: int
     digest: bytes
-    differences: dict[str, Difference]
-    placing: Placing | str | None
+    observation: Observation
 
 
 @dataclass(frozen=True)
 class ModelPair:
-    """A job for `map_job`."""
+    """A job for `map_job`, on samples with their positions."""
 
-    reference: Runner
+    reference: Reference
     candidate: Runner
-    options: CompareOptions
+    objective: Objective
 
-    def __call__(self, sample: Sample) -> SampleResult:
-        return self._result(sample, self.reference(sample), self.candidate(sample))
+    def __call__(self, item: tuple[int, Sample]) -> SampleResult:
+        position, sample = item
+        return self.result(position, self.reference(sample), self.candidate(sample))
 
-    def in_turns(self, samples: Iterable[Sample]) -> Iterator[SampleResult]:
+    def result(self, position: int, expected: Expected, got: Outputs) -> SampleResult:
+        return SampleResult(position, expected.sample.sha256(), self.objective.observe(expected, got))
+
+    def in_turns(self, items: Iterable[tuple[int, Sample]]) -> Iterator[SampleResult]:
         """The same results with one model in memory at a time, for models too large to hold together."""
-        remaining = iter(samples)
+        remaining = iter(items)
+        self.candidate.close()
         while held := self._run_reference(remaining):
             self.reference.close()
-            yield from (self._result(sample, wanted, self.candidate(sample)) for sample, wanted in held)
+            yield from (self.result(position, one, self.candidate(one.sample)) for position, one in held)
             self.candidate.close()
             held.clear()
 
-    def _run_reference(self, samples: Iterator[Sample]) -> list[tuple[Sample, dict[str, Any]]]:
+    def _run_reference(self, items: Iterator[tuple[int, Sample]]) -> list[tuple[int, Expected]]:
         held, size = [], 0
-        for sample in samples:
-            wanted = self.reference(sample)
-            held.append((sample, wanted))
-            size += sample.nbytes + sum(as_array(value)[0].nbytes for value in wanted.values())
+        for position, sample in items:
+            held.append((position, self.reference(sample)))
+            size += held[-1][1].nbytes
             if size > _HELD_BYTES:
                 break
         return held
-
-    def _result(self, sample: Sample, wanted: Mapping[str, Any], got: Mapping[str, Any]) -> SampleResult:
-        differences = {name: find_difference(value, got[name], self.options) for name, value in wanted.items()}
-        placing = None if sample.label is None else place_label(sample.label, wanted, got, self.options)
-        return SampleResult(sample.name, sample.sha256(), differences, placing)

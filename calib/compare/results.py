@@ -59,7 +59,7 @@ class LayerComparison:
     accumulated_sqnr_db: float | None = None
     clipped_share: float | None = None
     harm_sqnr_db: float | None = None
-    """The outputs' SQNR if this layer alone erred."""
+    """The objective's loss if this layer alone erred, as an SQNR."""
     rank: int | None = None
     """1 does the most harm."""
     measured_with: str | None = None
@@ -91,6 +91,21 @@ class WeightCount:
 
 
 @dataclass(frozen=True)
+class BatchComparison:
+    """Some samples, run one at a time and then together."""
+
+    samples: int
+    largest: int
+    """The most samples in one batch."""
+    single_db: float
+    """The loss, one at a time."""
+    batched_db: float | None
+    """None if the quantized model cannot run a batch."""
+    failures: tuple[str, ...]
+    """The checks that pass one at a time and fail together."""
+
+
+@dataclass(frozen=True)
 class Comparison:
     float_model: ModelSummary
     quantized_model: ModelSummary
@@ -108,6 +123,7 @@ class Comparison:
     warnings: tuple[str, ...]
     tasks: tuple[TaskResult, ...] = ()
     weights: WeightCount | None = None
+    batches: BatchComparison | None = None
 
     @property
     def shrink(self) -> float:

@@ -2,19 +2,36 @@
 
 import threading
 import time
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from calib.compare.interface import convert_ports
 from calib.compare.results import QuantizedPort
 from calib.data.dataset import Sample
 from calib.errors import InputError
+from calib.files import total_size
+from calib.graph.files import loadable
+from calib.prepare.noise import seeded
 from calib.runtime.memory import release_memory
 from calib.runtime.session import PackedModel, RuntimeRefusal, Session, session_options
 
 # Shared by all runners, so that a runner can be pickled and two models never load at once.
 _LOADING = threading.Lock()
+_HUGE_BYTES = 3 * 2**29
+"""Past this size only one model is in memory at a time."""
+
+
+def is_huge(files: Iterable[Path]) -> bool:
+    return total_size(files) > _HUGE_BYTES
+
+
+def detached(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies, since an array from a session keeps that session's whole memory arena alive."""
+    return {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in outputs.items()}
 
 
 @dataclass
@@ -27,6 +44,8 @@ class Runner:
     ports: tuple[QuantizedPort, ...] = ()
     frugal: bool = False
     """Save memory at some cost in speed."""
+    is_pinned: bool = False
+    """Whether its random ops take their noise from the sample."""
     _session: Session | None = field(default=None, init=False)
 
     def session(self, profile_prefix: Path | None = None) -> Session:
@@ -37,8 +56,9 @@ class Runner:
                     options.add_session_config_entry("session.disable_prepacking", "1")
                 if profile_prefix:
                     options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
+                source = loadable(self.source) if isinstance(self.source, Path) else self.source
                 try:
-                    self._session = Session(self.source, options, self.provider)
+                    self._session = Session(source, options, self.provider)
                 except RuntimeRefusal as error:
                     raise error.of_model(self.shown_path) from error
             return self._session
@@ -49,7 +69,7 @@ class Runner:
             release_memory()
 
     def feed(self, sample: Sample) -> dict[str, Any]:
-        return convert_ports(sample.feed, self.ports, "input")
+        return convert_ports((seeded(sample) if self.is_pinned else sample).feed, self.ports, "input")
 
     def __call__(self, sample: Sample) -> dict[str, Any]:
         return convert_ports(self.timed(sample)[0], self.ports, "output")

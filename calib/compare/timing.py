@@ -2,7 +2,6 @@
 
 import json
 import statistics
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,6 +11,8 @@ from pathlib import Path
 from calib.compare.results import KernelUse
 from calib.compare.runner import Runner
 from calib.data.dataset import Sample
+from calib.graph.flow import multiplies
+from calib.scratch import Scratch
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 200
 
@@ -24,10 +25,6 @@ class KernelRun:
     time_ms: float
 
 
-def multiplies(op_type: str) -> bool:
-    return any(word in op_type for word in ("Conv", "MatMul", "Gemm", "Attention", "LSTM", "GRU"))
-
-
 def is_integer(op_type: str) -> bool:
     starts = ("QLinear", "QGemm", "QAttention", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulNBits")
     return op_type.startswith(starts) or "Integer" in op_type
@@ -36,8 +33,8 @@ def is_integer(op_type: str) -> bool:
 def profile_kernels(runner: Runner, sample: Sample) -> list[KernelRun]:
     """Load the model and see what runs. The session stays loaded, with profiling off."""
     runner.close()
-    with tempfile.TemporaryDirectory(prefix="calib-") as folder:
-        session = runner.session(Path(folder) / "profile")
+    with Scratch() as folder:
+        session = runner.session(folder / "profile")
         try:
             for _ in range(2):
                 runner(sample)

@@ -1,7 +1,7 @@
 """Checks against an earlier report."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +12,7 @@ from calib.compare.results import Comparison
 from calib.errors import InputError, unreadable
 from calib.formats import REPORT_FORMAT, REPORT_VERSION
 from calib.objective.check import Check, bounded, uncomputable
+from calib.objective.results import KL, TaskResult
 from calib.objective.thresholds import OutputThresholds, Thresholds
 from calib.stored import StoredFile
 
@@ -29,6 +30,8 @@ class Baseline:
     metric: tuple[str, float | None] | None
     bytes: float
     samples_sha256: str
+    divergence: float | None = None
+    """For a language model, whose report has no outputs."""
 
 
 # What is read of a report. It may hold more, since a new field keeps the format's version.
@@ -60,6 +63,17 @@ class _Metric:
 
 
 @dataclass(frozen=True)
+class _TaskFigure:
+    name: str
+    value: _Figure | None
+
+
+@dataclass(frozen=True)
+class _Task:
+    figures: list[_TaskFigure]
+
+
+@dataclass(frozen=True)
 class _Model:
     bytes: Annotated[int, msgspec.Meta(gt=0, lt=2**53)]
 
@@ -71,6 +85,7 @@ class _Comparison:
     metric: _Metric | None
     quantized_model: _Model
     samples_sha256: str
+    tasks: tuple[_Task, ...] = ()
 
 
 def read_baseline(path: Path) -> Baseline:
@@ -90,12 +105,17 @@ def read_baseline(path: Path) -> Baseline:
         metric=(stored.metric.name, stored.metric.quantized_value) if stored.metric else None,
         bytes=stored.quantized_model.bytes,
         samples_sha256=stored.samples_sha256,
+        divergence=None if stored.outputs else _divergence(stored.tasks),
     )
     figures = [*baseline.sqnr_db.values(), *baseline.agreement.values(), baseline.top1]
     figures.append(baseline.metric[1] if baseline.metric else None)
-    if not stored.outputs or all(figure is None for figure in figures):
+    if baseline.divergence is None and (not stored.outputs or all(figure is None for figure in figures)):
         raise file.invalid("comparison.outputs", "no accuracy is recorded, so any model would pass")
     return baseline
+
+
+def _divergence(tasks: Iterable[_Task | TaskResult]) -> float | None:
+    return next((figure.value for task in tasks for figure in task.figures if figure.name == KL), None)
 
 
 def check_baseline(comparison: Comparison, baseline: Baseline, thresholds: Thresholds) -> Iterator[Check]:
@@ -110,6 +130,9 @@ def check_baseline(comparison: Comparison, baseline: Baseline, thresholds: Thres
         if agreement is not None:
             percent = output.agreement.percent if output and output.agreement else None
             yield _held("agreement", name, percent, agreement - _POINTS_SLACK, "%")
+    if baseline.divergence is not None:
+        most = baseline.divergence * 10 ** (_SQNR_SLACK / 10) + 10 ** (-_LOSSLESS_DB / 10)
+        yield _held("kl", None, _divergence(comparison.tasks), most, "", digits=4, upper=True)
     if baseline.top1 is not None:
         top1 = comparison.accuracy.quantized_top1.percent if comparison.accuracy else None
         yield _held("top-1", None, top1, baseline.top1 - _POINTS_SLACK, "%")

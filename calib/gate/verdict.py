@@ -1,70 +1,51 @@
-"""The whole gate."""
+"""The whole gate: the objective's checks, and those of the file itself."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from calib.compare.results import Comparison
+from calib.compare.results import BatchComparison, Comparison, WeightCount
 from calib.gate.baseline import Baseline, check_baseline
-from calib.objective.check import Check, bounded, doubted, named, uncomputable
-from calib.objective.checks import check_outputs
-from calib.objective.intervals import paired_trials_needed
-from calib.objective.results import Accuracy, MetricResult
+from calib.objective.check import Check, bounded, named
 from calib.objective.thresholds import Thresholds
 
-_METRIC_LOSS = 0.01
+# With more than this out of calib's reach, a model cannot even shrink by two fifths.
+_MOST_UNSUPPORTED = 0.5
+_NAMED_NODES = 3
 
 
 def run_gate(
-    comparison: Comparison, thresholds: Thresholds, baseline: Baseline | None = None, failure: str | None = None
+    comparison: Comparison, accuracy: Sequence[Check], thresholds: Thresholds, baseline: Baseline | None = None
 ) -> tuple[Check, ...]:
-    """Every check. `failure` is the quantizer's own reason why its result is of no use."""
-    judged = [output.name for output in comparison.outputs] if comparison.metric else []
-    if thresholds.max_drop is not None and comparison.accuracy:
-        judged.append(comparison.accuracy.output)
-    checks = [Check(*named("quantization"), False, failure)] if failure else []
-    checks += check_outputs(comparison.outputs, thresholds, judged_otherwise=judged)
-    if thresholds.max_drop is not None:
-        checks.append(_drop(comparison.accuracy, thresholds.max_drop))
-    if comparison.metric:
-        checks += _metric(comparison.metric, thresholds)
+    """Every check. `accuracy` are the objective's."""
+    checks = list(accuracy)
+    if comparison.batches:
+        checks.append(_batches(comparison.batches))
     if thresholds.min_speedup is not None:
         checks.append(bounded("speed-up", None, comparison.speedup, thresholds.min_speedup, "x", digits=2))
     if thresholds.max_size is not None:
         size = comparison.quantized_model.bytes
         checks.append(bounded("size", None, size, thresholds.max_size, " bytes", digits=0, upper=True))
+    # Whoever states a size or a speed has said what is good enough.
+    if comparison.weights and thresholds.max_size is None and thresholds.min_speedup is None:
+        checks += _weights(comparison.weights)
     if baseline:
         checks += check_baseline(comparison, baseline, thresholds)
     return tuple(checks)
 
 
-def _drop(accuracy: Accuracy | None, limit: float) -> Check:
-    if accuracy is None:
-        return uncomputable("top-1 drop", None, limit, "the labels could not be matched with an output")
-    check = bounded("top-1 drop", None, accuracy.drop, limit, " points", digits=2, upper=True)
-    if not accuracy.drop_low <= limit < accuracy.drop_high:
-        return check
-    return doubted(check, accuracy.drop_low, accuracy.drop_high, " points", _samples_needed(accuracy, limit))
+def _batches(found: BatchComparison) -> Check:
+    sizes = f"in batches of up to {found.largest}"
+    detail = f"{sizes}, {'; '.join(found.failures)}" if found.failures else f"it holds {sizes}"
+    return Check(*named("batches"), not found.failures, detail, found.batched_db)
 
 
-def _samples_needed(accuracy: Accuracy, limit: float) -> int | None:
-    samples, gap = accuracy.float_top1.count, abs(limit - accuracy.drop) / 100
-    if math.isclose(accuracy.drop, limit):
-        return None
-    variance = accuracy.changed / samples - (accuracy.drop / 100) ** 2
-    return max(samples + 1, paired_trials_needed(variance, gap))
-
-
-def _metric(metric: MetricResult, thresholds: Thresholds) -> Iterator[Check]:
-    before, after, lower = metric.float_value, metric.quantized_value, thresholds.metric_lower_is_better
-    if before is None or after is None:
-        yield uncomputable("metric", None, thresholds.metric_bound, f"{metric.name} gave NaN or infinity")
+def _weights(weights: WeightCount) -> Iterator[Check]:
+    """A model with no quantized weight claims nothing, as when a float model is compared with itself."""
+    unsupported = [held for held in weights.in_float if held.unsupported]
+    if not unsupported or not weights.quantized_share:
         return
-    if thresholds.metric_bound is not None:
-        yield bounded("metric", None, after, thresholds.metric_bound, "", digits=4, upper=lower)
-    allowed = thresholds.max_metric_loss
-    if allowed is None and thresholds.metric_bound is None:
-        allowed = _METRIC_LOSS * abs(before)
-    if allowed is not None:
-        yield bounded(
-            "metric loss", None, after - before if lower else before - after, allowed, "", digits=4, upper=True
-        )
+    share = sum(held.count for held in unsupported) / weights.total
+    nodes = ", ".join(held.node for held in unsupported[:_NAMED_NODES])
+    nodes += f" and {len(unsupported) - _NAMED_NODES} more" if len(unsupported) > _NAMED_NODES else ""
+    ops = ", ".join(dict.fromkeys(held.op_type for held in unsupported))
+    detail = f"{share:.0%} stay in float, because calib cannot quantize {ops} ({nodes}); half may"
+    yield Check(*named("weights"), share <= _MOST_UNSUPPORTED, detail, 100 * share, 100 * _MOST_UNSUPPORTED)

@@ -9,11 +9,13 @@ from threadpoolctl import threadpool_limits
 from calib.collect.collector import gather
 from calib.collect.outliers import outlier_batches
 from calib.collect.statistics import Origin, Statistics
+from calib.compare.reference import Reference
 from calib.graph.files import weight_bytes
 from calib.graph.topology import Topology
 from calib.jobs.float_model import check_has_layers
 from calib.jobs.output import PLAN_WINS, check_quantizes
 from calib.jobs.samples import Samples, held_outliers, without
+from calib.objective.resolve import Request
 from calib.options import Options
 from calib.plan.account import account
 from calib.plan.evidence import Evidence
@@ -21,13 +23,14 @@ from calib.plan.model import Form, Plan
 from calib.plan.planner import Planner
 from calib.plan.settings import Settings
 from calib.plan.validation import check_plan
+from calib.prepare.noise import all_seeded
 from calib.prepare.prepared import Prepared
 from calib.progress import Progress
 from calib.record import QuantizationRecord
 from calib.runtime.machine import Machine
 from calib.runtime.memory import release_memory
-from calib.search.budget import Budget
 from calib.search.search import Found, Search
+from calib.search.trials import Trials
 
 
 class Calibration:
@@ -36,6 +39,7 @@ class Calibration:
     def __init__(
         self,
         prepared: Prepared,
+        reference: Reference,
         origin: Origin,
         options: Options,
         samples: Samples,
@@ -45,23 +49,32 @@ class Calibration:
     ) -> None:
         self._prepared, self._origin, self._options, self.samples = prepared, origin, options, samples
         self._machine, self._batch_size, self._progress = machine, batch_size, progress
-        self._topology = Topology(prepared.model)
+        self._reference = reference
+        self._topology = Topology(reference.pinned(prepared.path, prepared.model))
         self._outliers: list[str] = []
         check_has_layers(prepared.path, self._topology)
 
-    def search(self, budget: Budget) -> tuple[Plan, QuantizationRecord]:
+    def search(self, request: Request) -> tuple[Plan, QuantizationRecord]:
         settings = Settings(self._topology, self._options)
         planner = Planner(settings, self._collect())
         if self._options.effort == "fast" or all(choice.form is Form.FLOAT for choice in planner.fastest.values()):
-            found = Found(planner.from_statistics())
+            found, notes = Found(planner.from_statistics()), list[str]()
             check_quantizes(self._prepared.path, found.plan)
         else:
             # The search has threads of its own, and one BLAS thread gives the same sums on any number of cores.
             with threadpool_limits(1):
-                found = Search(
-                    self._prepared, planner, self.samples.calibration, budget, self._machine, self._progress
-                ).run()
-        return found.plan, self._account(planner.evidence, found, planner.notes)
+                trials = Trials(
+                    self._prepared,
+                    planner,
+                    self._reference,
+                    request,
+                    self.samples.calibration,
+                    self._machine,
+                    self._progress,
+                    fits_rounding=self.samples.measured_on != "calibration",
+                )
+                found, notes = Search(trials).run(), trials.bench.notes
+        return found.plan, self._account(planner.evidence, found, [*planner.notes, *notes])
 
     def follow(self, plan: Plan, path: Path) -> tuple[Plan, QuantizationRecord]:
         check_plan(path, plan, self._topology)
@@ -86,8 +99,9 @@ class Calibration:
 
     def _gather(self) -> Statistics:
         samples, size = self.samples.calibration, self._batch_size
+        samples = all_seeded(samples) if self._reference.noise_names else samples
         return gather(self._topology, self._origin, samples, self._machine, batch_size=size, progress=self._progress)
 
     def _account(self, evidence: Evidence, found: Found, notes: list[str]) -> QuantizationRecord:
-        record = account(evidence, found.plan, found.failure, notes)
+        record = account(evidence, found.plan, found.shortfall, notes)
         return replace(record, outliers=(*self._outliers, *record.outliers))

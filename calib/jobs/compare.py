@@ -1,14 +1,16 @@
 """A report and a verdict for a model from any tool."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from calib.data.open import DataSource, open_dataset
 from calib.data.options import DataOptions
-from calib.files import check_outputs
+from calib.files import Outputs, check_outputs
 from calib.graph.files import load_model, model_files
 from calib.jobs.float_model import given_paths
+from calib.jobs.given_model import ModelSource, as_file
 from calib.jobs.verify import preflight, verify
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
@@ -21,8 +23,8 @@ from calib.runtime.machine import Machine
 
 
 def compare_files(
-    float_model: str | Path,
-    quantized: str | Path,
+    float_model: ModelSource,
+    quantized: ModelSource,
     data: DataSource,
     *,
     thresholds: Thresholds | None = None,
@@ -31,11 +33,16 @@ def compare_files(
     machine: Machine | None = None,
     reports: Iterable[str | Path] = (),
     progress: Progress = silent,
+    notes: Sequence[str] = (),
 ) -> Report:
     """Compare a quantized model from any tool with its float model, gate it, and write the `reports`.
 
     `data` is a path, or any iterable of feeds. A failed gate raises nothing: see `Report.passed`.
     """
+    if not (isinstance(float_model, str | os.PathLike) and isinstance(quantized, str | os.PathLike)):
+        arguments = {name: value for name, value in locals().items() if name not in ("float_model", "quantized")}
+        with as_file(float_model) as float_file, as_file(quantized, "quantized.onnx") as quantized_file:
+            return compare_files(float_file, quantized_file, **arguments)
     float_model, quantized, paths = Path(float_model), Path(quantized), [Path(path) for path in reports]
     thresholds, data_options, machine = thresholds or Thresholds(), data_options or DataOptions(), machine or Machine()
     options = options or CompareOptions()
@@ -47,20 +54,21 @@ def compare_files(
     inputs = [*model_files(float_model, graph), *model_files(quantized), *given_paths(*others)]
     check_outputs(paths, inputs)
     samples = open_dataset(data, float_model, data_options, graph=graph, progress=progress)
-    preflight(graph, samples, thresholds, options)
+    request = preflight(float_model, graph, samples, thresholds, options)
     check_reachable(machine)
     del graph
     report = verify(
         float_model,
         quantized,
         samples,
-        thresholds=thresholds,
-        options=options,
+        request,
         machine=machine,
         progress=progress,
         measured_on="evaluation",
+        warnings=notes,
         settings=plain_data({"data": source, "data_options": data_options}),
     )
-    for path in paths:
-        write_report(report, path)
+    with Outputs() as outputs:
+        for path in paths:
+            write_report(report, outputs.file(path))
     return report

@@ -1,15 +1,18 @@
 """A quantized model from statistics or from a plan, with no data."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from calib.collect.file import load_statistics
 from calib.collect.summary import summarize
+from calib.collect.validation import check_fits
 from calib.errors import InputError
-from calib.files import check_outputs, staged, total_size
+from calib.files import Outputs, check_outputs, total_size
 from calib.graph.topology import Topology
 from calib.jobs.float_model import FloatModel, given_paths
+from calib.jobs.given_model import ModelSource, as_file, check_has_output
 from calib.jobs.output import PLAN_WINS, check_quantizes, output_path, write_model, written_files
 from calib.options import Options
 from calib.plan.evidence import Evidence
@@ -31,7 +34,7 @@ class Quantized:
 
 
 def quantize(
-    model: str | Path,
+    model: ModelSource,
     statistics: str | Path | None = None,
     output: str | Path | None = None,
     *,
@@ -40,6 +43,10 @@ def quantize(
     save_plan: str | Path | None = None,
 ) -> Quantized:
     """Write the model that a `statistics` file or a `plan` leads to. Nothing is run, so nothing is gated."""
+    check_has_output(model, output)
+    if not isinstance(model, str | os.PathLike):
+        with as_file(model) as file:
+            return quantize(file, statistics, output, options=options, plan=plan, save_plan=save_plan)
     options = options or Options()
     check_for_target(options)
     source = FloatModel(Path(model))
@@ -53,9 +60,7 @@ def quantize(
         collected = load_statistics(Path(statistics))
         prepared = source.prepared_as(collected.origin, Path(statistics))
         topology = Topology(prepared.model)
-        if not collected.batches or topology.hooks.keys() - collected.tensors:
-            cause = "it lacks tensors that this model needs" if collected.batches else "it holds no samples"
-            raise InputError(statistics, cause, "Make it again with `calib collect`.")
+        check_fits(Path(statistics), collected, topology)
         planner = Planner(Settings(topology, options), Evidence(topology, collected))
         chosen, notes = planner.from_statistics(), [*summarize(collected).warnings, *planner.notes]
     else:
@@ -63,9 +68,10 @@ def quantize(
     check_quantizes(source.path, chosen)
     float_bytes = total_size(source.files)
     del source
-    with staged(target) as draft:
+    with Outputs() as outputs:
+        draft = outputs.file(target)
         write_model(prepared, chosen, draft)
         written = total_size(draft.parent.iterdir())
         if save_plan is not None:
-            write_plan(chosen, Path(save_plan))
+            write_plan(chosen, outputs.file(Path(save_plan)))
     return Quantized(target, written, float_bytes, chosen.layers, tuple(notes))

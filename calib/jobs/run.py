@@ -1,15 +1,19 @@
 """The whole job: from a float model and data to a quantized model and a verdict."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from calib.collect.collector import warm_up
+from calib.compare.reference import Reference
+from calib.compare.runner import Runner, is_huge
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
-from calib.files import check_outputs, staged, total_size
+from calib.files import Outputs, check_outputs, total_size
 from calib.jobs.calibration import Calibration
 from calib.jobs.float_model import FloatModel, given_paths
+from calib.jobs.given_model import ModelSource, as_file, check_has_output
 from calib.jobs.output import output_path, write_model, written_files
 from calib.jobs.samples import open_samples
 from calib.jobs.verify import preflight, verify
@@ -26,13 +30,12 @@ from calib.report.report import Report
 from calib.runtime.cluster import check_reachable
 from calib.runtime.machine import Machine
 from calib.runtime.memory import release_memory
-from calib.search.budget import Budget
 
 _LAYER_ANALYSIS = {"fast": "quick", "default": "default", "max": "thorough"}
 
 
 def run(
-    model: str | Path,
+    model: ModelSource,
     data: DataSource,
     output: str | Path | None = None,
     *,
@@ -47,12 +50,19 @@ def run(
     save_plan: str | Path | None = None,
     reports: Iterable[str | Path] = (),
     progress: Progress = silent,
+    notes: Sequence[str] = (),
 ) -> Report:
     """Quantize a model, write it to `output` (by default MODEL.int8.onnx), compare it with float and gate it.
 
-    `data` and `evaluation` are paths, or any iterables of feeds. Bad input raises `InputError` and writes nothing.
-    A failed gate raises nothing: see `Report.passed`.
+    `model` is a path or a model in memory. `data` and `evaluation` are paths, or any iterables of feeds.
+    Bad input raises `InputError` and writes nothing.
+    A failed gate raises nothing: see `Report.passed`. `notes` are sentences for the report.
     """
+    check_has_output(model, output)
+    if not isinstance(model, str | os.PathLike):
+        arguments = {name: value for name, value in locals().items() if name != "model"}
+        with as_file(model) as file:
+            return run(file, **arguments)
     options, thresholds, machine = options or Options(), thresholds or Thresholds(), machine or Machine()
     data_options, compare_options = data_options or DataOptions(), compare_options or CompareOptions()
     compare_options = replace(compare_options, layers=compare_options.layers or _LAYER_ANALYSIS[options.effort])
@@ -65,7 +75,7 @@ def run(
     check_outputs([*written_files(target, save_plan), *report_paths], [*source.files, *given_paths(*others)])
     given = None if plan is None else load_plan(Path(plan))
     samples = open_samples(source, data, evaluation, data_options, progress)
-    preflight(source.graph, samples.gated, thresholds, compare_options)
+    request = preflight(model, source.graph, samples.gated, thresholds, compare_options)
     check_reachable(machine)
     warm_up(machine)
 
@@ -75,20 +85,22 @@ def run(
     else:
         prepared, origin = source.prepared_as(given.origin, Path(plan)), given.origin
     size = total_size(source.files)
+    reference = Reference.of(Runner(model, model, machine.provider, frugal=is_huge(source.files)), source.graph)
     del source
     release_memory(size)
-    job = Calibration(prepared, origin, options, samples, machine, batch_size, progress)
+    job = Calibration(prepared, reference, origin, options, samples, machine, batch_size, progress)
     if given is None or plan is None:
-        chosen, record = job.search(Budget(thresholds, compare_options))
+        chosen, record = job.search(request)
     else:
         chosen, record = job.follow(given, Path(plan))
     samples = job.samples
-    del job
+    del job, reference
     release_memory(size)
 
     paths = [path if isinstance(path, str | Path) else None for path in (data, evaluation)]
     settings = {"data": paths[0], "eval": paths[1], "plan": plan, "batch_size": batch_size, "options": options}
-    with staged(target) as draft:
+    with Outputs() as outputs:
+        draft = outputs.file(target)
         progress("Writing the model", 0, None)
         write_model(prepared, chosen, draft)
         del prepared
@@ -97,18 +109,17 @@ def run(
             model,
             draft,
             samples.gated,
-            thresholds=thresholds,
-            options=compare_options,
+            request,
             machine=machine,
             progress=progress,
             record=record,
             measured_on=samples.measured_on,
             settings=plain_data(settings | {"data_options": data_options}),
-            warnings=[*samples.mistakes, *samples.calibration.warnings],
+            warnings=[*notes, *samples.mistakes, *samples.calibration.warnings],
             shown_path=target,
         )
         if save_plan is not None:
-            write_plan(chosen, Path(save_plan))
-    for path in report_paths:
-        write_report(report, path)
+            write_plan(chosen, outputs.file(Path(save_plan)))
+        for path in report_paths:
+            write_report(report, outputs.file(path))
     return report

@@ -9,15 +9,16 @@ from pathlib import Path
 import onnx_ir as ir
 import onnxruntime as ort
 
-from calib.compare.metric import load_metric
 from calib.compare.models import compare_models
 from calib.compare.results import Comparison
 from calib.data.dataset import Dataset
-from calib.errors import InputError, flag_of, suggest
+from calib.errors import InputError, flag_of
 from calib.gate.baseline import read_baseline
 from calib.gate.verdict import run_gate
 from calib.graph.walk import name_of
+from calib.objective.metric import Metric
 from calib.objective.options import CompareOptions
+from calib.objective.resolve import Request
 from calib.objective.thresholds import Thresholds
 from calib.progress import Progress, silent
 from calib.record import QuantizationRecord
@@ -29,14 +30,15 @@ from calib.runtime.session import resolve_provider
 _TIMING_SECONDS, _GATED_TIMING_SECONDS = 0.25, 2.0
 
 
-def preflight(float_graph: ir.Model, samples: Dataset, thresholds: Thresholds, options: CompareOptions) -> None:
+def preflight(
+    path: Path, float_graph: ir.Model, samples: Dataset, thresholds: Thresholds, options: CompareOptions
+) -> Request:
     """Refuse, before any long work, a gate that could not be applied."""
+    request = Request.of(path, float_graph, thresholds, options)
     outputs = {name_of(value): value for value in float_graph.graph.outputs}
-    for name in [*thresholds.outputs, *filter(None, [options.label_output])]:
-        if name not in outputs:
-            raise InputError(name, "the model has no output of this name", suggest(name, outputs))
-    if all(name in thresholds.outputs and thresholds.outputs[name].ignore for name in outputs):
-        raise InputError("--ignore-output", "it names every output", "Leave at least one in the gate.")
+    if thresholds.max_perplexity_rise is not None:
+        fix = "Give the model's folder, with its tokenizer, or gate with --max-kl."
+        raise InputError("--max-perplexity-rise", "perplexity is measured only for a language model's folder", fix)
     axis, shapes = options.argmax_axis, [value.shape for value in outputs.values()]
     if axis != -1 and all(shape is not None and not -len(shape) <= axis < len(shape) for shape in shapes):
         shown = ", ".join(f"{name} is {value.shape}" for name, value in outputs.items())
@@ -45,21 +47,21 @@ def preflight(float_graph: ir.Model, samples: Dataset, thresholds: Thresholds, o
         fix = "Give them with --labels, a label column or class folders, or gate with --min-agreement."
         raise InputError("--max-drop", "the samples to measure on have no labels", fix)
     if options.metric:
-        load_metric(options.metric)
+        Metric(options.metric)
     for limit in ("metric_bound", "max_metric_loss"):
         if getattr(thresholds, limit) is not None and not options.metric:
             raise InputError(flag_of(limit), "there is no metric to apply it to", "Add --metric FILE.py:FUNCTION.")
     if thresholds.baseline:
         read_baseline(Path(thresholds.baseline))
+    return request
 
 
 def verify(
     float_model: Path,
     quantized: Path,
     samples: Dataset,
+    request: Request,
     *,
-    thresholds: Thresholds,
-    options: CompareOptions,
     machine: Machine,
     progress: Progress = silent,
     record: QuantizationRecord | None = None,
@@ -69,14 +71,17 @@ def verify(
     shown_path: Path | None = None,
 ) -> Report:
     """Measure the written file, and judge it. `shown_path` is its final name, if it is still staged."""
+    thresholds, options = request.thresholds, request.options
     baseline = read_baseline(Path(thresholds.baseline)) if thresholds.baseline else None
     seconds = _TIMING_SECONDS if thresholds.min_speedup is None else _GATED_TIMING_SECONDS
-    comparison = compare_models(
-        float_model, quantized, samples, options, machine, progress, shown_path=shown_path, timing_seconds=seconds
+    comparison, accuracy = compare_models(
+        float_model, quantized, samples, request, machine, progress, shown_path=shown_path, timing_seconds=seconds
     )
     if record:
         comparison = _with_reasons(comparison, record)
-    checks = run_gate(comparison, thresholds, baseline, record.failure if record else None)
+    checks = run_gate(comparison, accuracy, thresholds, baseline)
+    if record and all(check.passed for check in checks):
+        record = replace(record, failure=None)
     remarks = [*warnings, *samples.warnings, *comparison.warnings]
     if measured_on == "calibration":
         remarks.insert(0, "This was measured on calibration data, so the model may do worse on other data.")
@@ -103,7 +108,13 @@ def _with_reasons(comparison: Comparison, record: QuantizationRecord) -> Compari
         replace(layer, form=known.form, reason=known.reason) if (known := decided.get(layer.name)) else layer
         for layer in comparison.layers
     ]
-    return replace(comparison, layers=tuple(layers))
+    weights = comparison.weights
+    if weights:
+        held = (
+            replace(one, reason=known.reason) if (known := decided.get(one.node)) else one for one in weights.in_float
+        )
+        weights = replace(weights, in_float=tuple(held))
+    return replace(comparison, layers=tuple(layers), weights=weights)
 
 
 def environment(machine: Machine) -> dict[str, str]:

@@ -47,5 +47,12 @@ def doubted(check: Check, low: float, high: float, unit: str, needed: int | None
     return replace(check, caveat=f"the 95% interval is {low:.1f} to {high:.1f}{unit}; {cure}.", samples_needed=needed)
 
 
+def excused(check: Check) -> Check:
+    """Passed, although the measured value misses a limit that nobody chose."""
+    if check.passed:
+        return check
+    return replace(check, passed=True, detail=f"{check.detail}, but so few samples cannot rule out chance")
+
+
 def uncomputable(kind: str, output: str | None, limit: float | None, reason: str) -> Check:
     return Check(*named(kind, output), False, f"{_UNCOMPUTABLE}: {reason}", None, limit)

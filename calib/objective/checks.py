@@ -1,54 +1,38 @@
-"""Checks of how faithful each output is to the float model's."""
+"""Checks of how close an output's values are to the float model's."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 
-from calib.objective.check import Check, bounded, doubted, named, uncomputable
+from calib.objective.check import Check, bounded, doubted, excused, named, uncomputable
 from calib.objective.intervals import surprise, trials_needed
 from calib.objective.results import OutputComparison, Rate
-from calib.objective.thresholds import OutputThresholds, Thresholds
+from calib.objective.tasks.task import DEFAULT_DROP, HEALTHY_DROP
+from calib.objective.thresholds import OutputThresholds
 
 # An error with a tenth of the signal's energy. In probabilities, one changed answer in twenty makes as much.
 _DEFAULT_SQNR, _PROBABILITY_SQNR = 10.0, 6.0
+# Of changed answers, some were wrong before, so one in twenty costs about two points.
 _DEFAULT_AGREEMENT = 95.0
-# In points of accuracy. The limit lies halfway between what any team accepts and what none does.
-_HEALTHY_DROP, _DEFAULT_DROP, _BROKEN_DROP = 1.0, 2.0, 3.0
+# In points of accuracy: what no team accepts.
+_BROKEN_DROP = 3.0
+# Bad luck is ruled out at the usual 5%.
 _ENOUGH_EVIDENCE = -math.log(0.05)
 _DEFAULT_COSINE = math.sqrt(1 - 10 ** (-_DEFAULT_SQNR / 10))
 # Integers this close are amounts, such as pixels, that were rounded the other way.
 _ROUNDING_DB = 30.0
 
 
-def check_outputs(
-    outputs: Sequence[OutputComparison], thresholds: Thresholds, *, judged_otherwise: Collection[str] = ()
-) -> tuple[Check, ...]:
-    """`judged_otherwise` names outputs that labels or a metric gate, which then need no default checks."""
-    gated = [output for output in outputs if not thresholds.outputs.get(output.name, OutputThresholds()).ignore]
-    any_real = any(not output.discrete for output in gated)
-    checks: list[Check] = []
-    for output in gated:
-        limits = _limits(output, thresholds, any_real)
-        checks += [_valid(output), *_asked_for(output, limits)]
-        by_default = limits == OutputThresholds() and output.name not in judged_otherwise
-        if by_default:
-            checks += _defaults(output)
-        # Asking for more than the default must not let a lost slice or sample through.
-        if not output.discrete and output.values and (by_default or _is_strict(limits)):
-            checks += [_slices(output), _samples(output)]
-    if not any(output.values or (output.discrete and output.agreement) for output in gated):
-        checks.append(uncomputable("outputs", None, None, "no gated output had a finite value in any sample"))
-    return tuple(checks)
+def check_output(output: OutputComparison, limits: OutputThresholds, *, by_default: bool) -> Iterator[Check]:
+    yield _valid(output)
+    yield from _asked_for(output, limits)
+    if by_default:
+        yield from _defaults(output)
+    # Asking for more than the default must not let a lost slice or sample through.
+    if not output.discrete and output.values and (by_default or is_strict(limits)):
+        yield from (_slices(output), _samples(output))
 
 
-def _limits(output: OutputComparison, thresholds: Thresholds, any_real: bool) -> OutputThresholds:
-    own = thresholds.outputs.get(output.name, OutputThresholds())
-    # The distance between two class numbers means nothing, so limits meant for all outputs pass them by.
-    shared = ["min_agreement"] if output.discrete and any_real else ["min_sqnr", "min_cosine", "min_agreement"]
-    return replace(own, **{name: getattr(thresholds, name) for name in shared if getattr(own, name) is None})
-
-
-def _is_strict(limits: OutputThresholds) -> bool:
+def is_strict(limits: OutputThresholds) -> bool:
     return (limits.min_sqnr or 0) >= _DEFAULT_SQNR or (limits.min_cosine or 0) >= _DEFAULT_COSINE
 
 
@@ -85,18 +69,18 @@ def _defaults(output: OutputComparison) -> Iterator[Check]:
         yield bounded("sqnr", output.name, output.sqnr_db, _ROUNDING_DB, " dB")
     elif output.discrete and (rate := output.agreement):
         check = _agreement(output, rate, _DEFAULT_AGREEMENT)
-        yield _excused(check) if rate.high >= _DEFAULT_AGREEMENT else check
+        yield excused(check) if rate.high >= _DEFAULT_AGREEMENT else check
     elif output.sqnr_db is not None:
         limit = _PROBABILITY_SQNR if output.scores == "probabilities" else _DEFAULT_SQNR
         yield bounded("sqnr", output.name, output.sqnr_db, limit, " dB")
     if drop := output.estimated_drop:
-        check = bounded("estimated drop", output.name, drop.percent, _DEFAULT_DROP, " points", upper=True)
-        evidence = float(surprise(drop.percent / 100, _HEALTHY_DROP / 100))
+        check = bounded("estimated drop", output.name, drop.percent, DEFAULT_DROP, " points", upper=True)
+        evidence = float(surprise(drop.percent / 100, HEALTHY_DROP / 100))
         if check.passed:
             yield _doubted(check, output, drop, " points") if drop.high > _BROKEN_DROP else check
         elif drop.independent * evidence < _ENOUGH_EVIDENCE:
             needed = math.ceil(_ENOUGH_EVIDENCE / evidence * output.samples / drop.independent)
-            yield _excused(doubted(check, drop.low, drop.high, " points", needed))
+            yield excused(doubted(check, drop.low, drop.high, " points", needed))
         else:
             yield check
 
@@ -111,12 +95,6 @@ def _doubted(check: Check, output: OutputComparison, rate: Rate, unit: str) -> C
     trials = trials_needed(rate.percent / 100, check.limit / 100)
     needed = trials and max(output.samples + 1, math.ceil(trials * output.samples / rate.independent))
     return doubted(check, rate.low, rate.high, unit, needed)
-
-
-def _excused(check: Check) -> Check:
-    if check.passed:
-        return check
-    return replace(check, passed=True, detail=f"{check.detail}, but so few samples cannot rule out chance")
 
 
 def _slices(output: OutputComparison) -> Check:

@@ -7,13 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib.numerics.schemes import MASK_MAGNITUDE
-from calib.objective.decisions import Decisions, compare_decisions
-from calib.objective.options import CompareOptions
+from calib.objective.clues import LARGEST_FRACTION
+from calib.objective.decisions import Choice, Decisions
 from calib.objective.slices import Floats, SliceTally, tally_slices
 from calib.runtime.values import as_array
 
-LARGEST_FRACTION = 1.001
-"""A sigmoid may round to just over 1, and at which inputs depends on the CPU."""
 _POINTS = 40
 _GOLDEN_RATIO = 0.6180339887498949
 
@@ -38,7 +36,7 @@ class Difference:
     points: list[tuple[float, float]] = field(default_factory=list)
 
 
-def find_difference(float_value: Any, quantized_value: Any, options: CompareOptions) -> Difference:
+def find_difference(float_value: Any, quantized_value: Any, choice: Choice | None) -> Difference:
     (wanted, wanted_layout), (got, got_layout) = as_array(float_value), as_array(quantized_value)
     found = Difference(wanted.dtype.name, wanted.shape, discrete=wanted.dtype.kind != "f")
     if wanted_layout != got_layout:
@@ -50,8 +48,8 @@ def find_difference(float_value: Any, quantized_value: Any, options: CompareOpti
     if not {wanted.dtype.kind, got.dtype.kind} <= set("fiub"):
         return found
     wanted, got = (np.atleast_1d(array).astype(np.float64) for array in (wanted, got))
-    if not found.discrete:
-        found = replace(found, decisions=compare_decisions(wanted, got, options))
+    if choice and not found.discrete:
+        found = replace(found, decisions=choice.compare(wanted, got))
     return _with_errors(found, wanted, got)
 
 

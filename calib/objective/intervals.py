@@ -89,3 +89,18 @@ class RateTally:
             return float(trials)
         estimate = hits * (trials - hits) * trials**2 / scatter * (self.groups - 1) / self.groups
         return float(min(trials, max(self.groups, estimate)))
+
+
+def ratio_interval(parts: NDArray[np.float64], wholes: NDArray[np.float64]) -> tuple[float, float, float]:
+    """The ratio of two sums over samples, and its interval, which is symmetric in decibels. NaN if a part is."""
+    part, whole = float(np.sum(parts)), float(np.sum(wholes))
+    if not (math.isfinite(part) and math.isfinite(whole)):
+        return math.nan, math.nan, math.nan
+    if not part or not whole:
+        ratio = math.inf if part else 0.0
+        return ratio, ratio, ratio
+    count = np.count_nonzero(wholes)
+    scatter = float(np.sum(np.square(parts / part - wholes / whole)))
+    # One sample shows no spread, and is given about that of a sum which one sample dominates.
+    factor = math.exp(_Z * (math.sqrt(scatter * count / (count - 1)) if count > 1 else 1))
+    return part / whole, part / whole / factor, part / whole * factor

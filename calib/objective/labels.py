@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from calib.objective.decisions import place_of, score_rows
+from calib.data.dataset import Label
+from calib.objective.decisions import Choice, place_of
 from calib.objective.intervals import RateTally, paired_interval
-from calib.objective.options import CompareOptions
 from calib.objective.results import Accuracy
 from calib.runtime.values import as_array
 
@@ -26,23 +26,31 @@ class Placing:
     in_quantized: int
 
 
+def as_class(label: Label | None) -> Label | None:
+    """A row with a single 1 among zeros stands for that class."""
+    is_one_hot = isinstance(label, tuple) and len(label) > 1 and sorted(label) == [0] * (len(label) - 1) + [1]
+    return label.index(1) if is_one_hot and isinstance(label, tuple) else label
+
+
 def place_label(
-    label: int, wanted: Mapping[str, Any], got: Mapping[str, Any], options: CompareOptions
+    label: Label, wanted: Mapping[str, Any], got: Mapping[str, Any], choices: Mapping[str, Choice | None]
 ) -> Placing | str:
-    """The label's placing, or why it has none."""
-    for name in [options.label_output] if options.label_output else wanted:
+    """The label's placing in the first of these outputs that picks one class, or why it has none."""
+    if not isinstance(label, int):
+        return f"its label, {label}, is not a class"
+    for name, choice in choices.items():
         (before, layout), (after, quantized_layout) = as_array(wanted[name]), as_array(got[name])
         comparable = layout == quantized_layout
         if before.size == 1 and before.dtype.kind in "iub":
             return Placing(name, 0, int(before.item() != label), int(not comparable or after.item() != label))
-        rows = score_rows(before, options)
-        if rows is not None and len(rows) == 1:
+        rows = choice.rows(before) if choice else None
+        if choice and rows is not None and len(rows) == 1:
             if not 0 <= label < rows.size:
                 return f"its label is {label}, but {name} has {rows.size} classes"
-            quantized_rows = score_rows(after, options) if comparable else None
+            quantized_rows = choice.rows(after) if comparable else None
             scores = np.full(rows.size, np.nan) if quantized_rows is None else quantized_rows[0]
             return Placing(name, rows.size, place_of(label, rows[0]), place_of(label, scores))
-    return f"{options.label_output} picks no single class" if options.label_output else "no output picks a single class"
+    return f"{next(iter(choices))} picks no single class" if len(choices) == 1 else "no output picks a single class"
 
 
 class LabelTally:

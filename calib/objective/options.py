@@ -1,24 +1,37 @@
 """What to measure in a comparison."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
-from calib.errors import InputError
+from calib.errors import InputError, suggest
 
 LAYER_DEPTHS = ("off", "quick", "default", "thorough")
+TASK_NAMES = (
+    *("classes", "tokens", "yes-no", "embeddings", "ranking", "regression"),
+    *("image", "audio", "segmentation", "boxes", "discrete", "tensor"),
+)
 
 
 @dataclass(frozen=True)
 class CompareOptions:
     argmax_axis: int = -1
+    """The axis of the classes. At -1 it is the last, or for a segmentation, the one that calib finds."""
     argmin: bool = False
     """The lowest value wins, as with distances."""
     label_output: str | None = None
     """The output that labels are checked against. The default is the first with one answer for a sample."""
-    metric: str | None = None
-    """`file.py:function`, a function from an iterator of `Prediction` to a number."""
+    metric: str | Callable[..., float] | None = None
+    """A function from an iterator of `Prediction` to a number, or its name as `file.py:function`."""
     layers: str | None = None
     """How much work the per-layer analysis gets: one of LAYER_DEPTHS. None leaves that to the command."""
+    tasks: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """One of TASK_NAMES for each output's name or pattern. Any other output's task is inferred."""
+    batches: bool = True
+    """Whether a model whose batch size is open is also tried on several samples at once."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "tasks", {name: str(task).lower() for name, task in self.tasks.items()})
+        for task in set(self.tasks.values()) - set(TASK_NAMES):
+            raise InputError("--task", f"{task!r} is not a task", suggest(task, TASK_NAMES))
         if self.layers is not None and self.layers not in LAYER_DEPTHS:
             raise InputError("--layers", f"{self.layers!r} is not a depth", f"Choose from {', '.join(LAYER_DEPTHS)}.")

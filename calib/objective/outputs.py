@@ -1,31 +1,17 @@
 """Each output's error over a stream of samples."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from calib.data.dataset import Sample
-from calib.objective.difference import Difference, find_difference
+from calib.objective.difference import Difference
 from calib.objective.intervals import RateTally, decibels
-from calib.objective.options import CompareOptions
+from calib.objective.quantities import Quantity
 from calib.objective.results import Fault, OutputComparison
 from calib.objective.slices import SliceTally, merge_slices, weakest_slices
 from calib.objective.worst import SampleTable
 
 _POINTS = 1600
-
-
-def measure_outputs(
-    pairs: Iterable[tuple[Sample, Mapping[str, Any], Mapping[str, Any]]], options: CompareOptions
-) -> tuple[OutputComparison, ...]:
-    """Compare outputs that are already computed: for each sample, the float model's and the quantized model's."""
-    tallies: defaultdict[str, OutputTally] = defaultdict(OutputTally)
-    for sample, wanted, got in pairs:
-        for name, value in wanted.items():
-            tallies[name].add(sample.name, find_difference(value, got[name], options))
-    return tuple(tally.result(name) for name, tally in tallies.items())
 
 
 class OutputTally:
@@ -35,7 +21,7 @@ class OutputTally:
         self._signal = self._error = self._quantized_energy = self._max_error = 0.0
         self._fractions = True
         self._agreement, self._regret = RateTally(), RateTally()
-        self._scores: Counter[str | None] = Counter()
+        self._scores: str | None = None
         self._faults: dict[str, Fault] = {}
         self._slices: SliceTally | None = None
         self._table = SampleTable()
@@ -56,7 +42,7 @@ class OutputTally:
         if found.decisions.count:
             self._agreement.add(found.decisions.agreed, found.decisions.count)
             self._regret.add(found.decisions.regret, found.decisions.count)
-            self._scores[found.decisions.scores] += 1
+            self._scores = found.decisions.scores
         if found.fault:
             kind, detail = found.fault
             fault = self._faults.get(kind, Fault(kind, 0, sample, detail))
@@ -66,10 +52,9 @@ class OutputTally:
         if found.values and not found.discrete:
             self._table.add(sample, found.values, found.signal, found.error, found.max_error)
 
-    def result(self, name: str) -> OutputComparison:
+    def result(self, name: str, quantities: Sequence[Quantity] = ()) -> OutputComparison:
         assert self._first is not None
         worst_samples, lost_samples = self._table.worst(fractions=self._fractions)
-        scores = max(self._scores, key=self._scores.__getitem__, default=None)
         measurable = self._values and "non-finite" not in self._faults
         return OutputComparison(
             name=name,
@@ -82,10 +67,10 @@ class OutputTally:
             cosine=self._cosine() if measurable else None,
             max_error=self._max_error if measurable else None,
             agreement=self._agreement.rate(),
-            scores=scores,
-            estimated_drop=self._regret.rate() if scores else None,
+            scores=self._scores,
+            estimated_drop=self._regret.rate() if self._scores else None,
             faults=tuple(self._faults.values()),
-            slices=weakest_slices(self._slices or {}, one_unit=self._fractions),
+            slices=weakest_slices(self._slices or {}, quantities),
             worst_samples=worst_samples,
             lost_samples=lost_samples,
             points=tuple(point for points in self._points for point in points),

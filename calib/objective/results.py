@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+KL = "KL divergence"
+"""The name of the figure that `--max-kl` limits."""
 EXACT_DB = 200.0
 """Stands for infinity: the SQNR of identical values, and negated, of noise where there was no signal."""
 

@@ -1,7 +1,7 @@
 """Error in each slice of an output, which an average over the whole of it hides."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib.objective.intervals import decibels, surprise
+from calib.objective.quantities import ALIVE, LONGEST_AXIS, Quantity
 from calib.objective.results import SliceComparison
 
 Floats = NDArray[np.float64]
@@ -16,14 +17,11 @@ Floats = NDArray[np.float64]
 DROWNED_DB = 3.0
 """Under this the error has half the signal's energy. A zeroed signal scores 0 dB."""
 _DROWNED = 10 ** (-DROWNED_DB / 10)
-# Slices this many times smaller than all larger ones hold another quantity, as scores do beside boxes.
-_SCALE_GAP = 8.0
+# Scores that are mostly near zero are held to what probabilities are.
 _QUANTITY_DB = 6.0
-_QUANTITY_READINGS = 4
-# Small next to the output is not enough to call a slice dead: a score of 0.9 is minute next to a box at 640.
-_ALIVE = 0.1
+# A slice with one value in a sample is often near zero, and drowns there in any model. One output in 100 may alarm.
 _CHANCE_OF_DROWNING, _FALSE_ALARMS = 1 / 3, 0.01
-_LONGEST_AXIS, _LISTED, _LISTED_RUNS = 8192, 5, 4
+_LISTED, _LISTED_RUNS = 5, 4
 
 
 @dataclass(frozen=True)
@@ -57,10 +55,10 @@ def tally_slices(signal: Floats, error: Floats, peak: float) -> SliceTally:
     """From one sample's squared values and squared errors, and its largest magnitude."""
     tallies = {}
     for axis, size in enumerate(signal.shape):
-        if 1 < size <= _LONGEST_AXIS:
+        if 1 < size <= LONGEST_AXIS:
             others = tuple(other for other in range(signal.ndim) if other != axis)
             signals, errors, peaks = signal.sum(others), error.sum(others), np.sqrt(signal.max(others))
-            alive = peaks > _ALIVE * min(1.0, peak)
+            alive = peaks > ALIVE * min(1.0, peak)
             drowned = alive & (errors > _DROWNED * signals)
             tallies[signal.ndim, axis] = AxisTally(
                 signals, errors, peaks, alive.astype(np.int32), drowned.astype(np.int32)
@@ -74,20 +72,20 @@ def merge_slices(first: SliceTally, second: SliceTally) -> SliceTally:
     return {key: first[key] + second[key] for key in shared}
 
 
-def weakest_slices(tallies: SliceTally, *, one_unit: bool) -> tuple[SliceComparison, ...]:
-    """`one_unit` says that the whole output is of one kind, as probabilities are."""
+def weakest_slices(tallies: SliceTally, quantities: Sequence[Quantity]) -> tuple[SliceComparison, ...]:
     found: dict[str, SliceComparison] = {}
     for (rank, axis), tally in tallies.items():
-        for members, lost in _candidates(tally, one_unit):
+        groups = [q.members for q in quantities if (q.rank, q.axis, len(q.members)) == (rank, axis, len(tally.peak))]
+        for members, lost in _candidates(tally, [np.flatnonzero(g) for g in groups if tally.peak[g].max() > ALIVE]):
             index = ", ".join(_runs(members) if other == axis else ":" for other in range(rank))
             sqnr = decibels(float(tally.signal[members].sum()), float(tally.error[members].sum()))
             found.setdefault(index, SliceComparison(f"[{index}]", sqnr, float(tally.peak[members].max()), lost))
     return tuple(sorted(found.values(), key=lambda part: (not part.lost, part.sqnr_db))[:_LISTED])
 
 
-def _candidates(tally: AxisTally, one_unit: bool) -> Iterator[tuple[NDArray[np.intp], bool]]:
+def _candidates(tally: AxisTally, quantities: Sequence[NDArray[np.intp]]) -> Iterator[tuple[NDArray[np.intp], bool]]:
     lost = (tally.error > _DROWNED * tally.signal) & _beyond_chance(tally)
-    for members in [] if one_unit else _smaller_quantities(tally):
+    for members in quantities:
         if decibels(float(tally.signal[members].sum()), float(tally.error[members].sum())) < _QUANTITY_DB:
             lost[members] = True
         elif not lost[members].any():
@@ -103,15 +101,6 @@ def _beyond_chance(tally: AxisTally) -> NDArray[np.bool_]:
     """Whether each slice drowns more often than the unluckiest of so many healthy ones would."""
     evidence = tally.alive * surprise(tally.drowned / np.maximum(tally.alive, 1), _CHANCE_OF_DROWNING)
     return evidence > math.log(len(evidence) / _FALSE_ALARMS)
-
-
-def _smaller_quantities(tally: AxisTally) -> Iterator[NDArray[np.intp]]:
-    order = np.argsort(-tally.peak, kind="stable")
-    peaks = tally.peak[order]
-    starts = np.flatnonzero(peaks[:-1] > _SCALE_GAP * peaks[1:]) + 1
-    for members in np.split(order, starts)[1:]:
-        if tally.peak[members[0]] > _ALIVE and tally.alive[members].sum() >= _QUANTITY_READINGS:
-            yield np.sort(members)
 
 
 def _runs(members: NDArray[np.intp]) -> str:

@@ -70,8 +70,9 @@ class Thresholds:
     min_agreement: float | None = None
     """In per cent."""
     max_drop: float | None = None
-    """In points of top-1 accuracy. It needs labels."""
+    """In points of the task's score, such as top-1 accuracy. It needs labels."""
     outputs: Mapping[str, OutputThresholds] = field(default_factory=dict, hash=False)
+    """By an output's name, or a pattern with * and ?."""
     min_speedup: float | None = None
     max_size: int | None = None
     """In bytes, external data included."""

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import onnx_ir as ir
 
+from calib.graph.flow import length_deciders
 from calib.graph.layers import Kind, Layer
 from calib.graph.topology import input_layout, past_clamp
 from calib.graph.walk import name_of
 from calib.numerics.schemes import SCHEMES, Scheme
+from calib.plan.candidates import Candidates, candidates_for
 from calib.plan.costs import Costs
 from calib.plan.evidence import Evidence
-from calib.plan.menu import menu_for
+from calib.plan.half import FloatTypes
 from calib.plan.model import Form, LayerPlan, Plan, TensorPlan
 from calib.plan.settings import Settings
 from calib.plan.solver import Choices, Solver
@@ -22,21 +24,46 @@ from calib.plan.tensors import TensorPlanner
 
 LEAST_LOCAL_DB = 25.0
 """Without running the model, a static layer is trusted if it is expected to keep this much of its own result."""
+# In a model this small, the call itself outweighs any kernel, so unless told otherwise, calib quantizes all it can.
+_NEGLIGIBLE_NANOSECONDS = 100_000
 
 
 class Planner:
     def __init__(self, settings: Settings, evidence: Evidence) -> None:
         topology = evidence.topology
         self.topology, self.settings, self.evidence = topology, settings, evidence
-        self.menus = {layer: menu_for(layer, self.settings, self.evidence) for layer in topology.layers}
-        self.costs = Costs(self.evidence)
-        self.solver = Solver(topology, self.menus, self.costs, self.settings.optimize)
+        self.candidates = {layer: candidates_for(layer, self.settings, self.evidence) for layer in topology.layers}
+        self._keep_lengths_exact()
+        self.costs = Costs(self.evidence, settings.target.rates)
+        self._own_notes: list[str] = []
+        self.solver = self._solver()
         self._tensors = TensorPlanner(self.evidence, self.settings)
         self.method = self._tensors.method
+        self.float_types = FloatTypes(settings, evidence)
+
+    def _solver(self) -> Solver:
+        solver = partial(Solver, self.topology, self.candidates, self.costs, self.settings.optimize)
+        is_negligible = self.costs.float_time < _NEGLIGIBLE_NANOSECONDS
+        if not is_negligible or self.settings.options.optimize != "speed":
+            return solver(covers=is_negligible or self.settings.optimize == "coverage")
+        if any(choice.form is not Form.FLOAT for choice in solver(covers=False).solve().values()):
+            return solver(covers=False)
+        self._own_notes.append("No form makes a model this small faster or smaller, so it is quantized for coverage.")
+        return solver(covers=True)
+
+    def _keep_lengths_exact(self) -> None:
+        """One duration that rounds the other way shifts all that follows it. Some layer must be left to quantize."""
+        deciders = length_deciders(self.topology.model)
+        if all(layer.node in deciders or layer.obstacle for layer in self.candidates):
+            return
+        for layer in [layer for layer in self.candidates if layer.node in deciders and not layer.obstacle]:
+            exact = replace(self.candidates[layer].choices[-1], form=Form.FLOAT, weights="int8", block_size=None)
+            self.candidates[layer] = Candidates((exact,), "it decides the length of an output")
 
     @property
     def notes(self) -> list[str]:
-        return [*self.settings.notes, *(note for menu in self.menus.values() for note in menu.unmet)]
+        unmet = (note for offered in self.candidates.values() for note in offered.unmet)
+        return [*self.settings.notes, *self._own_notes, *self.float_types.notes, *unmet]
 
     @cached_property
     def fastest(self) -> Choices:
@@ -48,18 +75,18 @@ class Planner:
         doubted = {
             layer: self.local_db(layer, choice) for layer, choice in self.fastest.items() if choice != choices[layer]
         }
-        harms = {
+        reasons = {
             layer: f"the statistics promise only {db:.0f} dB of its own result"
             for layer, db in doubted.items()
             if db < LEAST_LOCAL_DB
         }
-        return self.explained(self.plan(choices, self.method), choices, harms)
+        return self.explained(self.plan(choices, self.method), choices, reasons)
 
     def cautious_choices(self) -> Choices:
         return self.solver.solve(lambda layer, choice: 1e3 * (self.local_db(layer, choice) < LEAST_LOCAL_DB))
 
     def plan(self, choices: Choices, method: str) -> Plan:
-        return self._plan(choices, method, self.evidence.tensors)
+        return self.float_types.apply(self._plan(choices, method, self.evidence.tensors))
 
     def plan_alone(self, layer: Layer, choice: LayerPlan, method: str) -> Plan:
         """A plan in which every other layer is float."""
@@ -78,9 +105,9 @@ class Planner:
         origin, quantized_io = self.evidence.statistics.origin, options.io == "quantized"
         return Plan(origin, options.target, default.name, method, quantized_io, layers, tensors, self.settings.excluded)
 
-    def explained(self, plan: Plan, choices: Choices, harms: Mapping[Layer, str]) -> Plan:
-        """The plan with a reason for each layer. `harms` says what was wrong with the fastest form of some."""
-        layers = {layer.name: replace(c, reason=self._reason(layer, c, harms)) for layer, c in choices.items()}
+    def explained(self, plan: Plan, choices: Choices, reasons: Mapping[Layer, str]) -> Plan:
+        """The plan with a reason for each layer. `reasons` says what was wrong with the fastest form of some."""
+        layers = {layer.name: replace(c, reason=self._reason(layer, c, reasons)) for layer, c in choices.items()}
         return replace(plan, layers=layers)
 
     def local_db(self, layer: Layer, choice: LayerPlan) -> float:
@@ -96,13 +123,15 @@ class Planner:
     def _relative_noise(self, value: ir.Value, scheme: Scheme, reader: Layer | None) -> float:
         plan: TensorPlan = self._tensors.plan(value, self.method, scheme)
         tensor, bins = self.evidence.channels(value), self.evidence.bins(value)
-        rounding = scheme.parameters((plan.balance or plan).range).scale ** 2 / 12
+        rounding = scheme.parameters((plan.equalization or plan).range).noise
         if tensor is None or plan.axis is None:
             energy = float(np.average(bins.centres**2, weights=bins.counts)) if len(bins.counts) else 0
             return rounding / energy if energy else 0
         means, squares = tensor.moments()
         variances = np.maximum(squares - means**2, 0)
-        noises = rounding * (plan.balance.gains.astype(np.float64) ** 2 if plan.balance else np.ones_like(means))
+        noises = rounding * (
+            plan.equalization.gains.astype(np.float64) ** 2 if plan.equalization else np.ones_like(means)
+        )
         if reader and reader.kind in (Kind.CONV, Kind.LINEAR) and input_layout(reader) == self.topology.channels[value]:
             model = self._tensors.noise_model(reader)
             noise, signal = model.through(noises), model.through(variances)
@@ -110,15 +139,15 @@ class Planner:
             noise, signal = float(noises.sum()), float(variances.sum())
         return noise / signal if signal else 0
 
-    def _reason(self, layer: Layer, choice: LayerPlan, harms: Mapping[Layer, str]) -> str:
-        menu, fastest = self.menus[layer], self.fastest[layer]
-        if choice != fastest and layer in harms:
+    def _reason(self, layer: Layer, choice: LayerPlan, reasons: Mapping[Layer, str]) -> str:
+        offered, fastest = self.candidates[layer], self.fastest[layer]
+        if choice != fastest and layer in reasons:
             wide = "8-bit " if choice.form is fastest.form else ""
-            return f"in the {wide}{fastest.form} form, {harms[layer]}"
+            return f"in the {wide}{fastest.form} form, {reasons[layer]}"
         if choice.form.is_integer:
             if self.settings.layers[layer].activations != "auto":
                 return "it was asked for"
             return "it has an integer kernel" if self.solver.covers else "its integer kernel is the fastest form"
         slow = "with the conversions around it, its integer kernel would be slower than float"
-        could_shrink = choice.form is Form.FLOAT and any(other.form is Form.WEIGHTS for other in menu.choices)
-        return (menu.limit or slow) + (", and it is too small to be worth storing in 8 bits" if could_shrink else "")
+        could_shrink = choice.form is Form.FLOAT and any(other.form is Form.WEIGHTS for other in offered.choices)
+        return (offered.limit or slow) + (", and it is too small to be worth storing in 8 bits" if could_shrink else "")

@@ -14,8 +14,8 @@ from calib.graph.ops import ANY_LAYOUT
 from calib.graph.topology import Topology
 from calib.graph.walk import op_of
 from calib.numerics.schemes import SCHEMES
+from calib.plan.candidates import Candidates
 from calib.plan.costs import Costs
-from calib.plan.menu import Menu
 from calib.plan.model import Form, LayerPlan
 
 Choices = dict[Layer, LayerPlan]
@@ -26,24 +26,28 @@ Penalty = Callable[[Layer, LayerPlan], float]
 _SIZE_PRICE = {"speed": 1.0, "coverage": 0.1, "size": 100.0}
 # How much of a layer's coverage each form gives up.
 _COVERAGE_LOSS = {Form.STATIC: 0.0, Form.DYNAMIC: 0.5, Form.PER_SAMPLE: 0.5, Form.WEIGHTS: 1.0, Form.FLOAT: 1.1}
+# Under that of the dynamic form, so that a layer that needs more precision stays static if it can.
 _WIDE_LOSS = 0.4
-# In a model this small, the call itself outweighs any kernel.
-_NEGLIGIBLE_NANOSECONDS = 100_000
+# The minimum cut needs whole numbers.
 _RESOLUTION = 1e9
 _FORBIDDEN = 1e9
 _INTEGER, _FLOAT = -1, -2
 
 
 class Solver:
-    def __init__(self, topology: Topology, menus: Mapping[Layer, Menu], costs: Costs, optimize: str) -> None:
-        self._menus, self._costs = menus, costs
-        self.covers = optimize == "coverage" or costs.float_time < _NEGLIGIBLE_NANOSECONDS
-        self._float_bytes = max(1.0, sum(costs.size(layer, LayerPlan(Form.FLOAT, "")) for layer in menus))
+    def __init__(
+        self, topology: Topology, candidates: Mapping[Layer, Candidates], costs: Costs, optimize: str, *, covers: bool
+    ) -> None:
+        self._candidates, self._costs = candidates, costs
+        self.covers = covers
+        """Whether integer kernels count for their own sake, and not by their speed."""
+        self._float_bytes = max(1.0, sum(costs.size(layer, LayerPlan(Form.FLOAT, "")) for layer in candidates))
         self._size_price = _SIZE_PRICE[optimize]
         self._prices = {
-            layer: {choice: self._price(layer, choice) for choice in menu.choices} for layer, menu in menus.items()
+            layer: {choice: self._price(layer, choice) for choice in offered.choices}
+            for layer, offered in candidates.items()
         }
-        self._convs = {layer.node: layer for layer in menus if layer.kind is Kind.CONV}
+        self._convs = {layer.node: layer for layer in candidates if layer.kind is Kind.CONV}
         self._borders = [] if self.covers else self._find_borders(topology)
 
     def solve(self, penalty: Penalty = lambda layer, choice: 0) -> Choices:
@@ -60,10 +64,10 @@ class Solver:
         return chosen
 
     def _price(self, layer: Layer, choice: LayerPlan) -> float:
-        costs, menu = self._costs, self._menus[layer]
+        costs, offered = self._costs, self._candidates[layer]
         size = costs.size(layer, choice) / self._float_bytes * self._size_price
-        if self.covers or menu.insists:
-            share = costs.time(layer, LayerPlan(Form.FLOAT, "")) / costs.float_time + 1 / len(self._menus)
+        if self.covers or offered.insists:
+            share = costs.time(layer, LayerPlan(Form.FLOAT, "")) / costs.float_time + 1 / len(self._candidates)
             loss = (
                 _WIDE_LOSS
                 if choice.form is Form.STATIC and SCHEMES[choice.scheme].bits > 8
@@ -71,7 +75,7 @@ class Solver:
             )
             return (share if self.covers else 1) * loss + (size if choice.form is Form.FLOAT else 0)
         time = costs.time(layer, choice)
-        if choice.form is Form.DYNAMIC and menu.prefers_static:
+        if choice.form is Form.DYNAMIC and offered.prefers_static:
             time = max(time, costs.time(layer, replace(choice, form=Form.STATIC)) + 1)
         return size + time / costs.float_time
 

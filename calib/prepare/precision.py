@@ -4,11 +4,13 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.graph.edit import Editor
+from calib.graph.layers import Kind, find_layers
 from calib.graph.ops import OPS
-from calib.graph.walk import all_values, input_of, op_of, stored
+from calib.graph.walk import all_values, graph_of, input_of, op_of, operand, stored
 
 _OTHER_FLOATS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+_INTEGER_INPUT = {Kind.TABLE: 1, Kind.RECURRENT: 4}
 
 
 def other_precisions(model: ir.Model) -> set[ir.DataType]:
@@ -48,6 +50,37 @@ def compute_in_float32(editor: Editor, dtypes: set[ir.DataType]) -> None:
         narrowed = editor.node(graph, "Cast", [value], to=dtype)
         editor.hand_over(value, narrowed.outputs[0], keep=[narrowed, *readers])
         narrowed.outputs[0].type = ir.TensorType(dtype)
+
+
+def compute_layers_in_float32(editor: Editor) -> None:
+    """Only the layers. A model is in doubles for a reason, such as a time in seconds from which its mean is taken."""
+    narrowed: dict[tuple[ir.Value, ir.Graph], ir.Value] = {}
+
+    def narrow(value: ir.Value, graph: ir.Graph) -> ir.Value:
+        tensor, producer = stored(value), value.producer()
+        key = value, editor.model.graph if tensor is not None else graph
+        if key in narrowed:
+            return narrowed[key]
+        if tensor is not None:
+            narrowed[key] = editor.constant(f"{value.name}_float", tensor.numpy().astype(np.float32))
+        elif producer is not None and op_of(producer) == "Transpose" and stored(producer.inputs[0]) is not None:
+            order = {name: found.value for name, found in producer.attributes.items()}
+            narrowed[key] = editor.op(graph, "Transpose", narrow(operand(producer, 0), graph), **order)
+        else:
+            narrowed[key] = editor.op(graph, "Cast", value, to=ir.DataType.FLOAT)
+        return narrowed[key]
+
+    for layer in find_layers(editor.model):
+        node, graph = layer.node, graph_of(layer.node)
+        if not any(weight.dtype == ir.DataType.DOUBLE for weight in layer.weights):
+            continue
+        for index, value in enumerate(node.inputs):
+            if value is not None and index != _INTEGER_INPUT.get(layer.kind):
+                node.replace_input_with(index, narrow(value, graph))
+        for value in [value for value in node.outputs if value.name]:
+            widened = editor.node(graph, "Cast", [value], to=ir.DataType.DOUBLE)
+            editor.hand_over(value, widened.outputs[0], keep=[widened])
+            value.type = None
 
 
 def _is_tensor_of(value: ir.Value, dtypes: set[ir.DataType]) -> bool:

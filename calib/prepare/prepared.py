@@ -1,26 +1,24 @@
 """Preparing a model, and checking that it still computes the same thing."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from calib.data.dataset import Sample
 from calib.errors import InputError
 from calib.graph.edit import Editor, tidy
-from calib.graph.files import model_files
+from calib.graph.files import loadable, model_files
 from calib.graph.opset import PER_CHANNEL_OPSET, OpsetError, raise_opset
-from calib.graph.walk import all_values
+from calib.graph.types import infer_types
 from calib.prepare.affine import fold_affine
 from calib.prepare.constants import fold_constants, is_random
 from calib.prepare.normalize import forget_inner_shapes, normalize
 from calib.prepare.patterns import join_hard_sigmoids, plain_attributes
-from calib.prepare.precision import compute_in_float32, other_precisions
-from calib.runtime.session import RuntimeRefusal, Session, detach_weights, session_options
+from calib.prepare.precision import compute_in_float32, compute_layers_in_float32, other_precisions
+from calib.runtime.session import RuntimeRefusal, Session, session_options
 from calib.runtime.values import as_array
 
 # Far above float32 rounding, and far below what a wrong rewrite or 8 bits would cost.
@@ -37,9 +35,11 @@ class Prepared:
     simplified: bool
     has_external_data: bool
     changed_precision: bool
+    keeps_doubles: bool
+    """Whether it has double precision layers, around which the arithmetic was left as it is."""
 
 
-def prepare(path: Path, loaded: ir.Model, *, simplify: bool = True) -> Prepared:
+def prepare(path: Path, loaded: ir.Model, *, simplify: bool = True, keep_doubles: bool = True) -> Prepared:
     """Bring the model into normal form. `loaded` is only put in order."""
     loaded.graph.sort()
     model = loaded.clone()
@@ -48,16 +48,21 @@ def prepare(path: Path, loaded: ir.Model, *, simplify: bool = True) -> Prepared:
         model = at_opset(path, model, PER_CHANNEL_OPSET)
     editor = Editor(model)
     fold_constants(editor)
-    if precisions := other_precisions(model):
+    precisions = other_precisions(model)
+    keeps_doubles = keep_doubles and precisions == {ir.DataType.DOUBLE}
+    if keeps_doubles:
+        compute_layers_in_float32(editor)
+    elif precisions:
         compute_in_float32(editor, precisions)
     plain_attributes(editor)
     tidy(model)
-    _infer_types(model)
+    forget_inner_shapes(model)
+    infer_types(model)
     if simplify:
         join_hard_sigmoids(editor)
         fold_affine(editor)
         tidy(model)
-    return Prepared(path, model, simplify, len(model_files(path, loaded)) > 1, bool(precisions))
+    return Prepared(path, model, simplify, len(model_files(path, loaded)) > 1, bool(precisions), keeps_doubles)
 
 
 def prepare_checked(path: Path, loaded: ir.Model, sample: Sample) -> Prepared:
@@ -71,7 +76,7 @@ def prepare_checked(path: Path, loaded: ir.Model, sample: Sample) -> Prepared:
         except RuntimeRefusal as refusal:
             problem = f"it no longer runs: {refusal}"
             continue
-        changed = [name for name in expected if not _same(expected[name], actual[name], least_db)]
+        changed = [name for name in expected if not same_values(expected[name], actual[name], least_db)]
         if not changed or any(map(is_random, prepared.model.graph.all_nodes())):
             return prepared
         problem = f"its output {changed[0]!r} changes"
@@ -91,21 +96,6 @@ def at_opset(path: Path, model: ir.Model, version: int) -> ir.Model:
     return raised
 
 
-def _infer_types(model: ir.Model) -> None:
-    """Fill in what ONNX can infer. Whatever stays unknown is treated with more care later."""
-    forget_inner_shapes(model)
-    with suppress(onnx.shape_inference.InferenceError):
-        graphs = [onnx.shape_inference.infer_shapes(detach_weights(model)[0]).graph]
-        inferred: dict[str | None, onnx.TypeProto] = {}
-        for graph in graphs:
-            inferred |= {info.name: info.type for info in graph.value_info if info.type.HasField("tensor_type")}
-            graphs += [found.g for node in graph.node for found in node.attribute if found.HasField("g")]
-        for value in all_values(model):
-            if value.name in inferred and not (value.is_graph_input() or value.is_graph_output()):
-                value.type = ir.serde.deserialize_type_proto_for_type(inferred[value.name])
-                value.shape = ir.serde.deserialize_type_proto_for_shape(inferred[value.name])
-
-
 def _one_run_options() -> Any:
     options = session_options(optimize=False)
     options.add_session_config_entry("session.disable_prepacking", "1")
@@ -114,7 +104,7 @@ def _one_run_options() -> Any:
 
 def _float_outputs(path: Path, sample: Sample) -> dict[str, Any]:
     try:
-        session = Session(path, _one_run_options())
+        session = Session(loadable(path), _one_run_options())
     except RuntimeRefusal as refusal:
         raise refusal.of_model(path) from refusal
     try:
@@ -123,7 +113,7 @@ def _float_outputs(path: Path, sample: Sample) -> dict[str, Any]:
         raise refusal.of_sample(sample.name) from refusal
 
 
-def _same(before: Any, after: Any, least_db: float) -> bool:
+def same_values(before: Any, after: Any, least_db: float = _SAME_DB) -> bool:
     (expected, layout), (actual, new_layout) = as_array(before), as_array(after)
     if layout != new_layout:
         return False

@@ -1,5 +1,6 @@
 """What to try next, from what was measured."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from calib.compare.results import Comparison, LayerComparison
@@ -11,7 +12,7 @@ _MOST_CULPRITS, _MOST_EXCLUDED = 3, 8
 _SHARE_OF_HARM = 0.7
 _HARMLESS_DB = 60.0
 _HEAVY_CLIPPING = 0.01
-_NOT_FIDELITY = {"speed-up", "size", "baseline size", "quantization"}
+_NOT_FIDELITY = {"speed-up", "size", "baseline size", "weights", "batches"}
 
 
 def advise(
@@ -23,6 +24,13 @@ def advise(
         steps += _for_accuracy(comparison, record)
         who = "Let calib search longer" if record else "Quantize with calib run, which searches"
         steps.append(NextStep(f"{who} for a plan that fits the gate.", ("--effort", "max")))
+    if "batches" in failed:
+        steps.append(NextStep("Give each sample of a batch a range of its own.", ("--activations", "per-sample")))
+        steps.append(NextStep("Or, if the model will only ever get one sample at a time, say so.", ("--no-batches",)))
+    if "weights" in failed:
+        size = f"{math.ceil(comparison.quantized_model.bytes / 1000)}kB"
+        text = "Export the model with plain MatMul and Conv layers, before any optimizer. Or accept its size."
+        steps.append(NextStep(text, ("--max-size", size)))
     if "speed-up" in failed:
         steps.append(NextStep("Choose each layer's form for speed.", ("--optimize", "speed")))
     if failed & {"size", "baseline size"}:

@@ -6,12 +6,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from calib.formats import REPORT_FORMAT, REPORT_VERSION
 from calib.report.report import Report
-from calib.report.version import FORMAT, VERSION
+from calib.user_code import function_name
 
 
 def to_json(report: Report) -> str:
-    document = {"format": FORMAT, "version": VERSION, "passed": report.passed, **plain_data(report)}
+    document = {"format": REPORT_FORMAT, "version": REPORT_VERSION, "passed": report.passed, **plain_data(report)}
     return json.dumps(document, allow_nan=False) + "\n"
 
 
@@ -27,4 +28,6 @@ def plain_data(value: Any) -> Any:
         return {str(key): plain_data(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
         return {field.name: plain_data(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if callable(value):
+        return function_name(value)
     return plain_data(value.tolist()) if hasattr(value, "tolist") else str(value)

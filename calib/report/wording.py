@@ -9,8 +9,10 @@ from calib.record import QuantizationRecord
 from calib.report.report import Report
 
 _OUTLIERS = 10
+# Past this share, the weights that stay in float are listed in the reports only.
+_WELL_COVERED = 0.95
 # More tasks than this are left to the table of outputs.
-_HEADLINE_TASKS = 2
+_HEADLINE_TASKS, _HEADLINE_FIGURES = 2, 6
 MISSING = "-"
 OUTPUT_COLUMNS = ("Output", "SQNR", "Cosine", "Max error", "Agreement (95% CI)")
 LAYER_COLUMNS = ("Most harmful layers", "Form", "Kernel", "Own error", "Harm")
@@ -49,7 +51,11 @@ def figures(report: Report) -> list[Figure]:
     integer, total = comparison.integer_layers
     times = f"{significant(before.latency_ms)} ms to {significant(after.latency_ms)} ms on one thread"
     found = [
-        *(task_figure(figure) for task in comparison.tasks[:_HEADLINE_TASKS] for figure in task.figures),
+        *(
+            task_figure(figure)
+            for task in comparison.tasks[:_HEADLINE_TASKS]
+            for figure in task.figures[:_HEADLINE_FIGURES]
+        ),
         Figure("Size", ratio(comparison.shrink, "smaller", "larger"), f"{size(before.bytes)} to {size(after.bytes)}"),
         Figure("Latency", ratio(comparison.speedup, "faster", "slower"), times),
         Figure("Integer kernels", f"{integer} of {total}", "convolutions and matrix products"),
@@ -120,12 +126,28 @@ def outputs_by_concern(report: Report) -> list[OutputComparison]:
 def remarks(report: Report) -> list[str]:
     """Warnings, then doubts about checks, then what the quantizer noted."""
     doubts = [f"Few samples for {check.name}: {check.caveat}" for check in report.checks if check.caveat]
-    return [*report.warnings, *doubts, *(quantizer_notes(report.quantization) if report.quantization else [])]
+    return [
+        *report.warnings,
+        *float_weights_note(report),
+        *doubts,
+        *(quantizer_notes(report.quantization) if report.quantization else []),
+    ]
+
+
+def float_weights_note(report: Report) -> list[str]:
+    weights = report.comparison.weights
+    if weights is None or not weights.in_float or weights.quantized_share > _WELL_COVERED:
+        return []
+    if not weights.quantized_share:
+        return ["No weight of this model is quantized."]
+    reason = weights.in_float[0].reason
+    nodes = some_of([held.node for held in weights.in_float if held.reason == reason])
+    return [f"{1 - weights.quantized_share:.0%} of the weights stay in float, above all in {nodes}: {reason}."]
 
 
 def quantizer_notes(record: QuantizationRecord) -> list[str]:
     outliers = f"Outliers, kept from setting the ranges: {some_of(record.outliers, _OUTLIERS)}."
-    return [outliers, *record.notes] if record.outliers else list(record.notes)
+    return [*filter(None, [record.failure, outliers if record.outliers else None]), *record.notes]
 
 
 def encoding(found: Encoding) -> str:

@@ -176,7 +176,8 @@ class _Cutter:
             # A declared shape can be stale, and ONNX Runtime infers its own.
             value.shape = None
         functions = [function.clone() for function in self._model.functions.values()]
-        return ir.Model(graph, ir_version=max(self._model.ir_version, 4), functions=functions)
+        metadata = dict(self._model.metadata_props)
+        return ir.Model(graph, ir_version=max(self._model.ir_version, 4), functions=functions, metadata_props=metadata)
 
 
 def _channels_only(dims: Sequence[object]) -> ir.Shape | None:

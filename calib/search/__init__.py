@@ -1,1 +1,1 @@
-"""Finding the fastest plan that meets a budget, by running candidates."""
+"""Finding the fastest plan that meets the objective, by running candidates."""

@@ -1,87 +1,157 @@
-"""Running candidate plans on calibration samples."""
+"""Running candidate plans on calibration samples, against the user's own float model."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from itertools import islice
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from calib.data.dataset import Dataset, Sample
+from calib.compare.batches import Batch, form_batches, singles
+from calib.compare.reference import Reference
+from calib.compare.runner import Runner, detached
+from calib.compare.timing import speedup, time_in_turns
+from calib.data.dataset import Dataset
+from calib.encode.quantizer import WeightQuantizer
+from calib.errors import InputError
 from calib.graph.files import weight_bytes
 from calib.graph.walk import name_of, op_of
-from calib.plan.model import Plan
+from calib.objective.expected import Outputs
+from calib.objective.intervals import decibels
+from calib.objective.loss import Loss
+from calib.objective.metric import Metric, Prediction
+from calib.objective.resolve import Request
+from calib.objective.results import MetricResult
+from calib.objective.score_checks import metric_points
+from calib.plan.model import Form, Plan
+from calib.prepare.noise import feed_for
 from calib.prepare.prepared import Prepared
-from calib.rewrite.coder import Coder
-from calib.rewrite.rewriter import Rewritten, rewrite, with_needed_opset
+from calib.rewrite.build import Built, build
+from calib.runtime.half import HalfSimulation, has_half
 from calib.runtime.machine import Machine
 from calib.runtime.memory import release_memory
-from calib.runtime.session import Session
+from calib.runtime.session import Session, pack
 from calib.runtime.stages import run_stagewise
-from calib.runtime.values import as_array
 from calib.runtime.workers import map_threads
-from calib.search.noise import NoiseMeter, Outputs
 
-# The samples and the float model's outputs for them are the only data that the search holds.
-_HELD_BYTES = 96 << 20
-_LEAST_SAMPLES = 4
+logger = logging.getLogger(__name__)
+# Memory holds such a model only about once, beside the candidate's weights.
 _HUGE_BYTES = 1 << 30
+_TIMING_SECONDS, _TIMED_SAMPLES = 1.0, 5
 
 
-def shuffled(samples: Dataset) -> Dataset:
-    """An order in which any first few are spread over the whole set."""
-    return samples.subset(np.random.default_rng(0).permutation(len(samples)).tolist())
+@dataclass(frozen=True)
+class Verdict:
+    noise: float
+    missed: str | None
+    """The first thing that was not reached."""
+
+    @property
+    def db(self) -> float:
+        return decibels(1, self.noise)
 
 
 class Bench:
     def __init__(
-        self, prepared: Prepared, samples: Dataset, count: int, machine: Machine, ignored: frozenset[str]
+        self,
+        prepared: Prepared,
+        model: ir.Model,
+        reference: Reference,
+        request: Request,
+        samples: Dataset,
+        machine: Machine,
+        *,
+        in_batches: bool,
     ) -> None:
-        self._prepared, self.machine = prepared, machine
-        self._bytes = weight_bytes(prepared.model)
-        self._is_huge = self._bytes > _HUGE_BYTES
-        self.coder = Coder()
-        first = list(islice(samples, _LEAST_SAMPLES))
-        run_float = self._runner(prepared.model)
-        self.expected = run_float(first)
-        held = sum(sample.nbytes for sample in first)
-        held += sum(as_array(value)[0].nbytes for outputs in self.expected for value in outputs.values())
-        count = max(min(count, _HELD_BYTES * len(first) // max(held, 1)), len(first))
-        self.samples = list(islice(samples, count))
-        self.expected += run_float(self.samples[len(first) :]) if len(self.samples) > len(first) else []
-        self.meter = NoiseMeter(self.expected, ignored)
+        """`model` is the prepared one with its noise pinned. `in_batches` says that some plan may share ranges."""
+        self._prepared, self._model, self.machine = prepared, model, machine
+        self._bytes, self.quantizer = weight_bytes(model), WeightQuantizer()
+        self.expected = list(reference.hold(samples, range(len(samples)), machine.threads).values())
+        self.singles = singles(self.expected)
+        self.batches = (
+            form_batches(reference, self.expected) if in_batches and request.options.batches else self.singles
+        )
+        reference.close()
+        self.objective = request.objective(self.expected)
+        self.notes: list[str] = []
+        self._metric = self._usable_metric(request)
+        points = None if self._metric is None else metric_points(request.thresholds, self._metric[1])
+        self.loss = Loss(self.objective, self.expected, points)
 
-    def build(self, plan: Plan, part: ir.Model | None = None) -> Rewritten:
+    def build(self, plan: Plan, part: ir.Model | None = None) -> Built:
         """The model, or a part of it, with float inputs and outputs whatever the plan says."""
-        plan = replace(plan, quantized_io=False)
-        return rewrite(with_needed_opset(self._prepared.path, part or self._prepared.model, plan), plan, self.coder)
+        return build(self._prepared.path, part or self._model, replace(plan, quantized_io=False), self.quantizer)
 
-    def run(self, plan: Plan) -> Sequence[Outputs]:
-        self.release_memory()
-        built = self.build(plan)
-        self.coder.keep_only(set(built.codes.values()))
-        return self._runner(built.model)(self.samples)
+    def judge(self, plan: Plan) -> Verdict:
+        shares_ranges = any(layer.form is Form.DYNAMIC for layer in plan.layers.values())
+        batches = self.batches if shares_ranges else self.singles
+        expected = [one for batch in batches for one in batch.members]
+        pairs = list(zip(expected, self._run(plan, batches), strict=True))
+        noise = self.loss.worst(list(map_threads(lambda pair: self.loss.errors(*pair), pairs, self.machine.threads)))
+        if decibels(1, noise) < self.loss.aim_db:
+            return Verdict(noise, f"a loss of {decibels(1, noise):.1f} dB, where the aim is {self.loss.aim_db:.0f} dB")
+        found = self.objective.assess(
+            map_threads(lambda pair: self.objective.observe(*pair), pairs, self.machine.threads)
+        )
+        if self._metric:
+            metric, before = self._metric
+            after = metric.score(
+                Prediction.of(one.sample, outputs, partial(dict, one.outputs)) for one, outputs in pairs
+            )
+            if after is None:
+                return Verdict(noise, f"{metric.name} is NaN or infinite")
+            found = replace(found, metric=MetricResult(metric.name, before, after))
+        # What cannot be computed is the gate's to refuse: no plan would change it.
+        failed = (c for c in self.objective.checks(found, with_margin=True) if not c.passed and not c.is_uncomputable)
+        return Verdict(noise, next((f"{check.name}: {check.detail}" for check in failed), None))
+
+    def size(self, plan: Plan) -> int:
+        """Of the written model, or a few bytes for each weight more."""
+        packed = pack(build(self._prepared.path, self._prepared.model, plan, self.quantizer).model)
+        return len(packed.graph) + sum(array.nbytes for array in packed.weights.values())
+
+    def speedup(self, plan: Plan) -> float:
+        """Timed as the gate will time it."""
+        path, provider = self._prepared.path, self.machine.provider
+        built = build(path, self._prepared.model, replace(plan, quantized_io=False), self.quantizer)
+        runners = [Runner(path, path, provider), Runner(pack(built.model), path, provider)]
+        samples = [one.sample for one in self.expected[:_TIMED_SAMPLES]]
+        for runner in runners:
+            runner(samples[0])
+        return speedup(*time_in_turns(runners, samples, _TIMING_SECONDS))
 
     def release_memory(self) -> None:
         release_memory(self._bytes)
 
-    def _runner(self, model: ir.Model) -> Callable[[Sequence[Sample]], list[Outputs]]:
-        if self._is_huge:
-            cuts = [
-                name_of(node.outputs[0])
-                for node in model.graph
-                if op_of(node) in ("Conv", "Gemm", "MatMul", "MatMulInteger")
-            ]
-            return lambda samples: [
-                *map(_detached, run_stagewise(model, cuts, [s.feed for s in samples], self.machine))
-            ]
-        session = Session(model, provider=self.machine.provider)
-        return lambda samples: list(
-            map_threads(lambda s: _detached(session.run(s.feed)), samples, self.machine.threads)
-        )
+    def _usable_metric(self, request: Request) -> tuple[Metric, float] | None:
+        """With the float model's score. A metric may need labels or files that only the gate's samples have."""
+        if not request.options.metric:
+            return None
+        metric = Metric(request.options.metric)
+        try:
+            value = metric.score(Prediction.of(one.sample, one.outputs) for one in self.expected)
+        except InputError as error:
+            logger.info("The metric cannot steer the search: %s", error.cause)
+            value = None
+        if value is None:
+            self.notes.append(f"{metric.name} gives no number on the calibration samples, so it only gates the result.")
+        return None if value is None else (metric, value)
 
+    def _run(self, plan: Plan, batches: Sequence[Batch]) -> list[Outputs]:
+        self.release_memory()
+        built = self.build(plan)
+        self.quantizer.keep_only(built.weights.values())
+        model, feeds = built.model, [self.feed(batch) for batch in batches]
+        if self._bytes > _HUGE_BYTES:
+            layers = (node for node in model.graph if op_of(node) in ("Conv", "Gemm", "MatMul", "MatMulInteger"))
+            results = [
+                *map(detached, run_stagewise(model, [name_of(n.outputs[0]) for n in layers], feeds, self.machine))
+            ]
+        else:
+            session = HalfSimulation(model) if has_half(model) else Session(model, provider=self.machine.provider)
+            results = [*map_threads(lambda feed: detached(session.run(feed)), feeds, self.machine.threads)]
+        return [part for batch, outputs in zip(batches, results, strict=True) for part in batch.split(outputs)]
 
-def _detached(outputs: Mapping[str, Any]) -> Outputs:
-    """Copies, since an array from a session keeps that session's whole memory arena alive."""
-    return {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in outputs.items()}
+    def feed(self, batch: Batch) -> dict[str, Any]:
+        return feed_for(self._model, batch.sample)

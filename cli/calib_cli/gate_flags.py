@@ -9,7 +9,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from calib.objective.options import LAYER_DEPTHS, CompareOptions
+from calib.objective.options import LAYER_DEPTHS, TASK_NAMES, CompareOptions
 from calib.objective.thresholds import OutputThresholds, Thresholds
 from calib_cli.flags import PATH, Command, Flag, with_flags
 
@@ -57,16 +57,24 @@ _FLAGS = [
     click.option(
         "--report", type=PATH, multiple=True, metavar="FILE", help="Write a .html, .json, .md or .xml report."
     ),
+    click.option(
+        "--task",
+        multiple=True,
+        metavar="[OUTPUT=]NAME",
+        help=f"What the outputs are for: {', '.join(TASK_NAMES)}. [default: inferred]",
+    ),
     _limit("--min-sqnr", "DB", "Gate: the least signal-to-noise ratio, for all outputs or one."),
     _limit("--min-cosine", "X", "Gate: the least cosine similarity."),
     _limit("--min-agreement", "PERCENT", "Gate: the least share of decisions that match the float model's."),
-    click.option("--max-drop", type=float, metavar="POINTS", help="Gate: the most top-1 accuracy to lose."),
+    click.option("--max-drop", type=float, metavar="POINTS", help="Gate: the most points of the task's score to lose."),
     click.option("--max-kl", type=float, metavar="NATS", help="Gate: the most KL divergence of classes or tokens."),
     click.option("--max-perplexity-rise", type=float, metavar="PERCENT", help="Gate: for a language model."),
-    click.option("--min-speedup", type=float, metavar="X", help="Gate: how many times faster than float."),
-    click.option("--max-size", type=ByteCount(), metavar="SIZE", help="Gate: the largest model, as in 12MB."),
+    click.option("--min-speedup", type=float, metavar="X", help="Gate and search: how many times faster than float."),
+    click.option(
+        "--max-size", type=ByteCount(), metavar="SIZE", help="Gate and search: the largest model, as in 12MB."
+    ),
     click.option("--baseline", type=PATH, metavar="FILE", help="Gate: fail on a regression from this JSON report."),
-    click.option("--ignore-output", multiple=True, metavar="OUTPUT", help="Keep an output out of the gate."),
+    click.option("--ignore-output", multiple=True, metavar="PATTERN", help="Keep these outputs out of the gate."),
     click.option("--metric", metavar="FILE.py:FUNCTION", help="Gate on a measure of your own."),
     click.option("--metric-bound", type=float, metavar="X", help="Gate: the worst value that the metric may have."),
     click.option("--max-metric-loss", type=float, metavar="X", help="Gate: its most loss. [default: 1% of float's]"),
@@ -74,6 +82,7 @@ _FLAGS = [
     click.option("--argmax-axis", type=int, default=-1, metavar="N", help="The axis of the classes. [default: -1]"),
     click.option("--argmin", is_flag=True, help="The lowest value wins, as with distances."),
     click.option("--label-output", metavar="OUTPUT", help="The output that labels are checked against."),
+    click.option("--batches/--no-batches", default=True, help="Also try several samples at once. [default: on]"),
     click.option("--layers", type=click.Choice(LAYER_DEPTHS), help="How much work goes into tracing the error."),
 ]
 
@@ -84,8 +93,9 @@ def gate_flags(command: Command) -> Command:
     @functools.wraps(command)
     def gathered(*args: Any, report: tuple[Path, ...], layers: str | None, **flags: Any) -> Any:
         thresholds = _thresholds(click.get_current_context(), flags)
-        given = {name: flags.pop(name) for name in ("argmax_axis", "argmin", "label_output", "metric")}
-        options = CompareOptions(**given, layers=layers)
+        given = {name: flags.pop(name) for name in ("argmax_axis", "argmin", "label_output", "metric", "batches")}
+        tasks = {output or "*": task for output, _, task in (word.rpartition("=") for word in flags.pop("task"))}
+        options = CompareOptions(**given, layers=layers, tasks=tasks)
         return command(*args, thresholds=thresholds, compare_options=options, reports=report, **flags)
 
     return with_flags(_FLAGS, gathered)

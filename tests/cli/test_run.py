@@ -111,7 +111,7 @@ def test_a_fault_exits_3(here, monkeypatch):
         ("run model.onnx --data data --range x=2:1", "not a range"),
         ("run model.onnx --data data --block-size 32", "only int4"),
         ("run model.onnx --data data --provider Warp", "no provider 'Warp'"),
-        ("run model.onnx --data data --plan model.onnx", "not a valid plan"),
+        ("run model.onnx --data data --plan model.onnx", "not a plan"),
         ("collect model.onnx --data data -o s --shard 2/2", "no shard 2 of 2"),
         ("quantize model.onnx", "needs statistics or a plan"),
         ("quantize model.onnx --stats model.onnx", "not a statistics file"),

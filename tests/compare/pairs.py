@@ -1,5 +1,7 @@
 """Small float models, and a plain QDQ quantizer that stands in for another tool."""
 
+from itertools import chain, islice, repeat, starmap
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -7,8 +9,12 @@ from onnx import helper, numpy_helper
 
 from calib import compare_files
 from calib.data.dataset import Sample
+from calib.objective.expected import Expected
+from calib.objective.intervals import decibels
+from calib.objective.loss import Loss
 from calib.objective.options import CompareOptions
-from calib.objective.outputs import measure_outputs
+from calib.objective.resolve import Request
+from calib.objective.thresholds import Thresholds
 from calib.runtime.machine import Machine
 from calib.runtime.session import PackedModel, Session
 
@@ -142,11 +148,39 @@ def report_on(folder, float_model, quantized, feeds, **settings):
     return compare_files(*save(folder, float_model, quantized, feeds), **{"machine": Machine(threads=2), **settings})
 
 
+def assessed(wanted, got, *, thresholds=None, name="y", op="", feeds=None, labels=None, chosen_by=None, **options):
+    """The objective for one output and what it finds, from that output's value in each sample."""
+    feeds, labels = feeds or repeat({}), repeat(None) if labels is None else labels
+    pairs = (
+        (Expected(Sample(f"s{i}", feed, label), {name: a}), {name: b})
+        for i, (a, b, feed, label) in enumerate(zip(wanted, got, feeds, labels, strict=False))
+    )
+    first, selected = list(islice(pairs, 32)), {name: frozenset([chosen_by])} if chosen_by else {}
+    request = Request(thresholds or Thresholds(), CompareOptions(**options), {name: op}, selected, {})
+    objective = request.objective([expected for expected, _ in first])
+    return objective, objective.assess(starmap(objective.observe, chain(first, pairs)))
+
+
 def measured(wanted, got, **options):
-    """The comparison of one output, `y`, from its value in each sample."""
-    pairs = ((Sample(f"s{i}", {}), {"y": a}, {"y": b}) for i, (a, b) in enumerate(zip(wanted, got, strict=True)))
-    (output,) = measure_outputs(pairs, CompareOptions(**options))
+    """The comparison of one output, with its agreement whatever its task."""
+    (output,) = assessed(wanted, got, thresholds=Thresholds(min_agreement=0), **options)[1].outputs
     return output
+
+
+def checks(wanted, got, *, clues=None, **thresholds):
+    objective, found = assessed(wanted, got, thresholds=Thresholds(**thresholds), **clues or {})
+    return {check.kind: check for check in objective.checks(found)}
+
+
+def failures(wanted, got, **settings):
+    return {kind for kind, check in checks(wanted, got, **settings).items() if not check.passed}
+
+
+def loss_db(wanted, got, **settings):
+    objective, _ = assessed(wanted, got, **settings)
+    expected = [Expected(Sample("", {}), {"y": array}) for array in wanted]
+    loss = Loss(objective, expected)
+    return decibels(1, loss.worst([loss.errors(one, {"y": array}) for one, array in zip(expected, got, strict=True)]))
 
 
 def noisy(rng, values, sqnr_db):

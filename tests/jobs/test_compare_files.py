@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from calib import compare_files
-from calib.compare import models, pair
+from calib.compare import pair, runner
 from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError
 from calib.files import sha256
@@ -97,7 +97,7 @@ def test_a_baseline_passes_the_same_model_and_fails_one_that_the_defaults_would_
     report_on(tmp_path, model, qdq(model, feeds, CNN_TENSORS), feeds, reports=[old])
     same, worse, larger = (
         report_on(tmp_path, model, other, feeds, thresholds=Thresholds(baseline=old), options=NO_LAYERS)
-        for other in (qdq(model, feeds, CNN_TENSORS), qdq(model, feeds, CNN_TENSORS, {"w4": 1.08}), model)
+        for other in (qdq(model, feeds, CNN_TENSORS), qdq(model, feeds, CNN_TENSORS, {"w4": 1.05}), model)
     )
     assert (failed(same), same.warnings) == ([], ())
     assert failed(worse) == ["baseline sqnr of y"]
@@ -220,15 +220,15 @@ def test_strings_and_sequences_are_compared_and_traced(tmp_path, rng):
 def test_a_huge_model_is_run_in_turns_with_the_same_result(tmp_path, rng, monkeypatch):
     paths = save_cnn(tmp_path, rng)
     usual = compare_files(*paths, options=NO_LAYERS).comparison
-    monkeypatch.setattr(models, "_HUGE_BYTES", 0)
+    monkeypatch.setattr(runner, "_HUGE_BYTES", 0)
     monkeypatch.setattr(pair, "_HELD_BYTES", 5000)
-    loaded_together, original = [], pair.ModelPair._result
+    loaded_together, original = [], pair.ModelPair.result
 
     def watch(self, *arguments):
-        loaded_together.append(self.reference._session is not None)
+        loaded_together.append(self.reference.runner._session is not None)
         return original(self, *arguments)
 
-    monkeypatch.setattr(pair.ModelPair, "_result", watch)
+    monkeypatch.setattr(pair.ModelPair, "result", watch)
     frugal = compare_files(*paths).comparison
 
     assert loaded_together == [False] * 16

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from calib.data.dataset import Dataset, Sample
+from calib.graph.files import load_model
 from calib.jobs.verify import verify
 from calib.objective.options import CompareOptions
+from calib.objective.resolve import Request
 from calib.objective.thresholds import Thresholds
 from calib.record import BatchParameters, LayerRecord, QuantizationRecord, TensorRecord
 from calib.runtime.machine import Machine
@@ -61,11 +63,11 @@ def example_report(*, broken=True):
         notes=("A rule matched nothing.",),
     )
     with tempfile.TemporaryDirectory() as folder:
+        paths = save(Path(folder), model, quantized)[:2]
         return verify(
-            *save(Path(folder), model, quantized)[:2],
+            *paths,
             Dataset([sample.name for sample in samples], samples.__getitem__, labelled=True),
-            thresholds=Thresholds(),
-            options=CompareOptions(),
+            Request.of(paths[0], load_model(paths[0]), Thresholds(), CompareOptions()),
             machine=Machine(threads=1),
             record=record,
             measured_on="held-back",

@@ -6,14 +6,14 @@ import inspect
 import json
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING
 from itertools import pairwise
 from pathlib import Path
 
 import calib.report
+from calib.formats import REPORT_FORMAT, REPORT_VERSION
 from calib.report.report import Report
-from calib.report.version import FORMAT, VERSION
 
 PUBLISHED = Path(calib.report.__file__).with_name("report.schema.json")
 # The writer turns a float that is not finite into null.
@@ -30,7 +30,7 @@ SCALARS = {
 def make_schema():
     definitions = {}
     report = describe_class(Report, definitions)
-    header = {"format": {"const": FORMAT}, "version": {"const": VERSION}, "passed": {"type": "boolean"}}
+    header = {"format": {"const": REPORT_FORMAT}, "version": {"const": REPORT_VERSION}, "passed": {"type": "boolean"}}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "calib report",
@@ -48,7 +48,9 @@ def describe(kind, definitions):
         return {"$ref": f"#/$defs/{kind.__name__}"}
     if kind == float | None:
         return describe(float, definitions)
-    if origin is types.UnionType:
+    if origin in (types.UnionType, typing.Union):
+        # A function is written as its name.
+        arguments = [option for option in arguments if typing.get_origin(option) is not Callable]
         options = [describe(option, definitions) for option in arguments]
         return {"type": [o["type"] for o in options]} if all(a in SCALARS for a in arguments) else {"anyOf": options}
     if origin is tuple:

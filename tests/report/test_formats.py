@@ -42,14 +42,8 @@ def test_a_version_1_report_still_serves_as_a_baseline():
     baseline = read_baseline(Path(__file__).with_name("version_1.json"))
     for broken in (False, True):
         report = example_report(broken=broken)
-        checks = {check.name: check.passed for check in run_gate(report.comparison, report.thresholds, baseline)}
+        checks = {check.name: check.passed for check in run_gate(report.comparison, (), report.thresholds, baseline)}
         assert checks[f"baseline sqnr of {OUTPUT}"] is not broken
-
-
-def test_the_quantizers_own_failure_fails_the_gate():
-    report = example_report(broken=False)
-    checks = run_gate(report.comparison, report.thresholds, failure="nothing could be quantized")
-    assert [check.detail for check in checks if not check.passed] == ["nothing could be quantized"]
 
 
 def test_junit_has_a_case_for_each_check(tmp_path):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import calib
-from calib.objective.intervals import decibels
-from calib.search.noise import BROKEN, NoiseMeter
-from graphs import filters, matrix, mlp, noise, normal, parse, quantized, residual_cnn
+from calib.search import trials
+from calib.search.bench import Bench
+from graphs import filters, matrix, mlp, noise, normal, outputs, parse, quantized, residual_cnn
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_only_the_layer_at_fault_gives_way(tmp_path, fragile, effort):
     result.assert_sound(30)
 
 
-def test_the_gates_thresholds_are_the_budget(tmp_path, fragile):
+def test_the_gates_thresholds_steer_the_search(tmp_path, fragile):
     def integer_layers(db):
         result = quantized(tmp_path, *fragile, thresholds=calib.Thresholds(min_sqnr=db))
         assert result.report.passed
@@ -47,13 +47,117 @@ def test_the_gates_thresholds_are_the_budget(tmp_path, fragile):
     assert [integer_layers(db) for db in (5, 30, 44)] == [3, 2, 0]
 
 
-def test_a_budget_that_nothing_useful_meets_fails_and_names_layers(tmp_path, rng):
+def test_a_limit_that_nothing_useful_meets_fails_and_names_layers(tmp_path, rng):
     result = quantized(tmp_path, residual_cnn(rng), noise(rng, 1, 3, 8, 8), thresholds=calib.Thresholds(min_sqnr=90))
 
     assert not result.report.passed
-    assert "No useful plan meets the budget" in result.report.quantization.failure
+    assert "No useful plan met" in result.report.quantization.failure
     assert "_node (" in result.report.quantization.failure
     assert set(result.forms.values()) != {"float"}
+
+
+@pytest.mark.parametrize("limits", [{}, {"min_agreement": 99}, {"min_sqnr": 10}], ids=str)
+def test_run_and_compare_give_one_verdict_where_the_aim_is_out_of_reach(tmp_path, rng, limits):
+    column = np.eye(64, dtype=np.float32)[0]
+    weights = matrix(rng, 64, 2) + np.outer(column, np.float32([8, -8]))
+    model = parse("g (float[N,64] x) => (float[N,2] logits) { logits = MatMul(x, w) }", w=weights)
+    feeds = [{"x": normal(rng, 1, 64) * (1 - column) + column * np.float32(rng.choice([-0.6, 0.6]))} for _ in range(40)]
+    thresholds = calib.Thresholds(**limits)
+
+    result = quantized(tmp_path, model, feeds, thresholds=thresholds, weights="int4")
+
+    assert result.sqnr() < 20
+    assert result.report.passed
+    assert result.report.checks == calib.compare_files(result.source, result.path, feeds, thresholds=thresholds).checks
+
+
+def test_each_outputs_own_limit_steers_the_search(tmp_path, rng):
+    text = "g (float[N,128] x) => (float[N,128] a, float[N,128] b) { a = MatMul(x, w1)  b = MatMul(x, w2) }"
+    model, feeds = parse(text, w1=matrix(rng, 128, 128), w2=matrix(rng, 128, 128)), noise(rng, 256, 128, count=6)
+    thresholds = calib.Thresholds(outputs={"b": calib.OutputThresholds(min_sqnr=41)})
+
+    result = quantized(tmp_path, model, feeds, thresholds=thresholds)
+
+    assert (result.report.passed, result.forms) == (True, {"a": "static", "b": "weights"})
+
+
+def test_a_metric_steers_the_search(tmp_path, fragile):
+    def largest_error(predictions):
+        return max(np.abs(one.outputs["y"] - one.float_outputs["y"]).max() for one in predictions)
+
+    def form(bound):
+        thresholds = calib.Thresholds(metric_bound=bound, metric_lower_is_better=True)
+        options = {"compare_options": calib.CompareOptions(metric=largest_error, layers="off")}
+        result = quantized(tmp_path, *fragile, thresholds=thresholds, run_options=options)
+        assert result.report.passed
+        return result.forms["b"]
+
+    assert [form(100), form(0.5)] == ["static", "weights"]
+
+
+def test_the_drop_that_is_allowed_steers_the_search(tmp_path, fragile):
+    model, feeds = fragile
+    rows = [{"x": row[None]} for row in feeds[0]["x"][:80]]
+    labels = outputs(model, rows)[0].reshape(80, -1).argmax(1)
+    labelled = [{**row, "label": label} for row, label in zip(rows, labels, strict=True)]
+
+    def form(points):
+        result = quantized(tmp_path, model, labelled, thresholds=calib.Thresholds(max_drop=points))
+        assert result.report.passed
+        return result.forms["b"]
+
+    assert [form(100), form(3)] == ["static", "weights"]
+
+
+def test_a_larger_size_limit_buys_accuracy(tmp_path, rng):
+    text = """g (float[N,128] x) => (float[N,128] y) {
+        a = MatMul(x, w1)  b = MatMul(x, w2)  c = MatMul(x, w3)  y = Sum(a, b, c)
+    }"""
+    weights = {f"w{n}": matrix(rng, 128, 128) * np.float32(gain) for n, gain in ((1, 1), (2, 10), (3, 0.1))}
+    model, feeds = parse(text, **weights), noise(rng, 16, 128, count=8)
+
+    results = [
+        quantized(tmp_path, model, feeds, thresholds=calib.Thresholds(max_size=size), name=f"{size}.onnx")
+        for size in (60_000, 110_000, 160_000)
+    ]
+
+    assert all(result.report.passed for result in results)
+    assert [[name for name, form in r.forms.items() if form == "float"] for r in results] == [[], ["b"], ["a", "b"]]
+    assert results[0].sqnr() + 15 < results[1].sqnr() < results[2].sqnr() - 15
+
+
+def test_a_lower_speed_limit_buys_accuracy(tmp_path, fragile, monkeypatch):
+    def speedup(bench, plan):
+        """Each integer layer saves a fifth of the time."""
+        return 1 / (1 - sum(layer.form.is_integer for layer in plan.layers.values()) / 5)
+
+    monkeypatch.setattr(Bench, "speedup", speedup)
+
+    def integer_layers(speed):
+        result = quantized(tmp_path, *fragile, thresholds=calib.Thresholds(min_speedup=speed))
+        return [name for name, form in result.forms.items() if form in ("static", "dynamic")]
+
+    assert [len(integer_layers(1.1)), integer_layers(1.5), len(integer_layers(2.2))] == [1, ["a", "c"], 3]
+
+
+def test_rounding_is_not_fitted_on_the_samples_that_judge_it(tmp_path, rng, monkeypatch):
+    seen, fit, judge = [], trials.measure_hessians, Bench.__init__
+    monkeypatch.setattr(trials, "measure_hessians", lambda *given: seen.append(set(given[2].names)) or fit(*given))
+    monkeypatch.setattr(
+        Bench, "__init__", lambda *given, **more: seen.append(set(given[5].names)) or judge(*given, **more)
+    )
+
+    quantized(tmp_path, mlp(rng), noise(rng, 1, 16, 32))
+    judged, fitted = seen
+    quantized(tmp_path, mlp(rng), noise(rng, 1, 16, 32, count=8), run_options={"evaluation": None})
+
+    assert (len(judged), len(fitted), judged & fitted, len(seen)) == (12, 12, set(), 3)
+
+
+def test_speed_when_asked_for_is_not_traded_for_coverage_in_a_small_model(tmp_path, rng):
+    model, feeds = mlp(rng), noise(rng, 1, 1, 32)
+    assert set(quantized(tmp_path, model, feeds).forms.values()) == {"static"}
+    assert set(quantized(tmp_path, model, feeds, optimize="speed").forms.values()) == {"weights"}
 
 
 def test_flags_bind_the_search(tmp_path, fragile):
@@ -102,54 +206,6 @@ def test_the_search_never_sees_the_gates_samples(tmp_path, rng):
 
     assert first.path.read_bytes() == second.path.read_bytes()
     assert (first.report.passed, second.report.passed) == (True, False)
-
-
-def noise_db(expected, actual):
-    return decibels(1, NoiseMeter([{"y": array} for array in expected]).worst([{"y": array} for array in actual]))
-
-
-def test_noise_is_judged_without_the_offset_that_a_softmax_ignores(rng):
-    logits = normal(rng, 8, 4, 100)
-
-    assert noise_db(logits - 100, logits - 100 + normal(rng, 8, 4, 100) / 10) == pytest.approx(20, abs=0.5)
-
-
-def test_noise_in_small_values_is_not_hidden_by_large_ones(rng):
-    both = normal(rng, 8, 1, 10, 50) * np.float32([600] * 4 + [1] * 6)[:, None]
-
-    assert noise_db(both, both + normal(rng, *both.shape) / 10) == pytest.approx(20, abs=0.5)
-
-
-@pytest.mark.parametrize("background", [0, 1e-6])
-@pytest.mark.parametrize("top", [1, 1.0000001, 255])
-def test_the_quiet_margin_of_a_mask_is_not_a_quantity_of_its_own(rng, top, background):
-    mask = np.where(rng.random((8, 1, 40, 40)) < 0.3, top, background).astype(np.float32)
-    mask[..., :8] = top / 1e4
-    error = normal(rng, *mask.shape) * np.float32(top / 100)
-
-    assert noise_db(mask, mask + error) == pytest.approx(decibels(mask.var(-1).mean(), error.var()), abs=0.5)
-
-
-def test_probabilities_that_round_past_one_are_still_of_one_kind(rng):
-    chances = np.tile(np.float32([1.0000001, 1e-4, 1e-4]), (8, 1, 1))
-
-    assert noise_db(chances, chances + np.float32(1e-3)) > 50
-
-
-def test_small_values_count_beside_large_ones_that_are_mostly_padding(rng):
-    found = normal(rng, 8, 1, 100, 6) * np.float32([600] * 4 + [1] * 2)
-    error = normal(rng, *found.shape) / 10
-    found[:, :, 20:] = error[:, :, 20:] = 0
-
-    assert noise_db(found, found + error) == pytest.approx(20, abs=1)
-
-
-def test_a_new_nan_is_broken_and_an_unchanged_mask_is_not(rng):
-    values = normal(rng, 2, 1, 20)
-    masked = np.where(np.arange(20) < 5, -np.inf, values).astype(np.float32)
-
-    assert noise_db(masked, masked) > 100
-    assert noise_db(values, masked) == decibels(1, BROKEN)
 
 
 @pytest.mark.parametrize(

@@ -13,16 +13,18 @@ from calib.compare.layers.forms import describe_layers
 from calib.compare.layers.matching import Match, match_layers
 from calib.compare.layers.ranking import rank_layers, with_partners
 from calib.compare.layers.tracing import Energies, Step, Tracer
+from calib.compare.reference import Reference
 from calib.compare.results import LayerComparison
 from calib.compare.runner import Runner
 from calib.compare.timing import KernelRun
 from calib.data.dataset import Dataset, Sample
 from calib.graph.files import load_model, weight_bytes
 from calib.graph.walk import name_of
-from calib.objective.difference import Difference, find_difference
+from calib.objective.expected import Expected
+from calib.objective.intervals import decibels
+from calib.objective.loss import Errors, Loss
 from calib.objective.options import CompareOptions
-from calib.objective.outputs import OutputTally
-from calib.objective.results import EXACT_DB, OutputComparison
+from calib.prepare.noise import all_seeded
 from calib.prepare.normalize import normalize
 from calib.progress import Progress
 from calib.runtime.machine import Machine
@@ -38,9 +40,11 @@ _STAGE = "Tracing the error"
 def analyse_layers(
     float_model: Path,
     quantized: Path,
+    reference: Reference,
     candidate: Runner,
     samples: Dataset,
     kernels: Sequence[KernelRun],
+    loss: Loss,
     options: CompareOptions,
     machine: Machine,
     progress: Progress,
@@ -52,6 +56,7 @@ def analyse_layers(
     # This also gives each layer the name that `--exclude` knows it by.
     normalize(before)
     normalize(after)
+    before, after = reference.pinned(float_model, before), reference.pinned(quantized, after)
     if weight_bytes(before) > LARGE_BYTES and not candidate.frugal and options.layers != "off":
         # Sessions borrow weights that are arrays. Those in a parsed file they would copy, and the file would stay.
         before, after = unpack(pack(before)), unpack(pack(after))
@@ -70,8 +75,8 @@ def analyse_layers(
         depth = DEPTHS[options.layers or "default"]
         matches = _thinned(matches, depth.probes)
         try:
-            study = _Study(Tracer(before, after, matches, machine.provider), candidate, options, machine, progress)
-            return study.run(matches, rows, samples, depth)
+            study = _Study(Tracer(before, after, matches, machine.provider), candidate, loss, machine, progress)
+            return study.run(matches, rows, all_seeded(samples) if reference.noise_names else samples, depth)
         except RuntimeRefusal as error:
             obstacle = f"ONNX Runtime will not run the model in parts ({str(error)[:200]})"
     return tuple(rows), f"The layers' errors were not measured, because {obstacle}."
@@ -88,7 +93,7 @@ class _Trace:
     """What one sample showed, by probe."""
 
     energies: dict[int, Energies] = field(default_factory=dict)
-    differences: dict[int, dict[str, Difference]] = field(default_factory=dict)
+    errors: dict[int, Errors] = field(default_factory=dict)
     """In the outputs, with that layer's error alone."""
 
 
@@ -96,7 +101,7 @@ class _Trace:
 class _Study:
     tracer: Tracer
     candidate: Runner
-    options: CompareOptions
+    loss: Loss
     machine: Machine
     progress: Progress
 
@@ -110,20 +115,19 @@ class _Study:
         chosen = list(islice(samples, budget.samples))
         scouted = self._scout(first, wanted, budget, len(chosen))
         # Where the budget covers every layer, one that the first sample left alone is replayed too.
-        suspects = range(len(places)) if budget.covers_all(len(chosen)) else set(scouted.differences)
+        suspects = range(len(places)) if budget.covers_all(len(chosen)) else set(scouted.errors)
         others = map_threads(partial(self._follow, suspects), chosen[1:], self.machine.threads)
         energies: defaultdict[int, Energies] = defaultdict(Energies)
-        tallies: defaultdict[int, defaultdict[str, OutputTally]] = defaultdict(lambda: defaultdict(OutputTally))
+        errors: defaultdict[int, list[Errors]] = defaultdict(list)
         for done, trace in enumerate(chain([scouted], others), 1):
             self.progress(_STAGE, done, len(chosen))
             for index, found in trace.energies.items():
                 energies[index] += found
-            for index, differences in trace.differences.items():
-                for name, difference in differences.items():
-                    tallies[index][name].add("", difference)
+            for index, replayed in trace.errors.items():
+                errors[index].append(replayed)
         own = {index: found.own_sqnr for index, found in energies.items()}
         erring = [index for index, sqnr in own.items() if sqnr < _NEGLIGIBLE_DB and index not in self.tracer.rescaled]
-        harms = {i: _harm([tally.result(name) for name, tally in tallies[i].items()]) for i in erring if i in tallies}
+        harms = {index: decibels(1, self.loss.worst(errors[index])) for index in erring if index in errors}
         measured = list(rows)
         for index, found in energies.items():
             measured[places[index]] = replace(
@@ -151,8 +155,8 @@ class _Study:
         if retries and self.tracer.find_rescaled(trace.energies):
             held.clear()
             return self._scout(sample, wanted, budget, samples, retries - 1)
-        replays = map_threads(partial(self._replay, wanted), held.values(), self.machine.threads)
-        trace.differences.update(zip(held, replays, strict=True))
+        replays = map_threads(partial(self._replay, Expected(sample, wanted)), held.values(), self.machine.threads)
+        trace.errors.update(zip(held, replays, strict=True))
         return trace
 
     def _follow(self, suspects: Collection[int], sample: Sample) -> _Trace:
@@ -160,20 +164,9 @@ class _Study:
         for step in self.tracer.steps(sample.feed, self.candidate.feed(sample)):
             trace.energies[step.index] = step.energies
             if step.resume and step.index in suspects:
-                trace.differences[step.index] = self._replay(wanted, step)
+                trace.errors[step.index] = self._replay(Expected(sample, wanted), step)
         return trace
 
-    def _replay(self, wanted: Values, step: Step) -> dict[str, Difference]:
+    def _replay(self, expected: Expected, step: Step) -> Errors:
         assert step.resume is not None
-        got = step.resume()
-        return {name: find_difference(value, got[name], self.options) for name, value in wanted.items()}
-
-
-def _harm(outputs: Sequence[OutputComparison]) -> float:
-    """The worst SQNR of any output or lost slice. Discrete outputs count only where there are no others."""
-    scores = [EXACT_DB]
-    for output in [output for output in outputs if not output.discrete] or outputs:
-        scores += [part.sqnr_db for part in output.slices if part.lost]
-        scores += [-EXACT_DB if fault.kind == "non-finite" else 0.0 for fault in output.faults]
-        scores += [] if output.sqnr_db is None else [output.sqnr_db]
-    return min(scores)
+        return self.loss.errors(expected, step.resume())

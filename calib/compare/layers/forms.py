@@ -8,7 +8,8 @@ import onnx_ir as ir
 from calib.compare.encodings import MOVERS
 from calib.compare.layers.matching import Match, is_layer
 from calib.compare.results import LayerComparison
-from calib.compare.timing import KernelRun, is_integer, multiplies
+from calib.compare.timing import KernelRun, is_integer
+from calib.graph.flow import multiplies
 from calib.graph.walk import input_of, name_of, sole_reader, stored
 
 _CARRIERS = MOVERS | {"Cast", "Mul", "Sub"}

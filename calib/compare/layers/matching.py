@@ -13,12 +13,12 @@ import onnx_ir as ir
 
 from calib.compare.encodings import MOVERS, read_encoding, written_encoding
 from calib.compare.results import Encoding
-from calib.compare.timing import multiplies
+from calib.graph.flow import multiplies
 from calib.graph.walk import input_of, name_of, op_of, sole_reader, stored, subgraphs
 
 # Ops that quantizers fold into the layer before them, when their other operands are constants.
 _TAIL = {"BatchNormalization", "Add", "Sub", "Mul", "Div", "Relu", "Clip", "Identity"}
-_RANGE_FINDERS = {"DynamicQuantizeLinear", "ReduceMin", "ReduceMax", "Shape"}
+RANGE_FINDERS = {"DynamicQuantizeLinear", "ReduceMin", "ReduceMax"}
 _OPERATOR_FORM_SUFFIX = "_quantized"
 _NEARBY = 32
 
@@ -166,7 +166,7 @@ def _nearest(value: ir.Value, accepts: Callable[[ir.Node], bool]) -> ir.Node | N
     pending = deque([value])
     for _ in range(_NEARBY):
         node = pending.popleft().producer() if pending else None
-        if node is None or node.op_type in _RANGE_FINDERS:
+        if node is None or node.op_type in RANGE_FINDERS | {"Shape"}:
             continue
         if accepts(node):
             return node

@@ -16,6 +16,7 @@ from calib_cli.gate_flags import gate_flags
 from calib_cli.machine_flags import machine_flags
 from calib_cli.summary import show_report
 from calib_cli.terminal import make_console, progress_display
+from calib_cli.verbose_flag import verbose_flag
 
 
 @click.command()
@@ -25,6 +26,7 @@ from calib_cli.terminal import make_console, progress_display
 @gate_flags
 @data_flags
 @machine_flags
+@verbose_flag
 @config_flag
 def compare(
     float_model: Path,

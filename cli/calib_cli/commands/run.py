@@ -14,6 +14,7 @@ from calib_cli.machine_flags import machine_flags
 from calib_cli.plan_flags import plan_flags
 from calib_cli.summary import show_report
 from calib_cli.terminal import make_console, progress_display
+from calib_cli.verbose_flag import verbose_flag
 
 
 @click.command()
@@ -28,6 +29,7 @@ from calib_cli.terminal import make_console, progress_display
 @batch_size_flag
 @data_flags
 @machine_flags
+@verbose_flag
 @config_flag
 def run(model: Path, data: Path | None, **arguments: Any) -> None:
     """Quantize a model, compare it with float, and gate it."""

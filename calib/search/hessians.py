@@ -10,7 +10,7 @@ from calib.graph.layers import Kind, Layer
 from calib.graph.rows import conv_columns, taps
 from calib.graph.topology import Topology
 from calib.graph.walk import attribute, name_of
-from calib.numerics.compensation import band_width, second_moments
+from calib.numerics.compensation import band_width, banded_hessian
 from calib.numerics.weights import Floats
 from calib.runtime.stages import StagedModel
 from calib.runtime.workers import map_threads
@@ -27,7 +27,7 @@ def can_compensate(topology: Topology, layer: Layer) -> bool:
     return layer.node.graph is topology.model.graph and len(topology.sharers[layer.weights[0].source]) == 1
 
 
-def measure_moments(staged: StagedModel, layers: Sequence[Layer], samples: Dataset, threads: int) -> dict[str, Floats]:
+def measure_hessians(staged: StagedModel, layers: Sequence[Layer], samples: Dataset, threads: int) -> dict[str, Floats]:
     """`staged` must hook the layers' inputs. Layers that read one tensor in the same way share a result."""
     alike: dict[object, list[Layer]] = {}
     for layer in layers:
@@ -55,14 +55,14 @@ def measure_moments(staged: StagedModel, layers: Sequence[Layer], samples: Datas
         for layer, inputs in rows.items():
             tallies[layer].add(inputs)
     results = ((group, tallies[group[0]].result()) for group in alike.values())
-    return {layer.name: moments for group, moments in results if moments is not None for layer in group}
+    return {layer.name: hessian for group, hessian in results if hessian is not None for layer in group}
 
 
 class _Tally:
     def __init__(self, layer: Layer) -> None:
         self._width = band_width(layer.input_channels * taps(layer), 2 * taps(layer))
         self._waiting: list[Floats] = []
-        self._moments: Floats | None = None
+        self._hessian: Floats | None = None
         self._rows = 0
 
     def add(self, rows: Floats) -> None:
@@ -74,17 +74,17 @@ class _Tally:
     def result(self) -> Floats | None:
         self._flush()
         enough = self._rows >= _LEAST_ROWS_PER_COLUMN * self._width
-        if not enough or self._moments is None or not np.isfinite(self._moments).all():
+        if not enough or self._hessian is None or not np.isfinite(self._hessian).all():
             return None
         # The fewer the rows, the more of each correlation is chance, and the less it is trusted.
-        np.einsum("bii->bi", self._moments)[...] *= 1 + self._width / self._rows
-        return self._moments
+        np.einsum("bii->bi", self._hessian)[...] *= 1 + self._width / self._rows
+        return self._hessian
 
     def _flush(self) -> None:
         if any(len(rows) for rows in self._waiting):
             with np.errstate(all="ignore"):
-                moments = second_moments(np.concatenate(self._waiting), self._width)
-                self._moments = moments if self._moments is None else np.add(self._moments, moments, out=moments)
+                hessian = banded_hessian(np.concatenate(self._waiting), self._width)
+                self._hessian = hessian if self._hessian is None else np.add(self._hessian, hessian, out=hessian)
         self._waiting = []
 
 

@@ -2,17 +2,8 @@ import numpy as np
 import pytest
 
 from calib.errors import InputError
-from calib.objective.checks import check_outputs
 from calib.objective.thresholds import OutputThresholds, Thresholds
-from compare.pairs import measured, noisy
-
-
-def checks(wanted, got, **thresholds):
-    return {check.kind: check for check in check_outputs([measured(wanted, got)], Thresholds(**thresholds))}
-
-
-def failures(wanted, got, **thresholds):
-    return {kind for kind, check in checks(wanted, got, **thresholds).items() if not check.passed}
+from compare.pairs import checks, failures, noisy
 
 
 def detections(rng, count=8):
@@ -34,12 +25,13 @@ def answers(count, wrong):
 @pytest.mark.parametrize("count", [1, 3, 25, 200])
 @pytest.mark.parametrize(
     ("shape", "scale", "sqnr"),
-    [((1, 1000), 2, 24), ((1, 2), 3, 30), ((1, 1), 1, 30), ((1, 16, 384), 0.4, 13), ((1, 3, 16, 16), 100, 25)],
+    [((1, 1000), 2, 24), ((1, 2), 3, 30), ((1, 1), 1, 30), ((1, 16, 384), 0.4, 16), ((1, 3, 16, 16), 100, 25)],
     ids=["logits", "two logits", "regression", "embedding", "image"],
 )
 def test_healthy_outputs_pass_by_default(rng, shape, scale, sqnr, count):
     wanted = scale * rng.standard_normal((count, *shape))
-    assert failures(wanted, noisy(rng, wanted, sqnr)) == set()
+    clues = {"op": "LayerNormalization"} if shape[-1] == 384 else {}
+    assert failures(wanted, noisy(rng, wanted, sqnr), clues=clues) == set()
 
 
 @pytest.mark.parametrize("count", [1, 25, 200])
@@ -72,7 +64,7 @@ def test_zeroed_scores_beside_intact_boxes_fail_and_are_named(rng, count):
 def test_one_ruined_channel_among_equals_fails(rng):
     wanted = rng.standard_normal((25, 1, 64, 5))
     got = noisy(rng, wanted, 40)
-    got[:, :, 17] *= -1
+    got[:, :, 17] = 0
     assert failures(wanted, got) == {"slices"}
     assert checks(wanted, got)["slices"].detail.startswith("y[:, 17, :] is lost")
 

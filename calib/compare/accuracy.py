@@ -1,0 +1,129 @@
+"""Measuring two models against the objective, on all samples."""
+
+import hashlib
+import heapq
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+
+from calib.compare.batches import compare_in_batches, form_batches
+from calib.compare.pair import ModelPair, SampleResult
+from calib.compare.reference import Reference
+from calib.compare.results import BatchComparison
+from calib.compare.runner import Runner, detached
+from calib.data.dataset import Dataset, Sample
+from calib.graph.files import load_model
+from calib.objective.loss import Loss
+from calib.objective.metric import Metric, Prediction
+from calib.objective.objective import Assessment, Objective, Observation
+from calib.objective.resolve import Request
+from calib.objective.results import MetricResult
+from calib.progress import Progress
+from calib.runtime.cluster import map_job
+from calib.runtime.machine import Machine
+from calib.runtime.session import pack
+from calib.runtime.workers import map_threads
+
+# The mean of this many is within 3% of a sample's variation of the true one.
+_STUDIED_SAMPLES = 32
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+@dataclass(frozen=True)
+class Measurement:
+    objective: Objective
+    loss: Loss
+    assessment: Assessment
+    batches: BatchComparison | None
+    samples: int
+    samples_sha256: str
+
+
+def spread_order(count: int) -> list[int]:
+    """All positions, in an order in which any first few are spread over the whole set."""
+    steps = (int(step * _GOLDEN_RATIO % 1 * count) for step in range(count))
+    return list(dict.fromkeys([*steps, *range(count)]))
+
+
+def measure_accuracy(
+    request: Request,
+    reference: Reference,
+    candidate: Runner,
+    samples: Dataset,
+    machine: Machine,
+    progress: Progress,
+    *,
+    shares_ranges: bool,
+) -> Measurement:
+    """`shares_ranges` says that the candidate finds ranges at run time. Any other need only show that a batch runs."""
+    progress("Comparing", 0, len(samples))
+    is_frugal = reference.runner.frugal
+    if is_frugal:
+        candidate.close()
+    order = spread_order(len(samples))
+    held = reference.hold(samples, order[:_STUDIED_SAMPLES], machine.threads)
+    held = dict(sorted((held or reference.hold(samples, order, 1)).items()))
+    studied = list(held.values())
+    objective = request.objective(studied)
+    loss, pair = Loss(objective, studied), ModelPair(reference, candidate, objective)
+    batches = [b for b in form_batches(reference, studied) if len(b.members) > 1] if request.options.batches else []
+    batches = batches if shares_ranges else [replace(batch, members=batch.members[:2]) for batch in batches[:1]]
+    if is_frugal:
+        reference.close()
+    outputs = map_threads(lambda one: detached(candidate(one.sample)), studied, machine.threads)
+    got = dict(zip(map(id, studied), outputs, strict=True))
+    first = list(map_threads(lambda item: pair.result(*item, got[id(item[1])]), held.items(), machine.threads))
+    in_batches = None
+    if batches:
+        in_batches = compare_in_batches(objective, loss, batches, lambda one: got[id(one)], candidate, machine.threads)
+    rest = [position for position in range(len(samples)) if position not in held]
+    for kept in (held, studied, got, batches):
+        kept.clear()
+    digest, count = hashlib.sha256(), 0
+
+    def observations() -> Iterator[Observation]:
+        nonlocal count
+        items = ((position, sample) for position in rest if (sample := samples.read(position)))
+        for result in heapq.merge(first, _results(pair, items, machine) if rest else (), key=attrgetter("position")):
+            count += 1
+            digest.update(result.digest)
+            progress("Comparing", count, len(samples))
+            yield result.observation
+
+    assessment = objective.assess(observations())
+    if request.options.metric:
+        metric = _measure_metric(Metric(request.options.metric), reference.runner, candidate, samples, progress)
+        assessment = replace(assessment, metric=metric)
+    return Measurement(objective, loss, assessment, in_batches, count, digest.hexdigest())
+
+
+def _results(pair: ModelPair, items: Iterable[tuple[int, Sample]], machine: Machine) -> Iterable[SampleResult]:
+    if machine.scheduler is None:
+        return pair.in_turns(items) if pair.reference.runner.frugal else map_job(pair, items, machine)
+    pair.reference.close()
+    pair.candidate.close()
+    reference = replace(pair.reference, runner=_portable(pair.reference.runner))
+    return map_job(ModelPair(reference, _portable(pair.candidate), pair.objective), items, machine)
+
+
+def _portable(runner: Runner) -> Runner:
+    """A worker may not see this machine's files."""
+    return replace(runner, source=pack(load_model(runner.source))) if isinstance(runner.source, Path) else runner
+
+
+def _measure_metric(
+    metric: Metric, reference: Runner, candidate: Runner, samples: Dataset, progress: Progress
+) -> MetricResult:
+    def predictions(runner: Runner, stage: str) -> Iterator[Prediction]:
+        for done, sample in enumerate(samples, 1):
+            yield Prediction.of(sample, runner(sample), None if runner is reference else partial(reference, sample))
+            progress(stage, done, len(samples))
+        if runner.frugal:
+            runner.close()
+
+    if candidate.frugal:
+        candidate.close()
+    before = metric.score(predictions(reference, "Scoring the float model"))
+    return MetricResult(metric.name, before, metric.score(predictions(candidate, "Scoring the quantized model")))

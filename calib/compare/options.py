@@ -1,5 +1,0 @@
-"""Moved."""
-
-from calib.objective.options import CompareOptions
-
-__all__ = ["CompareOptions"]

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from calib.objective.check import Check, bounded, uncomputable
-
-__all__ = ["Check", "bounded", "uncomputable"]

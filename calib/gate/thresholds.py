@@ -1,5 +1,0 @@
-"""Moved."""
-
-from calib.objective.thresholds import OutputThresholds, Thresholds
-
-__all__ = ["OutputThresholds", "Thresholds"]

@@ -1,0 +1,127 @@
+"""From what the user asked for, and what the float model is and does, to an objective."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.errors import InputError, suggest
+from calib.graph.flow import row_choosers
+from calib.graph.walk import name_of
+from calib.objective.clues import Clues, last_op, read_config
+from calib.objective.decisions import Choice
+from calib.objective.expected import Expected
+from calib.objective.objective import Objective
+from calib.objective.options import CompareOptions
+from calib.objective.tasks import TASKS
+from calib.objective.tasks.task import Task
+from calib.objective.thresholds import OutputThresholds, Thresholds
+
+logger = logging.getLogger(__name__)
+Setting = TypeVar("Setting")
+_SHARED = ("min_sqnr", "min_cosine", "min_agreement")
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that an objective is made from, apart from samples. Making it refuses what no samples could mend."""
+
+    thresholds: Thresholds
+    options: CompareOptions
+    last_ops: Mapping[str, str]
+    """For each output, in the model's order."""
+    selected: Mapping[str, frozenset[str]]
+    config: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, path: Path, model: ir.Model, thresholds: Thresholds, options: CompareOptions) -> "Request":
+        last_ops = {name_of(value): last_op(value) for value in model.graph.outputs}
+        by_name({**options.tasks, **dict.fromkeys(filter(None, [options.label_output]), "")}, last_ops)
+        thresholds = replace(thresholds, outputs=by_name(thresholds.outputs, last_ops))
+        if all(thresholds.outputs.get(name, OutputThresholds()).ignore for name in last_ops):
+            raise InputError("--ignore-output", "it names every output", "Leave at least one in the gate.")
+        return cls(thresholds, options, last_ops, row_choosers(model), read_config(path))
+
+    def objective(self, expected: Sequence[Expected]) -> Objective:
+        """`expected` are a few samples, spread over those that the objective will measure."""
+        own = {name: self.thresholds.outputs.get(name, OutputThresholds()) for name in self.last_ops}
+        selected = {name: ops for name, ops in self.selected.items() if not own[name].ignore}
+        clues = {
+            name: Clues(name, expected, self.options, op, self.config, selected) for name, op in self.last_ops.items()
+        }
+        with np.errstate(all="ignore"):
+            tasks = self._tasks({name: found for name, found in clues.items() if not own[name].ignore})
+        any_real = any(clues[name].kind == "f" for task in tasks for name in task.outputs)
+        limits = {name: self._limits(own[name], clues[name].kind == "f" or not any_real) for name in own}
+        decided = {task.output: task.choice for task in tasks}
+        argmax = Choice(self.options.argmax_axis, self.options.argmin)
+        # An earlier report may hold any output's agreement.
+        is_asked = self.thresholds.baseline is not None or argmax != Choice(-1)
+        choices = {
+            name: decided.get(name) or (argmax if is_asked or limits[name].min_agreement is not None else None)
+            for name in limits
+        }
+        scored = {task.output for task in tasks if task.score}
+        names = [self.options.label_output] if self.options.label_output else list(limits)
+        label_choices = {} if scored.issuperset(names) else {name: decided.get(name) or argmax for name in names}
+        return Objective(tuple(tasks), limits, choices, label_choices, self.thresholds)
+
+    def _limits(self, own: OutputThresholds, is_measurable: bool) -> OutputThresholds:
+        # The distance between two class numbers means nothing, so limits meant for all outputs pass them by.
+        shared = _SHARED if is_measurable else ("min_agreement",)
+        return replace(own, **{key: getattr(self.thresholds, key) for key in shared if getattr(own, key) is None})
+
+    def _tasks(self, clues: Mapping[str, Clues]) -> list[Task]:
+        declared = self._declared(clues)
+        tasks: list[Task] = []
+        for name in sorted(clues, key=lambda name: name not in declared):
+            if any(name in task.outputs for task in tasks):
+                continue
+            task = declared[name](clues[name], "--task says so") if name in declared else _inferred(clues[name])
+            # A task may span outputs that came before it.
+            tasks = [other for other in tasks if other.output not in task.outputs or other.output in declared]
+            task.outputs = tuple(one for one in task.outputs if all(one not in other.outputs for other in tasks))
+            tasks.append(task)
+        for task in tasks:
+            logger.info("The task of %s is %s, because %s", ", ".join(task.outputs), task.name, task.reason)
+        return sorted(tasks, key=lambda task: list(clues).index(task.output))
+
+    def _declared(self, clues: Mapping[str, Clues]) -> dict[str, type[Task]]:
+        """A pattern covers those of its outputs that can have the task."""
+        declared: dict[str, type[Task]] = {}
+        for pattern in sorted(self.options.tasks, key=clues.__contains__):
+            kind, names = TASKS[self.options.tasks[pattern]], _matching(pattern, clues)
+            fitting = [name for name in names if kind.fits(clues[name])]
+            if names and not fitting:
+                shape = list(np.shape(clues[names[0]].expected[0].outputs[names[0]]))
+                cause = f"{names[0]}, whose shape is {shape}, cannot be measured as {kind.name}"
+                others = [other.name for other in TASKS.values() if other.fits(clues[names[0]])]
+                raise InputError("--task", cause, f"Choose from {', '.join(others)}.")
+            declared |= dict.fromkeys(fitting, kind)
+        return declared
+
+
+def by_name(settings: Mapping[str, Setting], outputs: Iterable[str]) -> dict[str, Setting]:
+    """Settings for names and patterns, as settings for names. An output's own name wins over a pattern."""
+    names, found = list(outputs), dict[str, Setting]()
+    for pattern in sorted(settings, key=names.__contains__):
+        if not (matches := _matching(pattern, names)):
+            raise InputError(pattern, "the model has no output of this name", suggest(pattern, names))
+        found |= dict.fromkeys(matches, settings[pattern])
+    return found
+
+
+def _matching(pattern: str, names: Iterable[str]) -> list[str]:
+    # Brackets are common in names, and never meant as a set of characters.
+    names = list(names)
+    return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern.replace("[", "[[]"))]
+
+
+def _inferred(clues: Clues) -> Task:
+    reasons = ((kind, kind.recognize(clues)) for kind in TASKS.values() if kind.fits(clues))
+    return next(kind(clues, reason) for kind, reason in reasons if reason)

@@ -1,0 +1,152 @@
+"""Scores of classes, of which the highest wins: once for a sample, or once for each of its tokens."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from calib.objective.clues import Clues
+from calib.objective.decisions import LOGITS, PROBABILITIES, Choice, centred, leads, softmax
+from calib.objective.expected import Array, Expected, Outputs, energy, error_in, real
+from calib.objective.results import KL, TaskFigure
+from calib.objective.tasks.task import AIM_DB, Readings, Standard, Task, mean_figure
+from calib.objective.variation import Level
+
+_SAMPLED_ROWS = 64
+# Pixel coordinates, read as logits, give the winner a longer lead than this.
+_LONGEST_LEAD = 50.0
+# Standard normal values, read as logits, leave the winner short of this share of the way from chance to certainty.
+_SURE_SHARE = 0.45
+# Among many classes, it is enough that the winner has 10%, and twenty times what chance would give it.
+_LEAST_CONFIDENCE, _TIMES_CHANCE = 0.1, 20
+# In this many samples, a classifier's winner would have changed.
+_ENOUGH_TO_CHANGE = 8
+# With samples of one class, logits hardly vary, and need not be told apart more finely than this share of their energy.
+_LEAST_VARIATION = 0.05
+# A language model at this divergence changes one top token in five, and its perplexity rises by a tenth.
+_MOST_KL, _HEALTHY_KL, _AIM_KL = 0.1, 0.05, 0.02
+_CLASSIFIERS = r"For\w*Classification|ForMultipleChoice|ForCausalLM|LMHead|ForMaskedLM|ForCTC|ForConditionalGeneration"
+
+
+def sampled_rows(clues: Clues, choice: Choice) -> Array:
+    """Some rows from each sample, masks and all."""
+    each = (choice.rows(real(one.outputs[clues.name])) for one in clues.expected)
+    return np.concatenate([rows[:: -(-len(rows) // _SAMPLED_ROWS)] for rows in each if rows is not None and len(rows)])
+
+
+def choice_on(clues: Clues, axis: int) -> Choice:
+    rows = sampled_rows(clues, Choice(axis))
+    adds_to_one = clues.is_fraction and np.abs(rows.sum(1) - 1).max() < 0.01 and not clues.options.argmin
+    return Choice(axis, clues.options.argmin, PROBABILITIES if adds_to_one else LOGITS)
+
+
+def _choice(clues: Clues) -> Choice | None:
+    axis, shape = clues.options.argmax_axis, clues.shape
+    if not clues.is_real or not -len(shape) <= axis < len(shape):
+        return None
+    if axis == -1 and len(shape) > 2 and clues.row_width > 1:
+        axis = int(np.argmax(shape[1:])) + 1  # as in [N, classes, 1, 1]
+    return choice_on(clues, axis) if clues.is_fixed(axis) and shape[axis] > 1 else None
+
+
+def _decides_once(clues: Clues) -> bool:
+    return len(clues.shape) == 1 or clues.row_width > 1
+
+
+def sign_of_scores(clues: Clues) -> str | None:
+    choice, labels = _choice(clues), clues.labels
+    if choice is None:
+        return None
+    if choice.scores == PROBABILITIES:
+        return "its rows add up to 1"
+    if clues.op == "LogSoftmax":
+        return "a LogSoftmax makes it"
+    if clues.config.get("problem_type") == "regression":
+        return None
+    if labels and not any(isinstance(label, int) for label in labels):
+        return None
+    if clues.is_named("logit"):
+        return "config.json names a classifier" if clues.is_architecture(_CLASSIFIERS) else "its name says logits"
+    if clues.options.argmin or clues.options.argmax_axis != -1:
+        return "--argmin or --argmax-axis was given"
+    if labels and _decides_once(clues) and all(isinstance(label, int) for label in labels):
+        return "the samples have classes as labels"
+    return "its values look like logits" if _look_like_logits(sampled_rows(clues, choice)) else None
+
+
+def _look_like_logits(rows: Array) -> bool:
+    with np.errstate(all="ignore"):
+        confidence, chance = float(softmax(rows).max(1).mean()), 1 / rows.shape[1]
+        if not leads(rows).mean() <= _LONGEST_LEAD:
+            return False
+    is_settled = len(rows) >= _ENOUGH_TO_CHANGE and np.ptp(rows.argmax(1)) == 0
+    if is_settled and rows.shape[1] * _LEAST_CONFIDENCE < _TIMES_CHANCE:
+        return False  # a few quantities, of which one is always the largest
+    return confidence >= min(chance + _SURE_SHARE * (1 - chance), max(_LEAST_CONFIDENCE, _TIMES_CHANCE * chance))
+
+
+class Classes(Task):
+    name = "classes"
+    choice: Choice
+
+    def __init__(self, clues: Clues, reason: str) -> None:
+        super().__init__(clues, reason)
+        choice = _choice(clues)
+        assert choice is not None
+        self.choice = choice
+        self._level = Level.of([centred(self._rows(array)) for array in clues.arrays])
+
+    @staticmethod
+    def fits(clues: Clues) -> bool:
+        return _choice(clues) is not None
+
+    @staticmethod
+    def recognize(clues: Clues) -> str | None:
+        return sign_of_scores(clues) if _decides_once(clues) or clues.options.argmax_axis != -1 else None
+
+    def signals(self, expected: Expected) -> Sequence[float]:
+        """The scores as they are, and logits without the offsets that a softmax ignores and that all samples share."""
+        output = expected.numbers(self.output)
+        if self.choice.scores == PROBABILITIES:
+            return [energy(output), 0.0]
+        rows = centred(self._rows(output))
+        return [energy(output), max(energy(self._level.removed(rows)), _LEAST_VARIATION * energy(rows))]
+
+    def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        error = error_in(expected.outputs[self.output], got[self.output])
+        if self.choice.scores == PROBABILITIES:
+            return [energy(error), 0.0]
+        rows = self._rows(error)
+        return [energy(error), energy(rows - rows.mean(1, keepdims=True))]
+
+    def note(self, expected: Expected, got: Outputs) -> tuple[float, int]:
+        return self.choice.divergence(real(expected.outputs[self.output]), real(got[self.output]))
+
+    def figures(self, readings: Readings) -> list[TaskFigure]:
+        return [mean_figure(KL, readings.notes)]
+
+    def _rows(self, array: Array) -> Array:
+        rows = self.choice.rows(array)
+        return np.zeros((0, 2)) if rows is None else rows
+
+
+class Tokens(Classes):
+    """With so many decisions, divergence is steady enough to steer by, and small errors add up over a text."""
+
+    name = "tokens"
+
+    def __init__(self, clues: Clues, reason: str) -> None:
+        super().__init__(clues, reason)
+        # Rounding a probability to zero costs divergence and changes no answer.
+        if self.choice.scores == LOGITS:
+            self.standards = (Standard("kl", KL, _MOST_KL, _HEALTHY_KL),)
+
+    @staticmethod
+    def recognize(clues: Clues) -> str | None:
+        return sign_of_scores(clues) if len(clues.shape) in (2, 3) and not _decides_once(clues) else None
+
+    def signals(self, expected: Expected) -> Sequence[float]:
+        decisions = len(self._rows(real(expected.outputs[self.output])))
+        return [*super().signals(expected), decisions * _AIM_KL * 10 ** (AIM_DB / 10)]
+
+    def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        return [*super().errors(expected, got), self.note(expected, got)[0] if self.standards else 0.0]

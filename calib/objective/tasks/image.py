@@ -1,0 +1,53 @@
+"""A picture: upscaled, denoised, restyled or generated."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from calib.objective.clues import Clues
+from calib.objective.expected import Array, Expected, Outputs, energy, real
+from calib.objective.intervals import decibels
+from calib.objective.results import TaskFigure
+from calib.objective.tasks.task import Readings
+from calib.objective.tasks.tensor import Tensor
+
+LEAST_SIDE = 16
+# White noise has a share of 2. Neighbouring pixels of a photograph differ by far less than its pixels do overall.
+_MOST_ROUGHNESS = 1.0
+# The widths of the usual ranges: 0 to 1, -1 to 1, and 0 to 255. A net may overshoot its range by half.
+_PEAKS, _OVERSHOOT = (1.0, 2.0, 255.0), 1.5
+
+
+class Picture(Tensor):
+    name = "image"
+
+    def __init__(self, clues: Clues, reason: str) -> None:
+        super().__init__(clues, reason)
+        width = clues.bounds[1] - min(clues.bounds[0], 0)
+        self._peak = next((peak for peak in _PEAKS if peak / _OVERSHOOT <= width <= peak * _OVERSHOOT), width)
+
+    @staticmethod
+    def fits(clues: Clues) -> bool:
+        return clues.kind in "fiu" and len(clues.shape) >= 2
+
+    @staticmethod
+    def recognize(clues: Clues) -> str | None:
+        shape = clues.shape
+        if len(shape) != 4 or not {shape[1], shape[3]} & {1, 3} or sorted(shape[1:])[1] < LEAST_SIDE:
+            return None
+        is_smooth = _roughness(clues.arrays) < _MOST_ROUGHNESS
+        return "it has the shape and the smoothness of a picture" if is_smooth and clues.kind != "i" else None
+
+    def note(self, expected: Expected, got: Outputs) -> int:
+        return real(expected.outputs[self.output]).size
+
+    def figures(self, readings: Readings) -> list[TaskFigure]:
+        error = float(readings.errors[:, 1].sum())
+        psnr = decibels(self._peak**2 * sum(readings.notes), error) if np.isfinite(error) else None
+        return [TaskFigure("PSNR from float", psnr, " dB"), *super().figures(readings)]
+
+
+def _roughness(pictures: Sequence[Array]) -> float:
+    """Along the third axis, which is a side whether the channels come first or last."""
+    steps = sum(energy(np.diff(picture, axis=2)) for picture in pictures)
+    return steps / max(sum(energy(picture - picture.mean()) for picture in pictures), 1e-30)

@@ -1,0 +1,71 @@
+"""Any real output, judged by its error against what varies in it."""
+
+from collections.abc import Sequence
+
+from calib.objective.clues import Clues
+from calib.objective.expected import Array, Expected, Outputs, energy, error_in
+from calib.objective.quantities import find_quantities
+from calib.objective.results import TaskFigure
+from calib.objective.slices import DROWNED_DB
+from calib.objective.tasks.task import AIM_DB, Readings, Standard, Task
+from calib.objective.variation import Level, Shortcut
+
+VARIATION, CORRECTION = "SQNR, variation", "SQNR, correction"
+# An error with 2% of the variation's energy costs two points of explained variance.
+VARIATION_STANDARD = Standard("variation", VARIATION, limit=17.0, healthy=AIM_DB, broken=DROWNED_DB)
+# A correction is about as large as the error that it leaves, so noise with a tenth of its energy costs 0.4 dB of PSNR.
+CORRECTION_STANDARD = Standard("correction", CORRECTION, limit=10.0, healthy=13.0, broken=DROWNED_DB)
+# The mean of a shorter row is a fair part of its content.
+_LEAST_ROW = 16
+
+
+class Tensor(Task):
+    name = "tensor"
+    standards: tuple[Standard, ...] = VARIATION_STANDARD, CORRECTION_STANDARD
+
+    def __init__(self, clues: Clues, reason: str) -> None:
+        super().__init__(clues, reason)
+        self.level = Level.of(clues.arrays)
+        self.shortcut = Shortcut.find(clues, self.level) if clues.shape else None
+        self.quantities = find_quantities(clues.arrays) if clues.shape else ()
+
+    @staticmethod
+    def fits(clues: Clues) -> bool:
+        return clues.kind in "fiu"
+
+    @staticmethod
+    def recognize(clues: Clues) -> str | None:
+        return "nothing points to a particular use"
+
+    def signals(self, expected: Expected) -> Sequence[float]:
+        output = expected.numbers(self.output)
+        correction = energy(self.shortcut.correction(expected, output)) if self.shortcut else 0.0
+        return [correction, *self._views(self.level.removed(output))]
+
+    def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        views = self._views(error_in(expected.outputs[self.output], got[self.output]))
+        return [views[0] if self.shortcut else 0.0, *views]
+
+    def figures(self, readings: Readings) -> list[TaskFigure]:
+        return [*([readings.sqnr(CORRECTION, 0)] if self.shortcut else []), readings.sqnr(VARIATION, 1)]
+
+    def _views(self, array: Array) -> list[float]:
+        """As it is; without each row's own level, which can hide its shape; and each small quantity apart."""
+        has_rows = array.ndim > 1 and array.shape[-1] >= _LEAST_ROW and array.size
+        shapes = energy(array - array.mean(-1, keepdims=True)) if has_rows else 0.0
+        return [energy(array), shapes, *(energy(quantity.part(array)) for quantity in self.quantities)]
+
+
+class Values(Task):
+    """The output as it is: what `--min-sqnr` and `--min-cosine` measure."""
+
+    name = "values"
+
+    def __init__(self, output: str) -> None:
+        self.output = output
+
+    def signals(self, expected: Expected) -> Sequence[float]:
+        return [energy(expected.numbers(self.output))]
+
+    def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        return [energy(error_in(expected.outputs[self.output], got[self.output]))]
