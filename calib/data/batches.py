@@ -7,7 +7,11 @@ import numpy as np
 
 from calib.data.dataset import Dataset, Feed, Sample
 from calib.data.signature import TensorSpec, describe
+from calib.data.source import check_size
 from calib.errors import InputError
+
+MAX_FILLED_BATCH = 2**16
+"""Far above any batch that a model is served with."""
 
 
 def fill_batches(dataset: Dataset, specs: Sequence[TensorSpec], *, repeat: bool) -> Dataset:
@@ -20,11 +24,19 @@ def fill_batches(dataset: Dataset, specs: Sequence[TensorSpec], *, repeat: bool)
         return replace(dataset, read=lambda index: _checked(dataset.read(index), specs))
 
     size = short[0].fixed(0) or 1
+    if size > MAX_FILLED_BATCH:
+        cause = f"the model takes batches of exactly {size:,}, and calib fills at most {MAX_FILLED_BATCH:,} rows"
+        raise InputError(short[0].name, cause, "Export it with an open or smaller batch, or give whole batches.")
     step = 1 if repeat else size
     how = "each sample is repeated to fill one" if repeat else "samples are joined, with repeats to fill the last"
     dataset.warnings.append(f"The model takes batches of exactly {size}, so {how}.")
     # Whatever has a batch axis must grow with the rest, whether or not the model fixes that axis.
     joined = [spec.name for spec in specs if spec in short or (spec.shape and spec.fixed(0) is None)]
+
+    check_size(
+        f"a batch of {size:,}",
+        size * sum(first.feed[name].nbytes for name in joined if name in first.feed) if first else 0,
+    )
 
     def read(batch: int) -> Sample | None:
         members = list(dataset.subset(range(batch * step, min(batch * step + step, len(dataset)))))

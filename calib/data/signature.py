@@ -1,5 +1,6 @@
 """What a model takes and gives."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.errors import InputError
+
+MAX_SAMPLE_BYTES = 2 * 2**30
 
 Dimension = int | str
 """A fixed size, or an open axis's name ("?" if it has none)."""
@@ -28,6 +31,11 @@ class TensorSpec:
             return None
         size = self.shape[axis]
         return size if isinstance(size, int) else None
+
+    @property
+    def least_values(self) -> int:
+        """How many values it holds if each open axis has one."""
+        return math.prod(size for size in self.shape or () if isinstance(size, int))
 
     def accepts(self, shape: Sequence[int]) -> bool:
         if self.shape is None:
@@ -92,6 +100,9 @@ def input_specs(model: ir.Model, path: Path) -> tuple[TensorSpec, ...]:
         if spec is None:
             cause = f"the input {value.name!r} is a sequence, an optional or a map, and calib feeds only tensors"
             raise InputError(path, cause, "Export the model with plain tensor inputs.")
+        if (size := spec.least_values * spec.dtype.itemsize) > MAX_SAMPLE_BYTES:
+            cause = f"the input {spec} takes {size / 2**30:,.1f} GiB, and the limit is {MAX_SAMPLE_BYTES // 2**30} GiB"
+            raise InputError(path, cause, "Export the model with a smaller batch or size, or leave that axis open.")
         specs.append(spec)
     return tuple(specs)
 

@@ -2,6 +2,8 @@
 
 import bisect
 import functools
+import gzip
+import io
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,13 +13,13 @@ from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from calib.data.options import DataOptions
-from calib.data.signature import TensorSpec, listed
+from calib.data.signature import MAX_SAMPLE_BYTES, TensorSpec, listed
 from calib.errors import InputError, unreadable
 
 Opened = TypeVar("Opened")
 
-MAX_SAMPLE_BYTES = 2 * 2**30
 MAX_UNPACKED_BYTES = 64 * 2**30
+_PIECE_BYTES, _SNIFFED_BYTES = 2**22, 2**16
 
 LABEL = "\0label"
 """The key under which a reader passes on a label that it found in the data. No input has such a name."""
@@ -140,7 +142,7 @@ def shared_cache(size: int) -> Callable[[Callable[[int], Opened]], Callable[[int
 def suffix(name: str) -> str:
     """In lower case and without its dot. A compressed file keeps both of its suffixes, as in `csv.gz`."""
     _, *endings = name.rpartition("/")[2].lower().split(".")
-    return ".".join(endings[-2:] if endings[-1:] == ["gz"] else endings[-1:])
+    return ".".join(endings[-2:] if endings[-1:] == ["gz"] and len(endings) > 1 else endings[-1:])
 
 
 def counted(count: int, noun: str) -> str:
@@ -170,11 +172,34 @@ def decoding(path: object, kind: str) -> Iterator[None]:
         raise InputError(path, cause, "Replace or remove it. For a sample, --skip-bad goes on without it.") from error
 
 
+def plain_suffix(path: Path) -> str:
+    """Of what the file holds once it is unpacked."""
+    return suffix(path.name).removesuffix(".gz")
+
+
 def read_text(path: Path) -> str:
     """The file's text, with every kind of line ending as a newline."""
-    with decoding(path, "text"):
+    with decoding(path, "text"), _open_bytes(path) as file:
         check_size(path, path.stat().st_size)
-        text = path.read_text(encoding="utf-8-sig")
+        content = io.BytesIO()
+        while piece := file.read(_PIECE_BYTES):  # a packed file does not say how large it is
+            check_size(path, content.tell() + len(piece))
+            content.write(piece)
+        content.seek(0)
+        text = io.TextIOWrapper(content, encoding="utf-8-sig").read()
     if "\0" in text:
         raise InputError(path, "holds NUL bytes, so it is not UTF-8 text", "Save the file as UTF-8.")
     return text
+
+
+def first_lines(path: Path) -> list[str]:
+    """Enough to tell what kind of text the file holds. A last line that is cut short is cut at a separator."""
+    with decoding(path, "text"), _open_bytes(path) as file:
+        start = file.read(_SNIFFED_BYTES)
+    if len(start) == _SNIFFED_BYTES:
+        start = start[: start.rfind(b"\n") if b"\n" in start else max(map(start.rfind, b" ,;\t"))]
+    return start.decode("utf-8-sig", errors="replace").splitlines()
+
+
+def _open_bytes(path: Path) -> io.BufferedIOBase:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")

@@ -2,11 +2,13 @@ from pathlib import Path
 
 import click
 import pytest
+from click.testing import CliRunner
 
 from calib.data.options import DataOptions
 from calib.errors import InputError
-from calib_cli.config_flag import config_flag
+from calib_cli.config_flag import config_flag, reported_config_flag
 from calib_cli.data_flags import data_flags
+from calib_cli.group import cli
 
 
 @click.group()
@@ -29,6 +31,14 @@ def first(**flags):
 @config_flag
 def second(min_sqnr):
     return min_sqnr
+
+
+@root.command()
+@click.option("--ignore-output", multiple=True)
+@click.option("--metric")
+@reported_config_flag
+def third(metric, notes, ignore_output):
+    return metric, notes
 
 
 @pytest.fixture
@@ -87,3 +97,31 @@ def test_paths_are_relative_to_the_file_and_tables_pass_through(run):
 def test_a_bad_value_names_the_file(text, run):
     with pytest.raises(InputError, match=rf"calib\.toml: {text.split()[0]}"):
         run(text, "first")
+
+
+def test_what_the_file_set_is_named_unless_a_flag_replaced_it(run, capsys):
+    text = '[tool.calib]\nmin-sqnr = 5\nlimit = 3\nignore-output = ["y"]\n[tool.calib.outputs.z]\nmin-sqnr = 1'
+
+    run(text, "second", file="pyproject.toml")
+    run(text, "second", "--min-sqnr", "30", file="pyproject.toml")
+    _, notes = run(text, "third", file="pyproject.toml")
+
+    assert capsys.readouterr().err == "Note: pyproject.toml set min-sqnr = 5.\n"
+    assert notes == ('pyproject.toml set ignore-output = ["y"], outputs.z = {"min-sqnr": 1}.',)
+
+
+def test_a_metric_is_beside_the_file(run):
+    metric, _ = run('metric = "mine.py:score"', "third", "--config", "ci/a.toml", file="ci/a.toml")
+
+    assert metric == str(Path("ci/mine.py:score"))
+
+
+@pytest.mark.parametrize(("words", "runs"), [([], False), (["--config", "calib.toml"], True), (["--data", "."], True)])
+def test_a_bare_inspect_runs_no_loader(words, runs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("calib.toml").write_text('data = "."\nloader = "mine.py:feeds"')
+    Path("mine.py").write_text("open('ran', 'w').close()")
+
+    result = CliRunner().invoke(cli, ["inspect", str(Path(__file__).parents[1] / "stored/v1/model.onnx"), *words])
+
+    assert (Path("ran").exists(), "The loader was not run" in result.output) == (runs, not runs)

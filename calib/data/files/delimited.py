@@ -1,6 +1,7 @@
 """Splitting CSV and TSV text into rows and cells."""
 
 import csv
+import re
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,10 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from calib.data.source import MAX_SAMPLE_BYTES, read_text, suffix
+from calib.data.signature import MAX_SAMPLE_BYTES
+from calib.data.source import plain_suffix, read_text
 from calib.errors import InputError
 
 _SNIFFED_LINES = 100
+_NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+_COMMENT = "# "
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,11 @@ class Rows:
 def split_rows(path: Path, delimiters: str = ",;\t|") -> Rows:
     csv.field_size_limit(MAX_SAMPLE_BYTES - 1)  # the default refuses a long document in one cell
     text = read_text(path).split("\n")
-    candidates = "\t" + delimiters if suffix(path.name) == "tsv" else delimiters
+    if holds_numbers(text[:_SNIFFED_LINES]):
+        text = _without_comments(text)
+        if holds_numbers(text[:_SNIFFED_LINES], " ") and " " in _data_lines(text[:_SNIFFED_LINES])[-1].strip():
+            return _index([line.strip() for line in text], Dialect(" "), path)
+    candidates = "\t" + delimiters if plain_suffix(path) == "tsv" else delimiters
     delimiter = max(candidates, key=lambda candidate: _regularity(text[:_SNIFFED_LINES], candidate))
     try:
         return _index(text, Dialect(delimiter), path)
@@ -57,6 +65,29 @@ def split_rows(path: Path, delimiters: str = ",;\t|") -> Rows:
         if delimiter != "\t":
             raise
         return _index(text, Dialect(delimiter, quoted=False), path)  # in most TSV files a quote is just a character
+
+
+def holds_numbers(lines: Sequence[str], separators: str = " ,;\t") -> bool:
+    """Whether most of the lines, apart from comments and a header, are nothing but numbers."""
+    data = _data_lines(lines)
+    rows = [re.split(f"[{separators}]+", line.strip()) for line in data[len(data) > 1 :]]
+    return sum(all(map(_NUMBER.fullmatch, filter(None, row))) for row in rows) > len(rows) / 2
+
+
+def _data_lines(lines: Sequence[str]) -> list[str]:
+    return [line for line in lines if line.strip() and not line.startswith(_COMMENT)]
+
+
+def _without_comments(lines: Sequence[str]) -> list[str]:
+    """np.savetxt writes its header and footer as comments. The last one above the numbers may name the columns."""
+    kept = ["" if line.startswith(_COMMENT) else line for line in lines]
+    first = next(index for index, line in enumerate(kept) if line.strip())
+    if first and lines[first - 1].startswith(_COMMENT) and holds_numbers([lines[first]]):
+        header, row = lines[first - 1].removeprefix(_COMMENT), lines[first]
+        separator = next((mark for mark in ";\t," if mark in row), None)
+        if len(header.split(separator)) == len(row.split(separator)) and not holds_numbers([header]):
+            kept[first - 1] = header
+    return kept
 
 
 def extent(cells: Sequence[str]) -> int:

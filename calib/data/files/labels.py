@@ -13,7 +13,7 @@ from calib.data.files.arrays import open_arrays
 from calib.data.files.delimited import split_rows
 from calib.data.files.tables import Table, headed_table, open_table
 from calib.data.label_values import LabelSpace, real_number
-from calib.data.source import decoding, read_text, suffix
+from calib.data.source import decoding, plain_suffix, read_text
 from calib.errors import InputError
 
 _LABEL_COLUMNS = ("label", "labels", "class", "class_id", "class_index", "target", "index")
@@ -36,7 +36,7 @@ def name_key(name: str) -> str:
 
 
 def read_label_file(path: Path, column: str | None, space: LabelSpace) -> LabelFile:
-    match suffix(path.name):
+    match plain_suffix(path):
         case "npy":
             array = open_arrays(path)[UNNAMED].whole()
             has_rows = array.ndim == 2 and len(array) > 1 and array.shape[1] in space.widths

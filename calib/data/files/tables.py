@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from calib.data.files.delimited import Rows, extent, split_rows
-from calib.data.source import check_size, counted, decoding, read_text, suffix
+from calib.data.files.json_rows import json_rows
+from calib.data.source import check_size, counted, decoding, plain_suffix, read_text
 from calib.errors import InputError, import_extra, suggest
 
 _SEARCHED_ROWS = 100
@@ -24,9 +25,11 @@ class Table:
     path: Path
     columns: Sequence[str]
     lines: Sequence[int]
-    """Where each row is: its line, or in Parquet its number, counting from 1."""
+    """Where each row is: its line, or in Parquet and JSON its number, counting from 1."""
     row: Callable[[int], Mapping[str, Any]]
     decimal_comma: bool = False
+    ends_with_total: bool = False
+    """Whether the last row starts with that word."""
 
     def find(self, name: str) -> str | None:
         """The column of that name, in any letter case."""
@@ -57,17 +60,21 @@ class Table:
         return column
 
 
-def open_table(path: Path, expected: Collection[str] = (), *, numbered: bool = False) -> Table:
+def open_table(path: Path, expected: Collection[str] = (), numbered: bool = False) -> Table:
     """`expected` are names that would mark a row as the header. If `numbered`, there is none: columns count from 1."""
-    match suffix(path.name):
+    match plain_suffix(path):
         case "parquet":
             return _open_parquet(path)
         case "jsonl" | "ndjson":
             return _open_json_lines(path)
-        case "txt":
-            lines, numbers = _filled_lines(path)
-            return Table(path, ["text"], numbers, lambda index: {"text": lines[numbers[index] - 1]})
+        case "json":
+            return _open_json(path)
     return headed_table(path, split_rows(path), expected, numbered=numbered)
+
+
+def line_table(path: Path) -> Table:
+    lines, numbers = _filled_lines(path)
+    return Table(path, ["text"], numbers, lambda index: {"text": lines[numbers[index] - 1]})
 
 
 def headed_table(path: Path, rows: Rows, expected: Collection[str], *, numbered: bool = False) -> Table:
@@ -86,12 +93,11 @@ def headed_table(path: Path, rows: Rows, expected: Collection[str], *, numbered:
             raise InputError(where, f"has {counted(extent(cells), 'cell')}, but the table has {width} columns", fix)
         if header and cells == header:
             raise InputError(where, "repeats the header", "Remove this row.")
-        if start + index == len(rows.lines) - 1 and width > 1 and _plain(cells[0]) in ("total", "totals"):
-            raise InputError(where, "is a row of totals, not a sample", "Remove this row.")
         return dict(zip(columns, cells, strict=False))
 
     decimal_comma = any(_DECIMAL_COMMA.fullmatch(cell.strip()) for cells in top[start:] for cell in cells)
-    return Table(path, columns, rows.lines[start:], row, decimal_comma)
+    has_totals = width > 1 and _plain(rows.cells(len(rows.lines) - 1)[0]) in ("total", "totals")
+    return Table(path, columns, rows.lines[start:], row, decimal_comma, has_totals)
 
 
 def _find_header(top: list[list[str]], expected: set[str]) -> tuple[int, list[str] | None]:
@@ -121,6 +127,17 @@ def _is_pandas_header(cells: list[str], below: list[list[str]]) -> bool:
 def _usual_width(top: list[list[str]]) -> int:
     counts = Counter(map(extent, top))
     return max(counts, key=lambda width: (counts[width], width))
+
+
+def _open_json(path: Path) -> Table:
+    with decoding(path, "JSON"):
+        text = read_text(path).strip()
+        document, end = json.JSONDecoder().raw_decode(text)
+    if end < len(text):  # Hugging Face's to_json writes a value on each line
+        return _open_json_lines(path)
+    rows = json_rows(document, path)
+    columns = dict.fromkeys(name for row in rows[:_SEARCHED_ROWS] for name in row)
+    return Table(path, list(columns), range(1, len(rows) + 1), rows.__getitem__)
 
 
 def _open_json_lines(path: Path) -> Table:
@@ -159,4 +176,4 @@ def _filled_lines(path: Path) -> tuple[list[str], list[int]]:
 
 
 def _plain(name: str) -> str:
-    return name.strip().casefold()
+    return name.strip().removeprefix("# ").casefold()

@@ -14,6 +14,7 @@ from calib.data.source import Request, decoding, read_text
 from calib.errors import InputError, import_extra
 
 DEFAULT_MAX_LENGTH = 512
+MAX_PADDED_LENGTH = 2**20
 
 # In the order in which they are tried: token_type_ids and position_ids also match the last.
 _ROLES = {"mask": "mask", "types": "type|segment", "positions": "position|^pos_", "ids": "ids|token|^input(?!s_embeds)"}
@@ -26,6 +27,9 @@ def text_encoder(path: Path, request: Request) -> Callable[[Sequence[str]], Feed
     fixed_length = next((spec.fixed(-1) for spec in request.wanted if spec.fixed(-1)), None)
     if fixed_length and request.options.max_length and request.options.max_length > fixed_length:
         raise InputError("--max-length", f"the model takes exactly {fixed_length} tokens", "Leave the flag out.")
+    if fixed_length and fixed_length > MAX_PADDED_LENGTH:
+        cause = f"the model takes exactly {fixed_length:,} tokens, and calib pads to at most {MAX_PADDED_LENGTH:,}"
+        raise InputError("--tokenizer", cause, "Export the model with an open or shorter length.")
     file = path / "tokenizer.json" if path.is_dir() else path
     tokenizer = _load(file, request.options.max_length or fixed_length, fixed_length)
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from calib.data.files.delimited import split_rows
 from calib.data.readers.arrays import read_bundles
-from calib.data.readers.bundles import Bundle
+from calib.data.readers.bundles import Bundle, listed_file
 from calib.data.readers.reader import Listing, ListReader
-from calib.data.source import Request, Source, decoding
+from calib.data.source import Request, Source, first_lines
 from calib.errors import InputError, suggest
 
 _FILE_NAME = re.compile(r"[^,;\t]*\.[a-zA-Z]{2,11}")
@@ -22,12 +22,11 @@ def _recognizes(path: Path, request: Request) -> bool:
     """Whether the first row of three cells ends in the name of a file, which no header and no number does."""
     if request.options.tokenizer or request.options.columns:
         return False
-    with decoding(path, "text"), path.open(encoding="utf-8-sig", errors="replace") as file:
-        for line in file.read(8192).splitlines():
-            cells = [cell.strip('" ') for cell in re.split("[,;\t]", line, maxsplit=2)]
-            if len(cells) == 3 and (name := cells[2].strip('" ,;\t')) and not _is_header(cells):
-                may_be_path = cells[0].isdecimal() and len(name) < 256 and name.isprintable()
-                return bool(_FILE_NAME.fullmatch(name)) or (may_be_path and _locate(name, path.parent).is_file())
+    for line in first_lines(path):
+        cells = [cell.strip('" ') for cell in re.split("[,;\t]", line, maxsplit=2)]
+        if len(cells) == 3 and (name := cells[2].strip('" ,;\t')) and not _is_header(cells):
+            may_be_path = cells[0].isdecimal() and len(name) < 256 and name.isprintable()
+            return bool(_FILE_NAME.fullmatch(name)) or (may_be_path and listed_file(name, path.parent).is_file())
     return False
 
 
@@ -45,7 +44,7 @@ def _bundles(path: Path, request: Request) -> list[Bundle]:
         files, name = passes.setdefault(int(cells[0]), {}), _input_name(cells[1], request, where)
         if name in files:
             raise InputError(where, f"pass {cells[0]} already has a tensor for {name}", "Give each sample its own id.")
-        files[name] = str(_locate(cells[2], path.parent).absolute())
+        files[name] = str(listed_file(cells[2], path.parent).absolute())
     return [Bundle(f"{path.name}[{number}]", files) for number, files in sorted(passes.items())]
 
 
@@ -61,13 +60,6 @@ def _input_name(binding: str, request: Request, where: str) -> str:
         return names[int(binding)]
     fix = f"Use an input's name, or its index from 0 to {len(names) - 1}. {suggest(binding, names)}"
     raise InputError(where, f"the model has no input {binding!r}", fix)
-
-
-def _locate(file: str, folder: Path) -> Path:
-    """Beside the list, or else from the working directory. A missing file fails when its sample is read."""
-    relative = Path(file.replace("\\", "/"))
-    with decoding(file, "a path"):
-        return relative if relative.exists() and not (folder / relative).exists() else folder / relative
 
 
 READER = ListReader(("csv", "tsv"), read_list, _recognizes)

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from calib.data.conform import batched_shape, match_names, unflatten
 from calib.data.files.arrays import Loaded, Stored, is_headerless, open_arrays, open_headerless
 from calib.data.readers.bundles import Bundle, bundle_files
@@ -73,7 +75,9 @@ def _open_bundle(folder: Path, bundle: Bundle, request: Request, alone: bool) ->
     path = folder / bundle.name
     if bundle.files is not None:
         match_names(list(bundle.files), request.wanted, path)
-        return {key: _open_one(folder / file, key, request, alone) for key, file in bundle.files.items()}
+        return {
+            key: _open_one(folder / file, key, request, alone, bundle.raw_type) for key, file in bundle.files.items()
+        }
     if is_headerless(path):
         name = request.only_input(path, "a headerless file").name
         return {name: _open_one(path, name, request, alone)}
@@ -84,7 +88,7 @@ def _open_bundle(folder: Path, bundle: Bundle, request: Request, alone: bool) ->
     return arrays | {spec.name: stored[spec.name] for spec in request.inputs if spec.name in stored}
 
 
-def _open_one(path: Path, key: str, request: Request, alone: bool) -> Stored:
+def _open_one(path: Path, key: str, request: Request, alone: bool, raw_type: np.dtype[Any] | None = None) -> Stored:
     spec = next((spec for spec in request.inputs if spec.name == key), None)
     if not is_headerless(path):
         stored = open_arrays(path)
@@ -93,7 +97,7 @@ def _open_one(path: Path, key: str, request: Request, alone: bool) -> Stored:
         return stored[key] if key in stored else next(iter(stored.values()))
     if spec is None:
         raise InputError(path, "labels in a headerless file have no known type", "Save them as .npy.")
-    flat = open_headerless(path, spec.dtype)
+    flat = open_headerless(path, spec.dtype if raw_type is None else raw_type)
     shape = unflatten(flat.shape[0], spec, path, request.options.size, stacked=alone)
     return Loaded(flat.array.reshape(shape)) if isinstance(flat, Loaded) else replace(flat, shape=shape)
 

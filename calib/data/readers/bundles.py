@@ -3,9 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from calib.data.readers.reader import Listing
-from calib.data.source import LABEL, Request, suffix
+from calib.data.source import LABEL, Request, decoding, suffix
 from calib.errors import InputError
 
 _TEST_SET_FILE = re.compile(r"(input|output)_(\d+)\.pb", re.IGNORECASE)
@@ -18,6 +22,8 @@ class Bundle:
     name: str
     files: dict[str, str] | None = None
     """A file for each input. None if `name` is the only file."""
+    raw_type: np.dtype[Any] | None = None
+    """Of the values in headerless files, if that is not the input's own."""
 
 
 def bundle_files(listing: Listing, request: Request) -> Sequence[Bundle]:
@@ -30,6 +36,13 @@ def bundle_files(listing: Listing, request: Request) -> Sequence[Bundle]:
         or _file_for_each_input(listing, keys)
         or [Bundle(name) for name in listing.files]
     )
+
+
+def listed_file(file: str, folder: Path) -> Path:
+    """Beside the list, or else from the working directory. A missing file fails when its sample is read."""
+    named = Path(file.replace("\\", "/"))
+    with decoding(file, "a path"):
+        return named if named.exists() and not (folder / named).exists() else folder / named
 
 
 def _test_sets(listing: Listing, request: Request) -> list[Bundle]:

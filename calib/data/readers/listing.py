@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from calib.data.readers import armnn, arrays, audio, images, lines, tables
-from calib.data.readers.reader import Listing, ListReader, Reader
+from calib.data.readers import armnn, arrays, audio, images, json_tables, lines, qualcomm, tables
+from calib.data.readers.reader import Listing, ListReader, Rank, Reader
 from calib.data.source import Request, Source, counted, decoding, suffix
 from calib.errors import InputError
 
-READERS = (arrays.READER, images.READER, audio.READER, tables.READER, lines.READER)
-LIST_READERS = (armnn.READER,)
+READERS = (arrays.READER, images.READER, audio.READER, tables.READER, lines.READER, json_tables.READER)
+LIST_READERS = (armnn.READER, qualcomm.READER)
 
 _BY_SUFFIX = {ending: reader for reader in READERS for ending in reader.suffixes}
 _CLUTTER = re.compile(
@@ -91,7 +91,8 @@ def _share_out(folder: Path, names: Sequence[str], request: Request) -> dict[Rea
         (taken.setdefault(reader, []) if reader else unknown.setdefault(suffix(name), [])).append(name)
     # Looking inside a file loads a library, so only the readers that stand a chance do.
     likely = _choose(taken, request)
-    probing = [reader for reader in READERS if likely in (None, reader) or reader.asked_for(request.options)]
+    is_open = likely is None or likely.rank is Rank.SETTINGS
+    probing = [reader for reader in READERS if is_open or reader is likely or reader.asked_for(request.options)]
     for group in unknown.values():
         for reader in probing:
             if any(reader.recognizes(folder / name) for name in group[:_PROBED_FILES]):
@@ -109,4 +110,7 @@ def _choose(taken: Mapping[Reader, Sequence[str]], request: Request) -> Reader |
 
 def _only_list(lister: ListReader, folder: Path, names: Sequence[str], request: Request) -> str | None:
     candidates = [name for name in names if suffix(name) in lister.suffixes]
-    return candidates[0] if len(candidates) == 1 and lister.recognizes(folder / candidates[0], request) else None
+    if len(candidates) > _PROBED_FILES:  # so many are samples or annotations
+        return None
+    lists = [name for name in candidates if (folder / name).is_file() and lister.recognizes(folder / name, request)]
+    return lists[0] if len(lists) == 1 else None

@@ -1,8 +1,9 @@
-"""Samples from tables and text files: a row, or a line, is a sample."""
+"""Samples from tables: a row is a sample."""
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,19 @@ from calib.data.conform import batched_shape, unflatten
 from calib.data.files.tables import Table, open_table
 from calib.data.readers.reader import Listing, Rank, Reader
 from calib.data.signature import TensorSpec, listed
-from calib.data.source import LABEL, Pieces, Request, Source, decoding, suffix
+from calib.data.source import LABEL, Pieces, Request, Source, decoding, plain_suffix
 from calib.errors import InputError
 
 Encoder = Callable[[Sequence[str]], Mapping[str, NDArray[Any]]]
 RowReader = Callable[[Mapping[str, Any], str], Mapping[str, Any]]
 """From a row's cells, and its place for messages, to arrays by input name."""
+Opener = Callable[[Path, Collection[str], bool], Table]
 
 _TEXT_COLUMNS = ("text", "sentence")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 
 
-def read_tables(listing: Listing, request: Request) -> Source:
+def read_tables(listing: Listing, request: Request, opener: Opener = open_table) -> Source:
     options = request.options
     named = [*options.text_columns, *options.columns]
     expected = [*named, *request.label_names, *_TEXT_COLUMNS, *(spec.name for spec in request.wanted)]
@@ -37,7 +39,7 @@ def read_tables(listing: Listing, request: Request) -> Source:
     files, tables = [], []
     for file in listing.files:
         with request.skipping():
-            table = open_table(listing.folder / file, expected, numbered=numbered)
+            table = opener(listing.folder / file, expected, numbered)
             if not table.lines:
                 raise InputError(table.path, "holds no samples", "Give a file with a row or a line for each sample.")
             files.append(file)
@@ -51,10 +53,24 @@ def read_tables(listing: Listing, request: Request) -> Source:
     def read(index: int) -> Mapping[str, Any]:
         file, row = pieces.locate(index)
         cells, label = tables[file].row(row), labels[file]
-        arrays = readers[file](cells, str(listing.folder / pieces[index]))
+        where = str(listing.folder / pieces[index])
+        if row == len(tables[file].lines) - 1 and _ends_with_totals(tables[file], request):
+            raise InputError(where, "is a row of totals, not a sample", "Remove this row.")
+        arrays = readers[file](cells, where)
         return arrays if label is None else {**arrays, LABEL: tables[file].as_number(cells.get(label, ""))}
 
     return Source(listing.folder, pieces, read)
+
+
+def _ends_with_totals(table: Table, request: Request) -> bool:
+    """Where the first column is the model's text, "Total" is a sentence like any other."""
+    if not table.ends_with_total:
+        return False
+    options, strings = request.options, [spec.name for spec in request.wanted if spec.dtype.kind == "O"]
+    if options.tokenizer:
+        return table.columns[0] not in _text_columns(table, options.text_columns)
+    named = options.columns or options.text_columns or [name for name in strings if table.find(name)]
+    return not strings or table.columns[0] not in (map(table.find, named) if named else _features(table, request))
 
 
 def _row_reader(table: Table, first: Table, request: Request, encode: Encoder | None) -> RowReader:
@@ -112,7 +128,7 @@ def _fits(columns: int, spec: TensorSpec) -> bool:
 def _text_columns(table: Table, named: Sequence[str]) -> list[str]:
     if len(named) > 2:
         raise InputError("--text-column", f"was given {len(named)} times", "Give it once, or twice for pairs.")
-    if len(named) == 1 and suffix(table.path.name) == "txt":
+    if len(named) == 1 and plain_suffix(table.path) == "txt":
         return ["text"]
     # Any other name may be the first sample of a table that has no header.
     names = named or [name for name in _TEXT_COLUMNS if table.find(name)]
@@ -165,7 +181,7 @@ def _number(value: Any, column: str, table: Table, where: str) -> Any:
 
 READER = Reader(
     "tables",
-    ("csv", "jsonl", "parquet", "tsv", "ndjson"),
+    ("csv", "jsonl", "parquet", "tsv", "ndjson", "csv.gz", "jsonl.gz", "tsv.gz", "ndjson.gz"),
     read_tables,
     Rank.TABLES,
     asked_for=lambda options: options.text_columns or options.columns,

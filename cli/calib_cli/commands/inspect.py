@@ -1,20 +1,28 @@
 """`calib inspect`."""
 
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 import calib
 from calib.data.options import DataOptions
 from calib.runtime.machine import Machine
 from calib_cli import statistics_view
-from calib_cli.config_flag import FlagOnly, config_flag
+from calib_cli.config_flag import FlagOnly, config_flag, from_settings
 from calib_cli.data_flags import data_flags
 from calib_cli.flags import PATH, batch_size_flag, choice, data_flag
 from calib_cli.machine_flags import machine_flags
 from calib_cli.model_view import show_model
 from calib_cli.terminal import make_console, plain, show_notes
+
+
+def _has_unasked_loader(ctx: click.Context) -> bool:
+    """Looking at a model inside a stranger's checkout must not run their code."""
+    asked = any(ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE for name in ("config", "data"))
+    return from_settings(ctx, "loader") and not asked
 
 
 @click.command()
@@ -60,6 +68,11 @@ def inspect(
         ctx.exit(1 if verdict.breaches else 0)
     is_exact = offset is not None or width is not None
     if is_model and not (tensor or table or is_exact):
+        if _has_unasked_loader(ctx):
+            data, data_options = None, replace(data_options, loader=None)
+            show_notes(
+                console, [f"The loader was not run. To see its samples, add --config {ctx.meta['calib.config']}."]
+            )
         return show_model(console, file, data, data_options)
 
     from calib.collect.summary import summarize
