@@ -60,7 +60,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise unreadable(path, error, "Give the path of a .toml file.") from error
     except UnicodeDecodeError as error:
         raise InputError(path, "is not UTF-8 text", "Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(path, f"is not valid TOML: {error}", "Correct that line; text needs quotes.") from error
 
 

@@ -1,6 +1,7 @@
-"""Stored files that were damaged or edited: the result is a model or an InputError, and never a fault."""
+"""Files that were damaged or edited: each gives a result or an InputError, and never a fault."""
 
 import json
+import random
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 import calib
 from calib.archive import write_archive
 from calib.gate.baseline import read_baseline
+import mutations
+from calib.runtime.session import Session
 
 STORED = Path(__file__).with_name("stored") / "v1"
 
@@ -60,3 +63,33 @@ def test_a_baseline_that_holds_a_model_to_nothing_is_refused(edit, message, tmp_
 
     with pytest.raises(calib.InputError, match=message):
         read_baseline(tmp_path / "old.json")
+
+
+def outcomes(attempt, count):
+    """Of seeded attempts. Both must occur, or the damage is too mild or too wild to show anything."""
+    results = [attempt(random.Random(seed).randrange) for seed in range(count)]
+    accepted = [result for result in results if result is not None]
+    assert 0 < len(accepted) < count
+    return accepted
+
+
+def loaded(path):
+    return path and Session(path)
+
+
+def test_any_damaged_plan_is_refused_or_gives_a_model_that_loads(tmp_path):
+    outcomes(lambda pick: loaded(mutations.try_plan(tmp_path, mutations.damaged_plan(pick))), 150)
+
+
+def test_any_damaged_statistics_are_refused_or_give_a_model_that_loads(tmp_path):
+    outcomes(lambda pick: loaded(mutations.try_statistics(tmp_path, pick)), 120)
+
+
+def test_any_damaged_baseline_is_refused_or_has_a_size(tmp_path):
+    assert all(baseline.bytes > 0 for baseline in outcomes(lambda pick: mutations.try_baseline(tmp_path, pick), 60))
+
+
+@pytest.mark.parametrize(("name", "content"), mutations.TEXTS.items(), ids=list(mutations.TEXTS))
+def test_any_damaged_table_or_list_is_refused_or_gives_what_the_model_takes(name, content, tmp_path):
+    for feeds in outcomes(lambda pick: mutations.try_text(tmp_path, name, mutations.changed_bytes(content, pick)), 150):
+        assert feeds and all(feed["x"].dtype == np.float32 and feed["x"].shape[1:] == (3,) for feed in feeds)

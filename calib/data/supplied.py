@@ -95,7 +95,7 @@ def _value(text: str, spec: TensorSpec) -> NDArray[Any]:
     else:
         try:
             array = np.array(json.loads(f"[{text.lower()}]"))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             fix = "Give a number, true or false, a list such as [1,2], or a .npy file."
             raise InputError(subject, f"{text!r} is not a value", fix) from error
         array = array[0, ...] if len(array) == 1 else array

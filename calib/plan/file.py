@@ -67,6 +67,8 @@ class _Channels:
 @dataclass(frozen=True)
 class _Rounding:
     checksums: dict[str, int]
+    order: list[str] | None = None
+    """Of the layers in the archive. In version 1 it is that of the checksums."""
     data: str = ""
     file: str | None = None
     sha256: str = ""
@@ -108,6 +110,8 @@ def save_plan(plan: Plan, path: Path) -> None:
         if plan.roundings:
             blob = _pack(plan.roundings)
             sections["rounding"] = {"checksums": {name: rounding.checksum for name, rounding in plan.roundings.items()}}
+            if plan.revision > 1:  # a tool that sorts the keys must not give one layer another's offsets
+                sections["rounding"]["order"] = list(plan.roundings)
             if len(blob) <= _INLINE_BYTES:
                 sections["rounding"]["data"] = base64.b64encode(blob).decode()
             else:
@@ -228,15 +232,19 @@ class _Reader:
 
     def _roundings(self, keys: object) -> dict[str, Rounding]:
         entry: _Rounding = self._file.check_whole(keys, _Rounding, "rounding")
+        order = entry.order or list(entry.checksums)
+        if unknown := entry.checksums.keys() - order:
+            raise self._file.invalid("rounding", f"there are no offsets for {min(unknown)!r}")
         try:
             blob = base64.b64decode(entry.data) if entry.file is None else self._beside(entry.file, entry.sha256)
-            arrays = read_archive(io.BytesIO(blob), dict.fromkeys(map(str, range(len(entry.checksums))), np.int8))
+            arrays = read_archive(io.BytesIO(blob), dict.fromkeys(map(str, range(len(order))), np.int8))
         except InputError:
             raise
         except (ValueError, DamagedArchive) as error:
             fix = "Delete that key to round to the nearest, or write the plan again."
             raise self._file.invalid("rounding", f"the offsets cannot be read ({error})", fix) from error
-        return dict(zip(entry.checksums, map(Rounding, arrays.values(), entry.checksums.values()), strict=True))
+        offsets = dict(zip(order, arrays.values(), strict=True))
+        return {name: Rounding(offsets[name], entry.checksums[name]) for name in offsets if name in entry.checksums}
 
     def _beside(self, name: str, sha256: str) -> bytes:
         file = self._file.path.with_name(name)

@@ -90,7 +90,7 @@ _FLAGS = [
         "--max-length",
         type=_COUNT,
         metavar="N",
-        help="Cut texts to N tokens. [default: the tokenizer's own limit, or 512]",
+        help="Cut texts to N tokens. [default: the limit in tokenizer_config.json, or 512]",
     ),
     click.option("--sample-rate", type=_COUNT, metavar="HZ", help="Audio: the rate that the model expects."),
     click.option("--window", type=_COUNT, metavar="N", help="Cut recordings into pieces of N audio samples."),

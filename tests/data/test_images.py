@@ -128,7 +128,12 @@ def test_nothing_is_guessed(inputs, options, message, pixels, put, tensor):
     ("config", "message"),
     [
         ({"size": 8}, "no image_mean"),
-        ({"size": 8, "size_divisor": 32}, "size_divisor"),
+        ({"size": 8, "do_normalize": False, "size_divisor": 32}, "size_divisor"),
+        ({"size": 8, "do_normalize": False, "do_pad": True}, "do_pad step"),
+        ({"size": 8, "do_normalize": False, "do_something_new": True}, "do_something_new step"),
+        ({"size": 8, "do_normalize": False, "ensure_multiple_of": 14}, "ensure_multiple_of step"),
+        ({"size": 8, "image_processor_type": "Owlv2ImageProcessor"}, "steps of Owlv2ImageProcessor"),
+        ({"size": 8, "do_normalize": False, "image_processor_type": "EfficientNetImageProcessor"}, "include_top"),
         ({"size": 16, "do_normalize": False}, "pass --size 8x8"),
         ({"architectures": []}, "no image size"),
     ],
@@ -138,6 +143,29 @@ def test_configs_that_cannot_be_followed(config, message, pixels, put, tensor):
 
     with pytest.raises(InputError, match=message):
         tensor(preprocess=put("config.json", json.dumps(config)))
+
+
+@pytest.mark.parametrize(
+    ("processor", "config", "expected"),
+    [
+        ("Perceiver", {"size": 8, "crop_size": 16}, lambda image: image.crop((19, 7, 34, 22)).resize((8, 8), 3)),
+        ("Yolos", {"size": {"shortest_edge": 40, "longest_edge": 80}}, lambda image: image.resize((64, 32), 2)),
+        ("Levit", {"size": 14, "crop_size": 14}, lambda image: image.resize((28, 16), 3).crop((7, 1, 21, 15))),
+        (
+            "MobileViT",
+            {"size": 9, "crop_size": 8, "do_normalize": True},
+            lambda image: np.asarray(image.resize((15, 9), 3).crop((3, 0, 11, 8)))[..., ::-1],
+        ),
+    ],
+)
+def test_steps_that_only_the_processors_name_implies(processor, config, expected, put, tensor, rng):
+    image = Image.fromarray(rng.integers(0, 256, (30, 53, 3), dtype=np.uint8))
+    put("a.png", image)
+    config = {"image_processor_type": f"{processor}ImageProcessor", "do_normalize": False, "do_rescale": False} | config
+
+    found = tensor("float[1,3,H,W] x", preprocess=put("preprocessor_config.json", json.dumps(config)))
+
+    np.testing.assert_array_equal(found, np.asarray(expected(image)).transpose(2, 0, 1))
 
 
 def test_damaged_and_oversized_images(pixels, put, tensor, monkeypatch):

@@ -162,3 +162,12 @@ def test_a_string_input_takes_lines_as_they_are(model, put, load):
     dataset = load(put("t.txt", "one, two\n3\n"), model("string[N] x"))
 
     assert [sample.feed["x"].tolist() for sample in dataset] == [["one, two"], ["3"]]
+
+
+@pytest.mark.parametrize(("limit", "length"), [(77, 77), (1024, 602), (1e30, 512)])
+def test_the_length_limit_is_in_the_tokenizers_config(limit, length, model, put, load, tokenizer):
+    tokenizer.with_name("tokenizer_config.json").write_text(json.dumps({"model_max_length": limit}))
+    text, path = put("t.txt", "a " * 600), model("int64[N,S] input_ids")
+
+    assert load(text, path, tokenizer=tokenizer).read(0).feed["input_ids"].shape == (1, length)
+    assert load(text, path, tokenizer=tokenizer, max_length=4).read(0).feed["input_ids"].shape == (1, 4)

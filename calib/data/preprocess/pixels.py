@@ -1,5 +1,6 @@
 """From a picture to the input of a model."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,8 @@ from PIL import Image
 
 from calib.data.files.images import check_pixels, open_image
 from calib.data.options import PRESETS
-from calib.data.preprocess.recipe import Recipe, choose_recipe
+from calib.data.preprocess.presets import choose_recipe
+from calib.data.preprocess.recipe import Recipe, Size
 from calib.data.signature import TensorSpec, image_layout
 from calib.data.source import Request
 from calib.errors import InputError
@@ -54,6 +56,10 @@ def _fit_model(recipe: Recipe, height: int | None, width: int | None, spec: Tens
         if name is not None and str(name) not in PRESETS and recipe.size not in (None, (height, width)):
             fix = f"Use this model's own file, or pass --size {height}x{width}."
             raise InputError(name, f"makes images of {recipe.size}, but the model takes {spec}", fix)
+        if name is not None and str(name) not in PRESETS and recipe.size is None:
+            request.warn(
+                f"{name} lets the size follow each image, but the model takes {spec}, so images are fitted to that."
+            )
         return recipe.sized((height, width))
     return replace(recipe, frame=None, size=None) if height or width else recipe
 
@@ -67,12 +73,19 @@ def _for_image(recipe: Recipe, image: Image.Image, height: int | None, width: in
 
 
 def _resize(image: Image.Image, recipe: Recipe, path: Path) -> Image.Image:
+    if recipe.trim:
+        height, width = (max(1, int(share * min(image.size))) for share in recipe.trim)
+        image = _centre(image, (height, width), recipe, path)
     height, width = recipe.resized(image.height, image.width)
     check_pixels((height, width), path)
     image = image.resize((width, height), recipe.resample)
-    if recipe.size is None or recipe.size == (height, width):
-        return image
-    check_pixels(recipe.size, path)
-    canvas = Image.new(image.mode, recipe.size[::-1], (recipe.fill,) * len(image.getbands()))
-    canvas.paste(image, (int((canvas.width - width) / 2), int((canvas.height - height) / 2)))
+    return _centre(image, recipe.size, recipe, path) if recipe.size and recipe.size != (height, width) else image
+
+
+def _centre(image: Image.Image, size: Size, recipe: Recipe, path: Path) -> Image.Image:
+    """Cut out, or pad to."""
+    check_pixels(size, path)
+    canvas = Image.new(image.mode, size[::-1], (recipe.fill,) * len(image.getbands()))
+    whole = math.ceil if recipe.rounds_down else int
+    canvas.paste(image, (whole((canvas.width - image.width) / 2), whole((canvas.height - image.height) / 2)))
     return canvas

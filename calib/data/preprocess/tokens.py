@@ -61,11 +61,13 @@ def _role(spec: TensorSpec, request: Request) -> str:
 
 def _load(path: Path, max_length: int | None, fixed_length: int | None) -> Any:
     library = import_extra("tokenizers", "text")
-    text = read_text(path)
+    text, stated = read_text(path), _stated_truncation(path.with_name("tokenizer_config.json"))
     try:
         # Settings go in through the JSON, which is the same before and after the library's 1.0.
         settings = json.loads(text)
-        truncation = {"direction": "Right", "max_length": DEFAULT_MAX_LENGTH} | (settings.get("truncation") or {})
+        truncation = (
+            {"direction": "Right", "max_length": DEFAULT_MAX_LENGTH} | (settings.get("truncation") or {}) | stated
+        )
         truncation |= {"max_length": max_length or truncation["max_length"], "strategy": "LongestFirst", "stride": 0}
         padding = _padding(settings, fixed_length) if fixed_length else None
         tokenizer = library.Tokenizer.from_str(json.dumps(settings | {"truncation": truncation, "padding": padding}))
@@ -73,6 +75,18 @@ def _load(path: Path, max_length: int | None, fixed_length: int | None) -> Any:
     except Exception as error:  # the library raises a bare Exception
         fix = "Give the tokenizer.json that `AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` writes."
         raise InputError(path, f"is not a tokenizer.json ({str(error)[:120]})", fix) from error
+
+
+def _stated_truncation(path: Path) -> dict[str, Any]:
+    """The model's own limit. What tokenizer.json holds is only left over from its last use."""
+    if not path.is_file():
+        return {}
+    with decoding(path, "a tokenizer_config.json"):
+        config = json.loads(read_text(path))
+        length, side = config.get("model_max_length", config.get("max_len")), config.get("truncation_side")
+    stated: dict[str, Any] = {"direction": side.title()} if side in ("left", "right") else {}
+    # transformers writes 1e30 for no limit.
+    return stated | ({"max_length": int(length)} if isinstance(length, int | float) and 1 <= length < 2**31 else {})
 
 
 def _padding(settings: dict[str, Any], length: int) -> dict[str, Any]:

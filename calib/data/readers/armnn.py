@@ -10,6 +10,7 @@ from calib.data.readers.reader import Listing, ListReader
 from calib.data.source import Request, Source, first_lines
 from calib.errors import InputError, suggest
 
+_ID = re.compile(r"\d{1,30}")
 _FILE_NAME = re.compile(r"[^,;\t]*\.[a-zA-Z]{2,11}")
 
 
@@ -39,7 +40,7 @@ def _bundles(path: Path, request: Request) -> list[Bundle]:
         if not passes and not cells[0].isdecimal() and (len(cells) < 3 or _is_header(cells)):
             continue  # a title or a header
         where = f"{path}:{line}"
-        if len(cells) != 3 or not cells[0].isdecimal():
+        if len(cells) != 3 or not _ID.fullmatch(cells[0]):
             raise InputError(where, "is not a row of `pass id, binding id, path`", "Correct or remove it.")
         files, name = passes.setdefault(int(cells[0]), {}), _input_name(cells[1], request, where)
         if name in files:
@@ -56,7 +57,7 @@ def _input_name(binding: str, request: Request, where: str) -> str:
     names = [spec.name for spec in request.inputs]
     if binding in names:
         return binding
-    if binding.isdecimal() and int(binding) < len(names):
+    if _ID.fullmatch(binding) and int(binding) < len(names):
         return names[int(binding)]
     fix = f"Use an input's name, or its index from 0 to {len(names) - 1}. {suggest(binding, names)}"
     raise InputError(where, f"the model has no input {binding!r}", fix)

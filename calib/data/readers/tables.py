@@ -172,7 +172,7 @@ def _number(value: Any, column: str, table: Table, where: str) -> Any:
             return float(text)
         if "." not in text:
             return float(text.replace(",", "."))
-    except ValueError:
+    except (ValueError, RecursionError):
         pass
     mark = "comma, as elsewhere in this table" if table.decimal_comma else "point"
     fix = f"Write it with a decimal {mark} and no thousands separator or unit, or choose other columns with --column."
