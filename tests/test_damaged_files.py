@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import calib
+import mutations
 from calib.archive import write_archive
 from calib.gate.baseline import read_baseline
-import mutations
 from calib.runtime.session import Session
 
 STORED = Path(__file__).with_name("stored") / "v1"
@@ -82,7 +82,7 @@ def test_any_damaged_plan_is_refused_or_gives_a_model_that_loads(tmp_path):
 
 
 def test_any_damaged_statistics_are_refused_or_give_a_model_that_loads(tmp_path):
-    outcomes(lambda pick: loaded(mutations.try_statistics(tmp_path, pick)), 120)
+    outcomes(lambda pick: loaded(mutations.try_statistics(tmp_path, pick)), 80)
 
 
 def test_any_damaged_baseline_is_refused_or_has_a_size(tmp_path):

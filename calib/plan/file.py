@@ -68,7 +68,7 @@ class _Channels:
 class _Rounding:
     checksums: dict[str, int]
     order: list[str] | None = None
-    """Of the layers in the archive. In version 1 it is that of the checksums."""
+    """Of the layers in the archive. Without it, it is that of the checksums."""
     data: str = ""
     file: str | None = None
     sha256: str = ""
@@ -110,8 +110,7 @@ def save_plan(plan: Plan, path: Path) -> None:
         if plan.roundings:
             blob = _pack(plan.roundings)
             sections["rounding"] = {"checksums": {name: rounding.checksum for name, rounding in plan.roundings.items()}}
-            if plan.revision > 1:  # a tool that sorts the keys must not give one layer another's offsets
-                sections["rounding"]["order"] = list(plan.roundings)
+            sections["rounding"]["order"] = list(plan.roundings)  # so that a tool may sort the keys
             if len(blob) <= _INLINE_BYTES:
                 sections["rounding"]["data"] = base64.b64encode(blob).decode()
             else:

@@ -67,6 +67,13 @@ def test_an_edited_form_is_followed(saved, form, integer_convs):
     assert kernels(result.path)["QLinearConv"] == integer_convs
 
 
+def test_the_order_of_the_keys_does_not_matter(saved):
+    def reverse(plan):
+        plan["rounding"]["checksums"] = dict(reversed(plan["rounding"]["checksums"].items()))
+
+    assert saved(lambda plan: None).path.read_bytes() == saved(reverse).path.read_bytes()
+
+
 def test_an_edited_range_is_followed(saved):
     result = saved(lambda plan: plan["ranges"].update(r2=[0, 31.875]))
 

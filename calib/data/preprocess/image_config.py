@@ -34,25 +34,29 @@ class _Processor:
     """The size from which it no longer crops."""
     multiple: int = 1
     crops_first: bool = False
-    normalizes: bool = True
+    ignores: tuple[str, ...] = ("do_flip_channel_order",)
+    """Steps that it lacks, whatever the file says."""
     pads_batches: bool = False
     """Whether do_pad only evens out a batch, which leaves a single image alone."""
 
 
 _BICUBIC = _Processor(Resampling.BICUBIC)
 _CLIP = replace(_BICUBIC, by_edge=True, crop=224)
-_DETR = _Processor(by_edge=True, defaults={"max_size": 1333}, pads_batches=True)
+_UNCROPPED = _Processor(ignores=("do_flip_channel_order", "do_center_crop"))
+_DETR = replace(_UNCROPPED, by_edge=True, defaults={"max_size": 1333}, pads_batches=True)
 _PROCESSORS = {
-    **dict.fromkeys(("vit", "segformer", "layoutlmv3", "dinov3vit"), _Processor()),
-    **dict.fromkeys(("beit", "blip", "dpt", "owlvit", "pvt"), _BICUBIC),
+    **dict.fromkeys(("vit", "dinov3vit"), _Processor()),
+    **dict.fromkeys(("segformer", "layoutlmv3"), _UNCROPPED),
+    **dict.fromkeys(("beit", "blip", "owlvit", "pvt"), _BICUBIC),
     **dict.fromkeys(("bit", "chineseclip", "clip", "llava"), _CLIP),
     **dict.fromkeys(("detr", "conditionaldetr", "deformabledetr", "groundingdino"), _DETR),
     **dict.fromkeys(("mobilenetv1", "mobilenetv2"), _Processor(by_edge=True, crop=224)),
     **dict.fromkeys(("deit", "flava"), replace(_BICUBIC, crop=224)),
     "convnext": replace(_BICUBIC, by_edge=True, crop_pct=0.875, stretches_from=384),
+    "dpt": replace(_UNCROPPED, resample=Resampling.BICUBIC),
     "efficientnet": replace(_BICUBIC, defaults={"include_top": True}),
     "levit": replace(_CLIP, crop_pct=0.875),
-    "mobilevit": replace(_CLIP, crop=256, defaults={"do_flip_channel_order": True}, normalizes=False),
+    "mobilevit": replace(_CLIP, crop=256, defaults={"do_flip_channel_order": True}, ignores=("do_normalize",)),
     "perceiver": replace(_BICUBIC, crop=256, crops_first=True),
     "poolformer": replace(_CLIP, crop_pct=0.9),
     "rtdetr": replace(_DETR, defaults={"do_normalize": False}),
@@ -72,11 +76,11 @@ def from_config(path: Path) -> Recipe:
         config = {key: value for key, value in json.loads(read_text(path)).items() if value is not None}
         processor = _processor(config, path)
         cropping = {"do_center_crop": True, "crop_size": processor.crop} if processor.crop else {}
-        config = processor.defaults | cropping | config
+        config = processor.defaults | cropping | config | dict.fromkeys(processor.ignores, False)
         if "size" not in config and config.get("do_resize", True):
             raise InputError(path, "has no image size", "Give the model's preprocessor_config.json.")
         recipe = replace(
-            _normalization(config, processor, path),
+            _normalization(config, path),
             bgr=bool(config.get("do_flip_channel_order")),
             resample=Resampling(config.get("resample", processor.resample)),
             rounds_down=True,
@@ -84,7 +88,7 @@ def from_config(path: Path) -> Recipe:
         if config.get("do_resize", True):
             recipe = _resizing(recipe, config, processor)
         _check_steps(config, processor, recipe, path)
-        if not config.get("do_center_crop") or math.isfinite(processor.stretches_from):
+        if not config.get("do_center_crop"):
             return recipe
         if "crop_size" not in config:
             raise InputError(path, "has do_center_crop but no crop_size", "Add it.")
@@ -95,7 +99,7 @@ def from_config(path: Path) -> Recipe:
 def _processor(config: dict[str, Any], path: Path) -> _Processor:
     key = next((key for key in ("image_processor_type", "feature_extractor_type") if key in config), None)
     if key is None:  # written by hand, so it says all that there is
-        return _Processor(by_edge="crop_pct" in config, crop_pct=config.get("crop_pct"))
+        return _Processor(by_edge="crop_pct" in config, crop_pct=config.get("crop_pct"), ignores=())
     name = re.sub("(imageprocessor|featureextractor)(fast|pil)?$", "", str(config[key]).lower())
     if name not in _PROCESSORS:
         fix = f"{_BY_HAND} If it only resizes, crops and normalizes, remove {key} from the file."
@@ -116,10 +120,10 @@ def _check_steps(config: dict[str, Any], processor: _Processor, recipe: Recipe, 
         raise InputError(path, f"calib does not follow this processor's {steps[0]} step", _BY_HAND)
 
 
-def _normalization(config: dict[str, Any], processor: _Processor, path: Path) -> Recipe:
+def _normalization(config: dict[str, Any], path: Path) -> Recipe:
     scale = 1 / config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
     recipe = Recipe(std=(scale,))
-    if processor.normalizes and config.get("do_normalize", True):
+    if config.get("do_normalize", True):
         if "image_mean" not in config or "image_std" not in config:
             raise InputError(path, "has no image_mean and image_std", "Add them, or set do_normalize to false.")
         recipe = Recipe(levels(config["image_mean"], scale), levels(config["image_std"], scale))
