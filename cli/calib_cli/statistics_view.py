@@ -44,7 +44,9 @@ def show_tensor(console: Console, view: "TensorView") -> None:
     for row in view.batches:
         figures = f"{row.min:.4g}", f"{row.max:.4g}", f"{row.scale:.4g}", str(row.zero_point)
         table.add_row(
-            plain(row.batch), *figures, Bar((high - low) or 1, row.min - low, row.max - low, width=_BAR_WIDTH * 2 // 3)
+            plain(row.batch),
+            *figures,
+            _bar(console, (high - low) or 1, row.min - low, row.max - low, _BAR_WIDTH * 2 // 3),
         )
     console.print(table)
     if view.batches_left_out:
@@ -63,9 +65,19 @@ def _show_bins(console: Console, low: float, width: float, counts: tuple[int, ..
     table, most = _table("Bin", "From", "Count", ""), max(*counts, 1)
     for index, count in enumerate(counts):
         table.add_row(
-            str(index), f"{low + width * index / len(counts):.5g}", str(count), Bar(most, 0, count, width=_BAR_WIDTH)
+            str(index),
+            f"{low + width * index / len(counts):.5g}",
+            str(count),
+            _bar(console, most, 0, count, _BAR_WIDTH),
         )
     console.print(table)
+
+
+def _bar(console: Console, size: float, begin: float, end: float, width: int) -> Bar | str:
+    if not console.options.ascii_only:
+        return Bar(size, begin, end, width=width)
+    first, last = (round(width * edge / size) for edge in (begin, end))
+    return (" " * first + "#" * (last - first)).ljust(width, ".")
 
 
 def _table(first: str, *others: str) -> Table:
