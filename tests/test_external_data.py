@@ -6,8 +6,9 @@ import onnx
 import onnx.parser
 import pytest
 
+import calib
 from calib.errors import InputError
-from calib.graph.files import load_model, loadable, model_files
+from calib.graph.files import load_model, model_files
 from calib.runtime.session import Session
 
 HEADER = '<ir_version: 10, opset_import: ["": 21, "own": 1]>'
@@ -57,8 +58,20 @@ def test_linked_weights_are_read(linked):
 
     np.testing.assert_array_equal(model.graph.initializers["w"].const_value.numpy(), WEIGHTS)
     np.testing.assert_allclose(Session(model).run({"x": x})["y"], x @ WEIGHTS, atol=1e-4)
-    np.testing.assert_allclose(Session(loadable(linked)).run({"x": x})["y"], x @ WEIGHTS, atol=1e-4)
+    np.testing.assert_allclose(Session(linked).run({"x": x})["y"], x @ WEIGHTS, atol=1e-4)
     assert model_files(linked) == [linked, linked.with_name("weights")]
+
+
+def test_a_linked_model_gives_what_its_copy_gives(linked, tmp_path, rng):
+    feeds = [{"x": row} for row in rng.standard_normal((20, 1, 64), np.float32)]
+    written = []
+    for model in (linked, save(tmp_path / "copy")):
+        output = tmp_path / str(len(written)) / "out.onnx"
+        output.parent.mkdir()
+        assert calib.run(model, feeds, output, options=calib.Options(effort="fast", optimize="coverage")).passed
+        written.append([file.read_bytes() for file in model_files(output)])
+
+    assert written[0] == written[1]
 
 
 @pytest.mark.parametrize("way", ["absolute", "dots", "link", "blob-link", "blobs-link", "dots-to-blob", "no-cache"])

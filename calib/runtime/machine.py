@@ -30,8 +30,6 @@ class Machine:
     """An ONNX Runtime execution provider."""
     scheduler: str | None = None
     """The address of a Dask scheduler that collection and comparison are spread over."""
-    custom_ops: tuple[str, ...] = ()
-    """Libraries of custom ops that every session loads."""
 
     def __post_init__(self) -> None:
         if self.threads < 1:

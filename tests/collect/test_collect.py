@@ -160,3 +160,12 @@ def test_a_newer_or_pickled_file_is_refused(tmp_path):
         load_statistics(tmp_path / "newer.npz")
     with pytest.raises(calib.InputError, match="not a statistics file"):
         load_statistics(tmp_path / "pickled.npz")
+
+
+def test_a_model_in_memory_gives_statistics_that_serve_it(tmp_path, rng):
+    model = mlp(rng)
+
+    summary = calib.collect_statistics(model, noise(rng, 4, 64, 32), tmp_path / "stats")
+
+    assert summary.ranges["x"].low < 0 < summary.ranges["x"].high
+    assert calib.quantize(model, tmp_path / "stats", tmp_path / "out.onnx").path.is_file()

@@ -55,7 +55,7 @@ _PROCESSORS = {
     "convnext": replace(_BICUBIC, by_edge=True, crop_pct=0.875, stretches_from=384),
     "dpt": replace(_UNCROPPED, resample=Resampling.BICUBIC),
     "efficientnet": replace(_BICUBIC, defaults={"include_top": True}),
-    "levit": replace(_CLIP, crop_pct=0.875),
+    "levit": replace(_CLIP, crop_pct=0.875, ignores=("do_flip_channel_order", "crop_pct")),
     "mobilevit": replace(_CLIP, crop=256, defaults={"do_flip_channel_order": True}, ignores=("do_normalize",)),
     "perceiver": replace(_BICUBIC, crop=256, crops_first=True),
     "poolformer": replace(_CLIP, crop_pct=0.9),
@@ -93,6 +93,8 @@ def from_config(path: Path) -> Recipe:
         if "crop_size" not in config:
             raise InputError(path, "has do_center_crop but no crop_size", "Add it.")
         crop, size = _pair(config["crop_size"]), _pair(config["size"]) if processor.crops_first else None
+        if processor.crop_pct and recipe.size not in (None, crop):
+            raise InputError(path, "calib does not follow this processor's second crop", _BY_HAND)
         return replace(recipe, trim=(size[0] / crop[0], size[1] / crop[1])) if size else replace(recipe, size=crop)
 
 
@@ -150,7 +152,7 @@ def _resizing(recipe: Recipe, config: dict[str, Any], processor: _Processor) -> 
         return replace(recipe, mode="crop", frame=edge, longest_edge=longest, multiple=processor.multiple)
     if edge[0] >= processor.stretches_from:
         return replace(recipe, frame=edge, size=edge)
-    frame = _pair(int(edge[0] / config.get("crop_pct", processor.crop_pct)))
+    frame = _pair(int(edge[0] / (config.get("crop_pct") or processor.crop_pct)))
     return replace(recipe, mode="crop", frame=frame, size=None if processor.crop else edge)
 
 
