@@ -48,6 +48,21 @@ class TensorRecord:
 
 
 @dataclass(frozen=True)
+class CandidateRecord:
+    """A plan that the search ran on calibration samples."""
+
+    fidelity_db: float
+    """How far its error is under the part of the outputs that their tasks need. `--aim` is in these terms."""
+    time_share: float
+    """Its predicted time over the float model's."""
+    weight_bytes: int
+    forms: dict[str, int]
+    """How many layers take each form."""
+    method: str
+    chosen: bool = False
+
+
+@dataclass(frozen=True)
 class QuantizationRecord:
     layers: tuple[LayerRecord, ...]
     tensors: tuple[TensorRecord, ...]
@@ -61,3 +76,7 @@ class QuantizationRecord:
     failure: str | None
     """If the gate failed and the search saw it coming: the layers at fault."""
     notes: tuple[str, ...]
+    candidates: tuple[CandidateRecord, ...] = ()
+    """In the order tried. There are none if no search was made."""
+    left_out_of_gate: tuple[str, ...] = ()
+    """The outliers that the gate would otherwise have measured on."""
