@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,10 @@ class Clues:
     config: Mapping[str, Any]
     selected: Mapping[str, frozenset[str]]
     """The outputs that depend on a choice of rows, each with the ops that choose."""
+
+    def of(self, name: str) -> "Clues":
+        """The same for another output, whose last op is left unknown."""
+        return replace(self, name=name, op="")
 
     @cached_property
     def arrays(self) -> list[Array]:

@@ -63,7 +63,7 @@ def _terms(objective: Objective, task: Task, metric_points: float | None) -> Ite
     limits, thresholds = objective.limits[task.output], objective.thresholds
     # A few dozen answers cannot show a drop of a point, but the noise foretells it.
     points = [] if limits.min_agreement is None else [(100 - limits.min_agreement) / _CHANGES_PER_POINT]
-    if thresholds.max_drop is not None and (task.choice or task.score or not task.is_smooth):
+    if thresholds.max_drop is not None and (task.choice or task.has_score or not task.is_smooth):
         points.append(thresholds.max_drop)
     if metric_points is not None:
         points.append(max(metric_points, DEFAULT_DROP))  # anything stricter is for the metric itself to ask

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from calib.objective.check import Check, bounded, uncomputable
+from calib.objective.check import Check, excused, uncomputable
 from calib.objective.checks import check_output, is_strict
 from calib.objective.decisions import Choice
 from calib.objective.difference import Difference, find_difference
 from calib.objective.expected import Expected, Outputs
 from calib.objective.labels import LabelTally, Placing, as_class, place_label
 from calib.objective.outputs import OutputTally
-from calib.objective.results import KL, Accuracy, MetricResult, OutputComparison, TaskResult
-from calib.objective.score_checks import check_drop, check_figure, check_metric, check_standard
+from calib.objective.results import KL, POINTS_LOST, Accuracy, MetricResult, OutputComparison, TaskFigure, TaskResult
+from calib.objective.score_checks import check_drop, check_figure, check_metric, check_points_lost, check_standard
 from calib.objective.tasks.task import Readings, Task
 from calib.objective.thresholds import OutputThresholds, Thresholds
 
@@ -85,7 +85,7 @@ class Objective:
     def checks(self, found: Assessment, *, with_margin: bool = False) -> tuple[Check, ...]:
         """The gate applies these as they are. The search asks for a margin, and excuses less."""
         thresholds = _with_margin(self.thresholds, found.metric) if with_margin else self.thresholds
-        outputs, scored = {output.name: output for output in found.outputs}, self.scored_output(found)
+        outputs, scored = {output.name: output for output in found.outputs}, _scored_output(found)
         checks: list[Check] = []
         for task, result in zip(self.tasks, found.tasks, strict=True):
             is_scored = found.metric is not None or (thresholds.max_drop is not None and scored in task.outputs)
@@ -101,26 +101,10 @@ class Objective:
         if thresholds.max_kl is not None:
             checks += _divergences(found, thresholds.max_kl)
         if thresholds.max_drop is not None:
-            checks.append(self._drop(found, thresholds.max_drop))
+            checks.append(_drop(found, thresholds.max_drop, with_margin))
         if found.metric:
             checks += check_metric(found.metric, thresholds)
         return tuple(checks)
-
-    def scored_output(self, found: Assessment) -> str | None:
-        """The output that labels gave a score to."""
-        scored = (task.output for task, _, _ in self._scores(found))
-        return found.accuracy.output if found.accuracy else next(scored, None)
-
-    def _scores(self, found: Assessment) -> Iterator[tuple[Task, float, float]]:
-        for task, result in zip(self.tasks, found.tasks, strict=True):
-            for figure in result.figures:
-                if figure.name == task.score and figure.value is not None and figure.float_value is not None:
-                    yield task, figure.float_value, figure.value
-
-    def _drop(self, found: Assessment, limit: float) -> Check:
-        for task, before, after in () if found.accuracy else self._scores(found):
-            return bounded("score drop", task.output, before - after, limit, " points", digits=2, upper=True)
-        return check_drop(found.accuracy, limit)
 
     def _standards(
         self, task: Task, result: TaskResult, is_scored: bool, has_kl: bool, with_margin: bool
@@ -156,13 +140,30 @@ class _TaskTally:
         task = self._task
         signals, errors = (np.array(values).reshape(self._samples, -1) for values in (self._signals, self._errors))
         with np.errstate(all="ignore"):
-            figures = task.figures(Readings(signals, errors, self._notes))
-        return TaskResult(task.name, task.outputs, task.reason, tuple(figures))
+            readings = Readings(signals, errors, self._notes)
+            figures, examples = task.figures(readings), task.examples(readings)
+        return TaskResult(task.name, task.outputs, task.reason, tuple(figures), tuple(examples))
+
+
+def _named(found: Assessment, name: str) -> list[tuple[str, TaskFigure]]:
+    return [(task.outputs[0], figure) for task in found.tasks for figure in task.figures if figure.name == name]
+
+
+def _scored_output(found: Assessment) -> str | None:
+    """The output that labels gave a score to."""
+    return found.accuracy.output if found.accuracy else next((name for name, _ in _named(found, POINTS_LOST)), None)
+
+
+def _drop(found: Assessment, limit: float, with_margin: bool) -> Check:
+    for output, figure in () if found.accuracy else _named(found, POINTS_LOST):
+        check = check_points_lost(output, figure, limit)
+        # On the search's few samples such a score is mostly chance, and the loss is the better guide.
+        return excused(check) if with_margin and check.caveat else check
+    return check_drop(found.accuracy, limit)
 
 
 def _divergences(found: Assessment, limit: float) -> list[Check]:
-    figures = [(task.outputs[0], figure) for task in found.tasks for figure in task.figures if figure.name == KL]
-    checks = [check_figure("kl", output, figure, limit, upper=True) for output, figure in figures]
+    checks = [check_figure("kl", output, figure, limit, upper=True) for output, figure in _named(found, KL)]
     return checks or [uncomputable("kl", None, limit, "no output was taken for classes or tokens; say so with --task")]
 
 

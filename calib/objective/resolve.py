@@ -66,7 +66,7 @@ class Request:
             name: decided.get(name) or (argmax if is_asked or limits[name].min_agreement is not None else None)
             for name in limits
         }
-        scored = {task.output for task in tasks if task.score}
+        scored = {name for task in tasks for name in task.outputs if task.has_score}
         names = [self.options.label_output] if self.options.label_output else list(limits)
         label_choices = {} if scored.issuperset(names) else {name: decided.get(name) or argmax for name in names}
         return Objective(tuple(tasks), limits, choices, label_choices, self.thresholds)
@@ -85,7 +85,8 @@ class Request:
             task = declared[name](clues[name], "--task says so") if name in declared else _inferred(clues[name])
             # A task may span outputs that came before it.
             tasks = [other for other in tasks if other.output not in task.outputs or other.output in declared]
-            task.outputs = tuple(one for one in task.outputs if all(one not in other.outputs for other in tasks))
+            free = (one for one in task.outputs if all(one not in other.outputs for other in tasks))
+            task.outputs = tuple(one for one in free if one in clues)
             tasks.append(task)
         for task in tasks:
             logger.info("The task of %s is %s, because %s", ", ".join(task.outputs), task.name, task.reason)

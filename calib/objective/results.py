@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 KL = "KL divergence"
 """The name of the figure that `--max-kl` limits."""
+POINTS_LOST = "Points lost"
+"""The name of the figure that `--max-drop` limits, where that is not top-1 accuracy."""
 EXACT_DB = 200.0
 """Stands for infinity: the SQNR of identical values, and negated, of noise where there was no signal."""
 
@@ -122,6 +124,9 @@ class Example:
     title: str
     float_text: str
     quantized_text: str
+    float_picture: str | None = None
+    """A JPEG in base64, with the model's boxes drawn on it."""
+    quantized_picture: str | None = None
 
 
 @dataclass(frozen=True)

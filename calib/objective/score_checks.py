@@ -20,6 +20,16 @@ def check_figure(kind: str, output: str, figure: TaskFigure, limit: float, *, up
     return bounded(kind, output, figure.value, limit, figure.unit, digits=1 if figure.unit else 4, upper=upper)
 
 
+def check_points_lost(output: str, figure: TaskFigure, limit: float) -> Check:
+    if figure.value is None:
+        return uncomputable("score drop", output, limit, "the labels give no score")
+    check = bounded("score drop", output, figure.value, limit, " points", digits=2, upper=True)
+    if figure.low is None or figure.high is None or not figure.low <= limit < figure.high:
+        return check
+    interval = f"{figure.low:.1f} to {figure.high:.1f} points"
+    return replace(check, caveat=f"the 95% interval is {interval}; more samples would settle it.")
+
+
 def check_standard(standard: Standard, output: str, figure: TaskFigure, limit: float) -> Check:
     upper = standard.healthy < standard.limit
     check = check_figure(standard.kind, output, figure, limit, upper=upper)

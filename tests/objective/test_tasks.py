@@ -42,6 +42,15 @@ def detections(rng, count=20):
     return tables
 
 
+def anchors(rng, count=12):
+    """YOLOv8's head, in which two neighbouring anchors see each of three objects."""
+    head = np.concatenate([rng.uniform(20, 600, (count, 1, 4, 200)), rng.uniform(0, 0.02, (count, 1, 6, 200))], 2)
+    head[:, :, :4, 1:6:2] = head[:, :, :4, 0:6:2] + 0.5
+    for picture in head:
+        picture[0, 4 + rng.integers(6, size=3).repeat(2), range(6)] = rng.uniform(0.6, 0.95, 6)
+    return head.astype(np.float32)
+
+
 def figures(wanted, got, **clues):
     (task,) = assessed(wanted, got, **clues)[1].tasks
     return {figure.name: figure for figure in task.figures}
@@ -81,6 +90,9 @@ CASES = {
     "map of classes": (regions, {"op": "ArgMax"}, "segmentation"),
     "suppressed": (detections, {"chosen_by": "NonMaxSuppression"}, "boxes"),
     "best few": (lambda rng: [table[None, :3] for table in detections(rng)], {"chosen_by": "TopK"}, "boxes"),
+    "best classes": (lambda rng: rng.random((8, 1, 100)).argsort()[..., :5], {"op": "TopK"}, "shortlist"),
+    "anchors last": (anchors, {}, "detection"),
+    "anchors first": (lambda rng: np.insert(anchors(rng), 4, 1, axis=2).transpose(0, 1, 3, 2), {}, "detection"),
     "indices": (lambda rng: rng.integers(0, 9, (8, 4)), {}, "discrete"),
     "features": (lambda rng: rng.standard_normal((8, 1, 8, 20, 20)), {}, "tensor"),
 }
@@ -223,6 +235,22 @@ def test_a_small_class_that_is_lost_fails(rng, as_scores):
     assert assessed(wanted, got, **clues)[1].outputs[0].agreement.percent > 98
     assert not found["estimated IoU drop"].passed
     assert figures(wanted, got, **clues)["IoU, class 2"].value == 0
+
+
+def test_a_shortlist_may_change_its_order_but_not_its_entries(rng):
+    wanted, clues = rng.random((40, 1, 100)).argsort()[..., :5], {"op": "TopK"}
+    assert failures(wanted, wanted[..., [0, 2, 1, 4, 3]], clues=clues) == set()
+    assert failures(wanted, wanted + np.array([0, 0, 0, 100, 100]), clues=clues) == {"entries kept"}
+
+
+def test_only_the_boxes_that_survive_count_in_a_raw_head(rng):
+    wanted = anchors(rng)
+    background, faint = wanted.copy(), wanted.copy()
+    background[..., :4, 6:] = 1
+    faint[:, :, 4:] *= 0.2
+
+    assert failures(wanted, background[..., ::-1]) == set()
+    assert failures(wanted, faint) == {"matched boxes"}
 
 
 def test_boxes_are_matched_whatever_their_order_and_number(rng):

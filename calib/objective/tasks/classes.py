@@ -54,7 +54,7 @@ def _decides_once(clues: Clues) -> bool:
 
 def sign_of_scores(clues: Clues) -> str | None:
     choice, labels = _choice(clues), clues.labels
-    if choice is None:
+    if choice is None or clues.op == "TopK":
         return None
     if choice.scores == PROBABILITIES:
         return "its rows add up to 1"

@@ -8,7 +8,7 @@ from calib.objective.clues import Clues
 from calib.objective.expected import Array, Expected, Outputs, real
 from calib.objective.results import TaskFigure
 from calib.objective.tasks.regression import Regression
-from calib.objective.tasks.task import Readings, Standard
+from calib.objective.tasks.task import Readings, Standard, points_lost
 
 RANKS, LABEL_RANKS = "Rank correlation", "Ranks on labels"
 _LEAST_SCORES = 4
@@ -16,7 +16,6 @@ _LEAST_SCORES = 4
 
 class Ranking(Regression):
     name = "ranking"
-    score = LABEL_RANKS
     standards = (Standard("rank correlation", RANKS, limit=98.0, healthy=99.0, broken=70.0),)
 
     @staticmethod
@@ -46,7 +45,8 @@ class Ranking(Regression):
         found = _spearman(wanted, got) if len(np.unique(wanted)) >= _LEAST_SCORES else mean
         figures = [TaskFigure(RANKS, found, "%", low=min(low, found), high=max(high, found))]
         if not np.isnan(labels).any() and len(np.unique(labels)) > 1:
-            figures.append(TaskFigure(LABEL_RANKS, _spearman(labels, got), "%", _spearman(labels, wanted)))
+            lost = points_lost(len(labels), lambda i: _spearman(labels[i], wanted[i]) - _spearman(labels[i], got[i]))
+            figures += [TaskFigure(LABEL_RANKS, _spearman(labels, got), "%", _spearman(labels, wanted)), lost]
         return figures
 
 

@@ -9,7 +9,7 @@ from calib.objective.clues import Clues
 from calib.objective.expected import Array, Expected, Outputs, error_in, real
 from calib.objective.intervals import ratio_interval
 from calib.objective.results import TaskFigure
-from calib.objective.tasks.task import DEFAULT_DROP, HEALTHY_DROP, Readings, Standard, Task
+from calib.objective.tasks.task import DEFAULT_DROP, HEALTHY_DROP, Readings, Standard, Task, points_lost
 from calib.objective.variation import Level, Shortcut
 
 ERROR, R2 = "Error / spread", "R2 on labels"
@@ -19,7 +19,7 @@ _WIDEST = 16
 
 class Regression(Task):
     name = "regression"
-    score = R2
+    has_score = True
     # An error of 14% of the standard deviation costs two points of explained variance.
     standards = (Standard("error", ERROR, round(10 * DEFAULT_DROP**0.5, 1), 10 * HEALTHY_DROP**0.5, broken=70.0),)
 
@@ -37,7 +37,7 @@ class Regression(Task):
 
     @staticmethod
     def recognize(clues: Clues) -> str | None:
-        if clues.row_width > _WIDEST:
+        if clues.row_width > _WIDEST or "TopK" in clues.selected.get(clues.name, ()):
             return None
         return "it is one number for each sample" if clues.row_width == 1 else "it is a few numbers for each sample"
 
@@ -64,12 +64,11 @@ class Regression(Task):
             return [TaskFigure(ERROR, None, "%")]
         worst, low, high = (100 * ratio**0.5 for ratio in max(views))
         figures = [TaskFigure(ERROR, worst, "%", low=low, high=high)]
-        if len(readings.notes) > 1:
-            labels, *sides = np.array(readings.notes).transpose(1, 0, 2)
-            if (varying := labels.var(0) > 0).any():
-                unexplained = (np.mean((side - labels) ** 2, 0)[varying] / labels.var(0)[varying] for side in sides)
-                before, after = (100 * float(1 - share.mean()) for share in unexplained)
-                figures.append(TaskFigure(R2, after, "%", before))
+        notes = np.array(readings.notes)
+        if len(notes) > 1 and notes[:, 0].var(0).any():
+            before, after = _explained(notes)
+            lost = points_lost(len(notes), lambda some: float(np.subtract(*_explained(notes[some]))))
+            figures += [TaskFigure(R2, after, "%", before), lost]
         return figures
 
     def aim_for_drop(self, points: float) -> float:
@@ -81,3 +80,11 @@ class Regression(Task):
     def _views(self, array: Array) -> list[float]:
         columns = np.square(self._rows(array), dtype=np.float64).sum(0)
         return [float(columns.sum()), *columns[self._varying].tolist()]
+
+
+def _explained(notes: Array) -> tuple[float, float]:
+    """Each model's coefficient of determination in per cent, as a mean over the columns whose labels vary."""
+    labels, *sides = notes.transpose(1, 0, 2)
+    varying = labels.var(0) > 0
+    before, after = (np.mean((side - labels) ** 2, 0)[varying] / labels.var(0)[varying] for side in sides)
+    return (100 * float(1 - before.mean()), 100 * float(1 - after.mean())) if varying.any() else (math.nan, math.nan)

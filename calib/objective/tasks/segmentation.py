@@ -11,6 +11,7 @@ from calib.objective.results import TaskFigure
 from calib.objective.tasks.classes import choice_on, sampled_rows
 from calib.objective.tasks.image import LEAST_SIDE
 from calib.objective.tasks.task import DEFAULT_DROP, HEALTHY_DROP, Readings, Standard, Task, share_figure
+from calib.objective.variation import Level
 
 DROP = "Est. IoU drop"
 _NAMES = "mask|seg|logit"
@@ -20,7 +21,7 @@ _LEAST_COHERENCE = 0.85
 # A trained net is sure of most pixels. Read as logits, the colours of a picture from 0 to 1 are not.
 _LEAST_CONFIDENCE = 0.75
 # Colours and features rise together, and classes at each other's cost, so that most of their variation is not shared.
-_LEAST_RIVALRY = 0.5
+_LEAST_RIVALRY = 0.6
 # Logits do not reach as far as grey levels do.
 _LARGEST_LOGIT = 100.0
 # A class with fewer pixels in all samples is a speck, which comes and goes in any model.
@@ -66,6 +67,7 @@ class Segmentation(Task):
             self._classes = 1 if axis is None else clues.shape[axis]
         else:
             self.choice, self._classes = Choice(-1, scores=PROBABILITIES), max(int(clues.bounds[1]) + 1, 2)
+        self._level = Level.of(clues.arrays if self.choice.scores == LOGITS else [])
 
     @staticmethod
     def fits(clues: Clues) -> bool:
@@ -100,9 +102,12 @@ class Segmentation(Task):
         return "it holds regions, in each of which one class wins" if is_sure and are_rivals else None
 
     def signals(self, expected: Expected) -> Sequence[float]:
-        """For each class, the energy of its soft mask."""
+        """The scores' variation, and for each class, the energy of its soft mask."""
         scores = plain(self._scores(expected.outputs))
-        return [energy(scores), *(np.square(self._soft_masks(scores)).sum(0, np.float64) + _SPECK).tolist()]
+        return [
+            energy(self._level.removed(scores)),
+            *(np.square(self._soft_masks(scores)).sum(0, np.float64) + _SPECK).tolist(),
+        ]
 
     def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
         wanted, actual = self._scores(expected.outputs), self._scores(got)

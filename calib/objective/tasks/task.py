@@ -1,18 +1,19 @@
 """What every task can do. Each subclass is one file beside this one, and a line in `__init__.py`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from calib.objective.clues import Clues
 from calib.objective.decisions import Choice
 from calib.objective.expected import Array, Expected, Outputs
 from calib.objective.intervals import decibels, ratio_interval
 from calib.objective.quantities import Quantity
-from calib.objective.results import TaskFigure
+from calib.objective.results import POINTS_LOST, Example, TaskFigure
 
 AIM_DB = 20.0
 """The loss that the search aims for: an error with 1% of the signal's energy, half of what the gate allows."""
@@ -20,6 +21,8 @@ DEFAULT_DROP, HEALTHY_DROP = 2.0, 1.0
 """In points of a task's score. The first lies halfway between what any team accepts and what none does."""
 # Beyond this, weights of 8 bits alone tend to miss the aim, and the measured checks are the better guide.
 STRICTEST_AIM_DB = 32.0
+# A score is computed once more for each group. The factor is Student's for 95% and nine degrees of freedom.
+_JACKKNIFE_GROUPS, _STUDENT_T = 10, 2.262
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,8 @@ class Task:
     choice: Choice | None = None
     """Set if the output makes decisions, so that agreement means something."""
     quantities: Sequence[Quantity] = ()
-    score: ClassVar[str | None] = None
-    """The figure that labels give, where that is not top-1 accuracy."""
+    has_score: ClassVar[bool] = False
+    """Whether labels give it a score other than top-1 accuracy. Its figures then include POINTS_LOST."""
     by_value: ClassVar[bool] = True
     """Whether a healthy output is also close to the float one value by value."""
     is_smooth: bool = True
@@ -96,6 +99,10 @@ class Task:
     def figures(self, readings: Readings) -> list[TaskFigure]:
         raise NotImplementedError
 
+    def examples(self, readings: Readings) -> list[Example]:
+        """The samples on which the models differ most, where a person can tell at a glance."""
+        return []
+
     def aligned(self, wanted: Outputs, got: Outputs) -> tuple[Outputs, Outputs]:
         """Both models' outputs, arranged so that values in the same place mean the same."""
         return wanted, got
@@ -104,6 +111,17 @@ class Task:
         """The loss at which the score is expected to fall by well under so many points."""
         # Changed answers grow in step with the noise's amplitude.
         return min(self.aim_db + 20 * math.log10(DEFAULT_DROP / max(points, 1e-3)), STRICTEST_AIM_DB)
+
+
+def points_lost(count: int, drop: Callable[[NDArray[np.intp]], float]) -> TaskFigure:
+    """`drop` gives the points lost on the samples at some positions. The interval is a paired jackknife's."""
+    every = np.arange(count)
+    lost, groups = drop(every), min(count, _JACKKNIFE_GROUPS)
+    others = [drop(every[every % groups != group]) for group in range(groups)] if groups > 2 else [math.nan]
+    half = _STUDENT_T * float(np.std(others)) * math.sqrt(max(groups - 1, 0))
+    if not math.isfinite(lost + half):
+        return TaskFigure(POINTS_LOST, lost if math.isfinite(lost) else None)
+    return TaskFigure(POINTS_LOST, lost, low=lost - half, high=lost + half)
 
 
 def mean_figure(name: str, totals: Sequence[tuple[float, float]], unit: str = "") -> TaskFigure:

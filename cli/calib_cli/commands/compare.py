@@ -9,7 +9,7 @@ from calib.data.options import DataOptions
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.runtime.machine import Machine
-from calib_cli.config_flag import config_flag
+from calib_cli.config_flag import reported_config_flag
 from calib_cli.data_flags import data_flags
 from calib_cli.flags import PATH
 from calib_cli.gate_flags import gate_flags
@@ -27,7 +27,7 @@ from calib_cli.verbose_flag import verbose_flag
 @data_flags
 @machine_flags
 @verbose_flag
-@config_flag
+@reported_config_flag
 def compare(
     float_model: Path,
     quantized: Path,
@@ -37,6 +37,7 @@ def compare(
     reports: tuple[Path, ...],
     data_options: DataOptions,
     machine: Machine,
+    notes: tuple[str, ...],
 ) -> None:
     """Report on a model from any quantizer, and gate it."""
     with progress_display() as progress:
@@ -50,6 +51,7 @@ def compare(
             machine=machine,
             reports=reports,
             progress=progress,
+            notes=notes,
         )
     show_report(make_console(), report)
     if not report.passed:

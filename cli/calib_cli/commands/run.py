@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import calib
-from calib_cli.config_flag import config_flag
+from calib_cli.config_flag import reported_config_flag
 from calib_cli.data_flags import data_flags
 from calib_cli.flags import PATH, batch_size_flag, choice, data_flag
 from calib_cli.gate_flags import gate_flags
@@ -30,7 +30,7 @@ from calib_cli.verbose_flag import verbose_flag
 @data_flags
 @machine_flags
 @verbose_flag
-@config_flag
+@reported_config_flag
 def run(model: Path, data: Path | None, **arguments: Any) -> None:
     """Quantize a model, compare it with float, and gate it."""
     with progress_display() as progress:

@@ -1,0 +1,1 @@
+"""Boxes: reading them from outputs, matching them, scoring them against labels, and drawing them."""

@@ -1,0 +1,101 @@
+"""Reading rows that the graph itself has picked, from outputs whose columns nothing names."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from calib.objective.clues import LARGEST_FRACTION, Clues
+from calib.objective.detections.rows import Rows, corners
+from calib.objective.expected import Array, Outputs, real
+
+_BOX = 4
+# LVIS has 1,203. A larger number is an anchor's, which may change while the object stays.
+_MOST_CLASSES = 2048
+
+
+class PickedRows:
+    def __init__(self, clues: Clues) -> None:
+        self._depth, self._tabled, carried = _layout(clues)
+        self.row_outputs = [*self._tabled, *carried]
+        self.outputs = (*self.row_outputs, *(name for name in clues.selected if is_count(clues, name)))
+        first = clues.expected[0].outputs
+        self.widths = [int(np.prod(real(first[name]).shape[self._depth :])) for name in self._tabled]
+        table = np.concatenate([self._table(one.outputs) for one in clues.expected])
+        self._find_columns(table[(table > 0).any(1)])
+
+    def _find_columns(self, table: Array) -> None:
+        """From rows that are not padding."""
+        starts = np.cumsum([0, *self.widths[:-1]]).tolist()
+        whole = (table == np.rint(table)).all(0)
+        fraction = ((table >= 0) & (table <= LARGEST_FRACTION)).all(0) & ~whole
+        apart = [start for start, width in zip(starts, self.widths, strict=True) if width == _BOX]
+        # Alone in its output, or else first, unless the number of the picture is before it.
+        first = apart[0] if apart else int(table.shape[1] > _BOX + 2 and whole[0] and not whole[1])
+        self.box = list(range(first, first + _BOX)) if apart or self.widths[0] > _BOX else []
+        others = [column for column in range(table.shape[1]) if column not in self.box]
+        single = [start for start, width in zip(starts, self.widths, strict=True) if width == 1 and fraction[start]]
+        scores = single[:1] or [column for column in others if fraction[column]][: 1 if len(starts) == 1 else None]
+        logits = [column for column in others if not whole[column]] if apart and not scores else []
+        self.scores, self._are_logits = scores or logits, bool(logits)
+        self._by_corners = bool(self.box) and bool((table[:, self.box[2:]] >= table[:, self.box[:2]]).all())
+        classes = [column for column in others if whole[column] and table[:, column].max(initial=0) < _MOST_CLASSES]
+        self._classes = sorted(classes, key=lambda column: column < first)[:1] if self.box else []
+        self._values = [column for column in others if not self.box or not (whole[column] or column in self.scores)]
+        self._spread = np.where(table.std(0) > 0, table.std(0), 1) if len(table) else np.ones(table.shape[1])
+
+    def read(self, outputs: Outputs) -> Rows | None:
+        """None if the outputs are not laid out as the float model's are."""
+        arrays = [real(outputs[name]) for name in self._tabled]
+        if [int(np.prod(array.shape[self._depth :])) for array in arrays] != self.widths:
+            return None
+        table = self._table(outputs)
+        scores = table[:, self.scores].max(1) if self.scores else (table != 0).any(1).astype(np.float64)
+        boxes = (table[:, self.box] if self._by_corners else corners(table[:, self.box])) if self.box else None
+        values = (table / self._spread)[:, self._values]
+        return Rows(sigmoid(scores) if self._are_logits else scores, table[:, self._classes], boxes, values)
+
+    def by_row(self, array: Array) -> Array:
+        return array.reshape(int(np.prod(array.shape[: self._depth])), *array.shape[self._depth :])
+
+    def _table(self, outputs: Outputs) -> Array:
+        """The columns of all outputs side by side."""
+        arrays = [self.by_row(real(outputs[name])) for name in self._tabled]
+        return np.hstack([a.reshape(len(a), width) for a, width in zip(arrays, self.widths, strict=True)], dtype=float)
+
+
+def sigmoid(logits: Array) -> Array:
+    return np.asarray((1 + np.tanh(logits / 2)) / 2)
+
+
+def is_count(clues: Clues, name: str) -> bool:
+    """Whether an output is the number of rows that are not padding."""
+    arrays = [np.asarray(one.outputs[name]) for one in clues.expected]
+    if len(clues.selected) < 2 or any(array.dtype.kind not in "iu" or array.size != 1 for array in arrays):
+        return False
+    return any(np.size(one.outputs[other]) > _BOX for one in clues.expected for other in clues.selected)
+
+
+def _shapes(clues: Clues, name: str) -> list[tuple[int, ...]]:
+    return [value.shape if isinstance(value := one.outputs[name], np.ndarray) else () for one in clues.expected]
+
+
+def _layout(clues: Clues) -> tuple[int, list[str], Sequence[str]]:
+    """How many axes count the rows; the outputs that are their columns; and those, such as masks, that go along."""
+    first = clues.expected[0].outputs
+    arrays = [name for name in dict.fromkeys([*clues.selected, clues.name]) if all(_shapes(clues, name))]
+    names = [n for n in arrays if n == clues.name or (first[n].dtype.kind in "fiu" and not is_count(clues, n))]
+    lead = next((name for name in names if first[name].ndim > 1 and first[name].shape[-1] == _BOX), clues.name)
+    for main in (lead, clues.name):
+        depth = row_axes(first[main].ndim)
+        rows = [shape[:depth] for shape in _shapes(clues, main)]
+        members = [name for name in names if [shape[:depth] for shape in _shapes(clues, name)] == rows]
+        if clues.name in members:
+            break
+    even = [name for name in members if len({shape[depth:] for shape in _shapes(clues, name)}) == 1]
+    tabled = [name for name in even if first[name].ndim <= depth + 1] or [clues.name]
+    return depth, tabled, [name for name in members if name not in tabled]
+
+
+def row_axes(rank: int) -> int:
+    """Three axes are a batch, rows and columns."""
+    return 2 if rank == 3 else 1

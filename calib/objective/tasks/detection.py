@@ -1,0 +1,35 @@
+"""A detector's head, from which its caller picks the boxes. Only those count, in whatever order."""
+
+from calib.objective.clues import Clues
+from calib.objective.detections.heads import Anchors, Queries
+from calib.objective.detections.rows import Rows
+from calib.objective.expected import Outputs
+from calib.objective.tasks.boxes import Boxes
+
+
+def _head(clues: Clues) -> Queries | Anchors | None:
+    return Queries.find(clues) or Anchors.find(clues)
+
+
+class Detection(Boxes):
+    name = "detection"
+
+    def _set_up(self, clues: Clues) -> None:
+        head = _head(clues)
+        assert head is not None
+        self._head, self.outputs = head, head.outputs
+
+    def read(self, outputs: Outputs) -> Rows | None:
+        return self._head.read(outputs)
+
+    @staticmethod
+    def fits(clues: Clues) -> bool:
+        return _head(clues) is not None
+
+    @staticmethod
+    def recognize(clues: Clues) -> str | None:
+        head = _head(clues)
+        return head.reason if head else None
+
+    def aligned(self, wanted: Outputs, got: Outputs) -> tuple[Outputs, Outputs]:
+        return wanted, got

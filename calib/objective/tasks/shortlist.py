@@ -1,0 +1,54 @@
+"""The indices of the best few, as from TopK. Near-ties trade places in any model, so only the first must stay put."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from calib.objective.clues import Clues
+from calib.objective.expected import Expected, Outputs
+from calib.objective.results import TaskFigure
+from calib.objective.tasks.task import Readings, Standard, Task, share_figure
+
+FIRST, ENTRIES = "First kept", "Entries kept"
+# One entry in ten that is replaced counts as much as noise at 20 dB.
+_NOISE_PER_ENTRY = 0.1
+
+
+class Shortlist(Task):
+    name = "shortlist"
+    by_value = False
+    is_smooth = False
+    standards = (
+        # Sound 8-bit classifiers keep about 95% of their first choices, and fewer of the later, closer ones.
+        Standard("first kept", FIRST, limit=90.0, healthy=95.0),
+        Standard("entries kept", ENTRIES, limit=80.0, healthy=90.0),
+    )
+
+    @staticmethod
+    def fits(clues: Clues) -> bool:
+        return clues.kind in "iu" and bool(clues.shape) and clues.shape[-1] > 1
+
+    @staticmethod
+    def recognize(clues: Clues) -> str | None:
+        is_picked = clues.op == "TopK" or (clues.op == "Gather" and "TopK" in clues.selected.get(clues.name, ()))
+        return "TopK picks its entries" if is_picked else None
+
+    def signals(self, expected: Expected) -> Sequence[float]:
+        return [np.size(expected.outputs[self.output])]
+
+    def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        return [_NOISE_PER_ENTRY * self.note(expected, got)[2]]
+
+    def note(self, expected: Expected, got: Outputs) -> tuple[int, int, int, int]:
+        """The lists with another first entry, all lists, the entries that are gone, and all entries."""
+        wanted, actual = np.atleast_1d(expected.outputs[self.output]), np.atleast_1d(got[self.output])
+        lists = wanted[..., :1].size
+        if wanted.shape != actual.shape:
+            return lists, lists, wanted.size, wanted.size
+        pairs = zip(wanted.reshape(lists, wanted.shape[-1]), actual.reshape(lists, wanted.shape[-1]), strict=True)
+        gone = sum(np.count_nonzero(~np.isin(ours, theirs)) for ours, theirs in pairs)
+        return int(np.count_nonzero(wanted[..., :1] != actual[..., :1])), lists, int(gone), wanted.size
+
+    def figures(self, readings: Readings) -> list[TaskFigure]:
+        changed, lists, gone, entries = np.array(readings.notes, np.float64).T
+        return [share_figure(FIRST, changed, lists, rest=True), share_figure(ENTRIES, gone, entries, rest=True)]
