@@ -1,0 +1,1 @@
+"""Model folders, as optimum, onnxruntime-genai and transformers.js lay them out."""

@@ -1,0 +1,213 @@
+"""Each command, for a model folder. A language model has jobs of its own, and any other graph the usual ones."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from calib.collect.summary import Summary
+from calib.data.open import DataSource
+from calib.data.options import DataOptions
+from calib.errors import InputError
+from calib.files import Outputs, check_outputs
+from calib.folders.layout import quantized_graph
+from calib.jobs import language, language_statistics
+from calib.jobs.collect import collect_statistics
+from calib.jobs.compare import compare_files
+from calib.jobs.float_model import given_paths
+from calib.jobs.folder_model import FolderModel
+from calib.jobs.language_verify import Gate
+from calib.jobs.overview import Overview, overview
+from calib.jobs.quantize import Quantized, quantize
+from calib.jobs.run import run
+from calib.objective.options import CompareOptions
+from calib.objective.thresholds import Thresholds
+from calib.options import Options
+from calib.plan.file import rounding_path
+from calib.progress import Progress
+from calib.report.files import check_report_paths, write_report
+from calib.report.report import Report
+from calib.runtime.machine import Machine
+
+
+def run_folder(
+    model: Path,
+    data: DataSource,
+    output: str | Path | None,
+    *,
+    evaluation: DataSource,
+    options: Options,
+    thresholds: Thresholds,
+    compare_options: CompareOptions,
+    data_options: DataOptions,
+    machine: Machine,
+    batch_size: int,
+    plan: str | Path | None,
+    save_plan: str | Path | None,
+    reports: Iterable[str | Path],
+    progress: Progress,
+    notes: Sequence[str],
+) -> Report:
+    report_paths = [Path(path) for path in reports]
+    check_report_paths(report_paths)
+    source = FolderModel(model)
+    writer = source.writer(output, options)
+    inputs = [*given_paths(data, evaluation, plan, thresholds.baseline, data_options.labels, data_options.tokenizer)]
+    writer.check(inputs)
+    _check_files([*_plan_files(save_plan), *report_paths], writer.path, [*source.all_files(), *inputs])
+    with Outputs() as outputs:
+        draft = outputs.folder(writer.path)
+        plan_draft = None if save_plan is None else _draft_of(Path(save_plan), writer.path, draft, outputs)
+        if source.is_decoder:
+            gate = Gate(thresholds, compare_options, machine, progress, notes)
+            job = language.Run(source, writer, options, data_options, gate, batch_size)
+            report = job.run(data, evaluation, None if plan is None else Path(plan), draft, plan_draft)
+        else:
+            with source.ordinary_output(writer, draft, options) as file:
+                report = run(
+                    source.path,
+                    data,
+                    file,
+                    evaluation=evaluation,
+                    options=replace(options, file_names="same"),
+                    thresholds=thresholds,
+                    compare_options=compare_options,
+                    data_options=source.completed(data_options, data),
+                    machine=machine,
+                    batch_size=batch_size,
+                    plan=plan,
+                    save_plan=plan_draft,
+                    progress=progress,
+                    notes=notes,
+                )
+            written = replace(report.comparison.quantized_model, path=str(writer.path / file.relative_to(draft)))
+            report = replace(report, comparison=replace(report.comparison, quantized_model=written))
+        for path in report_paths:
+            write_report(report, _draft_of(path, writer.path, draft, outputs))
+    return report
+
+
+def compare_folders(
+    float_model: Path,
+    quantized: Path,
+    data: DataSource,
+    *,
+    thresholds: Thresholds,
+    options: CompareOptions,
+    data_options: DataOptions,
+    machine: Machine,
+    reports: Iterable[str | Path],
+    progress: Progress,
+    notes: Sequence[str],
+) -> Report:
+    """Either may also be the .onnx file of a graph in its folder."""
+    paths = [Path(path) for path in reports]
+    check_report_paths(paths)
+    source, (folder, graph) = FolderModel(float_model), quantized_graph(quantized)
+    inputs = given_paths(data, thresholds.baseline, data_options.labels, data_options.tokenizer)
+    check_outputs(paths, [*source.all_files(), *folder.own_files(), *inputs])
+    if source.is_decoder:
+        report = language.compare(
+            source, folder, graph, data, data_options, Gate(thresholds, options, machine, progress, notes)
+        )
+    else:
+        source.unload()
+        report = compare_files(
+            source.path,
+            graph,
+            data,
+            thresholds=thresholds,
+            options=options,
+            data_options=source.completed(data_options, data),
+            machine=machine,
+            progress=progress,
+            notes=notes,
+        )
+    with Outputs() as outputs:
+        for path in paths:
+            write_report(report, outputs.file(path))
+    return report
+
+
+def collect_folder(
+    model: Path,
+    data: DataSource,
+    output: Path,
+    *,
+    data_options: DataOptions,
+    machine: Machine,
+    batch_size: int,
+    shard: tuple[int, int],
+    resume: bool,
+    progress: Progress,
+) -> Summary:
+    source = FolderModel(model)
+    check_outputs([output], [*source.all_files(), *given_paths(data, data_options.tokenizer)])
+    if source.is_decoder:
+        notes = language.unused(batch_size=batch_size > 1, resume=resume)
+        return language_statistics.collect(source, data, output, data_options, machine, shard, notes, progress)
+    source.unload()
+    return collect_statistics(
+        source.path,
+        data,
+        output,
+        data_options=source.completed(data_options, data),
+        machine=machine,
+        batch_size=batch_size,
+        shard=shard,
+        resume=resume,
+        progress=progress,
+    )
+
+
+def quantize_folder(
+    model: Path,
+    statistics: str | Path | None,
+    output: str | Path | None,
+    *,
+    options: Options,
+    plan: str | Path | None,
+    save_plan: str | Path | None,
+    max_size: int | None,
+) -> Quantized:
+    source = FolderModel(model)
+    writer, inputs = source.writer(output, options), [*given_paths(statistics, plan)]
+    writer.check(inputs)
+    _check_files(_plan_files(save_plan), writer.path, [*source.all_files(), *inputs])
+    with Outputs() as outputs:
+        draft = outputs.folder(writer.path)
+        plan_draft = None if save_plan is None else _draft_of(Path(save_plan), writer.path, draft, outputs)
+        if source.is_decoder:
+            return language_statistics.quantize(source, writer, options, max_size, statistics, plan, draft, plan_draft)
+        if max_size is not None:
+            raise InputError("--max-size", "only a language model can be fitted to a size here", "Leave it out.")
+        with source.ordinary_output(writer, draft, options) as file:
+            options = replace(options, file_names="same")
+            result = quantize(source.path, statistics, file, options=options, plan=plan, save_plan=plan_draft)
+    return replace(result, path=writer.path)
+
+
+def folder_overview(model: Path, data: Path | None, options: DataOptions) -> Overview:
+    source = FolderModel(model)
+    source.unload()
+    if source.is_decoder:
+        return language.overview_of(source, data, options)
+    completed = source.completed(options, data)
+    found = overview(source.path, data, completed)
+    return replace(found, command=source.command(found.command, completed, options))
+
+
+def _plan_files(plan: str | Path | None) -> list[Path]:
+    return [] if plan is None else [Path(plan), rounding_path(Path(plan))]
+
+
+def _check_files(files: list[Path], folder: Path, inputs: list[Path]) -> None:
+    """A report or a plan may go into the new folder, which is not there yet."""
+    check_outputs([file for file in files if folder.exists() or file.parent.resolve() != folder.resolve()], inputs)
+
+
+def _draft_of(file: Path, folder: Path, folder_draft: Path, outputs: Outputs) -> Path:
+    if file.parent.resolve() != folder.resolve():
+        return outputs.file(file)
+    if (folder_draft / file.name).exists():
+        raise InputError(file, "the model has a file of this name", "Choose another name.")
+    return folder_draft / file.name

@@ -1,0 +1,92 @@
+"""The model folder that a job starts from."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from calib.data.open import DataSource
+from calib.data.options import DataOptions
+from calib.files import sha256, total_size
+from calib.folders.layout import folder_of, open_folder
+from calib.folders.output import FolderWriter
+from calib.folders.tokenizer import TOKENIZER
+from calib.graph.files import load_model, model_files
+from calib.language.interface import is_decoder, read_interface
+from calib.language.prepared import PreparedDecoder, checked, prepare_decoder
+from calib.language.statistics import Source
+from calib.options import Options
+from calib.runtime.memory import release_memory
+
+_PREPROCESSOR = "preprocessor_config.json"
+
+
+class FolderModel:
+    """`path` is a folder, or the .onnx file of a graph in one."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder = open_folder(path) if path.is_dir() else folder_of(path)
+        self.path = self.folder.only_graph() if path.is_dir() else path
+        self._loaded: ir.Model | None = load_model(self.path)
+        self.files = model_files(self.path, self._loaded)
+        self.is_decoder = is_decoder(self.folder, self._loaded.graph)
+        if self.is_decoder:
+            self.interface = read_interface(self.folder, self.path, self._loaded.graph)
+
+    def all_files(self) -> list[Path]:
+        return [*self.files, *self.folder.own_files()]
+
+    def writer(self, output: str | Path | None, options: Options) -> FolderWriter:
+        return FolderWriter(self.folder, {self.path: self.files}, output, options.file_names)
+
+    def take(self) -> ir.Model:
+        """The graph as it is in the file, which this then no longer keeps in memory."""
+        loaded, self._loaded = self._loaded or load_model(self.path), None
+        return loaded
+
+    def unload(self) -> None:
+        self._loaded = None
+        release_memory(total_size(self.files))
+
+    def prepared(self) -> PreparedDecoder:
+        decoder = prepare_decoder(self.folder, self.path, self.take())
+        release_memory(total_size(self.files))
+        return checked(decoder)
+
+    def identity(self) -> Source:
+        return Source(self.path.name, sha256(self.files))
+
+    def completed(self, options: DataOptions, data: DataSource) -> DataOptions:
+        """With the folder's own tokenizer or preprocessor config, where none was given."""
+        if options.loader or not isinstance(data, str | Path):
+            return options
+        tokenizer, preprocessor = self.folder.file(TOKENIZER), self.folder.file(_PREPROCESSOR)
+        if preprocessor:
+            return replace(options, preprocess=options.preprocess or preprocessor)
+        return replace(options, tokenizer=options.tokenizer or tokenizer)
+
+    def command(self, for_graph: str, completed: DataOptions, given: DataOptions) -> str:
+        """A command that was suggested for the graph's file, as one for the folder."""
+        command = for_graph.replace(shlex.quote(str(self.path)), shlex.quote(str(self.folder.root)), 1)
+        for name, file in (("tokenizer", TOKENIZER), ("preprocess", _PREPROCESSOR)):
+            if self.folder.file(file) and not getattr(given, name):
+                command = re.sub(rf" --{name} ('[^']*'|\S+)", "", command)
+        return command
+
+    @contextmanager
+    def ordinary_output(self, writer: FolderWriter, draft: Path, options: Options) -> Iterator[Path]:
+        """Yield the file for the usual jobs to write, and then make a whole folder around it."""
+        self.unload()
+        bits = 4 if options.weights == "int4" else 8
+        file = draft / writer.place(self.path, bits).path
+        file.parent.mkdir(exist_ok=True)
+        yield file
+        place, data = writer.place(self.path, bits, total_size(file.parent.glob(f"{file.name}*"))), Path(f"{file}.data")
+        if data.exists() and place.data_name != data.name:
+            writer.write_graph(load_model(file), self.path, bits, draft)
+            data.unlink()
+        writer.write_rest([place], bits, draft)

@@ -1,0 +1,169 @@
+"""`run`, `compare` and `inspect` for a language model."""
+
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from calib.data.open import DataSource
+from calib.data.options import DataOptions
+from calib.errors import flag_of
+from calib.files import total_size
+from calib.folders.layout import ModelFolder
+from calib.folders.output import FolderWriter
+from calib.jobs.folder_model import FolderModel
+from calib.jobs.language_statistics import LanguageOutput, gather
+from calib.jobs.language_verify import Gate, Text
+from calib.jobs.output import PLAN_WINS
+from calib.jobs.overview import SHOWN_SAMPLES, ArraySummary, DataOverview, Overview, SampleSummary, overview
+from calib.language.passages import Passage, PassageReader, shuffled, within
+from calib.language.plan import Plan, load_plan
+from calib.language.planner import Planner, describe
+from calib.language.recipe import EFFORTS, check_honoured
+from calib.options import Options
+from calib.record import LayerRecord, QuantizationRecord
+from calib.report.json_file import plain_data
+from calib.report.report import Report
+from calib.runtime.memory import release_memory
+from calib.scratch import Scratch
+
+# Sixteen chunks of the usual context, which give the KL divergence to about a twentieth of itself.
+_GATED_TOKENS = 8192
+_HELD_SHARE = 0.2
+_SHOWN_TOKENS = 6
+
+
+@dataclass(frozen=True)
+class Run:
+    source: FolderModel
+    writer: FolderWriter
+    options: Options
+    data_options: DataOptions
+    gate: Gate
+    batch_size: int
+
+    def run(
+        self, data: DataSource, evaluation: DataSource, plan: Path | None, draft: Path, save: Path | None
+    ) -> Report:
+        check_honoured(self.options, self.data_options)
+        self.gate.preflight()
+        reader = PassageReader(self.source.folder, self.data_options)
+        passages = shuffled(reader.read(data, least=2 if evaluation is None else 1))
+        if evaluation is None:
+            held = within(passages[: max(1, int(_HELD_SHARE * len(passages)))], _GATED_TOKENS, None)
+            text, passages = Text(reader, held, "held-back"), passages[len(held) :]
+        else:
+            text = _evaluation_text(reader, evaluation, None)
+        file, record, bits = self._write(passages, plan, draft, save)
+        release_memory(total_size(self.source.files))
+        paths = [path if isinstance(path, str | Path) else None for path in (data, evaluation)]
+        settings = {"data": paths[0], "eval": paths[1], "plan": plan, "options": self.options}
+        report = self.gate.verify(
+            self.source, self.source.folder, file, text, record, bits, self.writer.path / file.relative_to(draft)
+        )
+        warnings = (*report.warnings, *unused(batch_size=self.batch_size > 1))
+        return replace(report, warnings=warnings, settings=plain_data(settings | {"data_options": self.data_options}))
+
+    def _write(
+        self, passages: list[Passage], given: Path | None, draft: Path, save: Path | None
+    ) -> tuple[Path, QuantizationRecord, int]:
+        machine, progress = self.gate.machine, self.gate.progress
+        progress("Preparing the model", 0, None)
+        output, identity = LanguageOutput(self.source.prepared(), self.writer, draft), self.source.identity()
+        matrices = output.decoder.matrices
+        if given is not None:
+            plan, passages = load_plan(given, identity, matrices), []
+            is_overruled = replace(self.options, file_names="same") != Options()
+            plan = replace(plan, notes=(*plan.notes, *[PLAN_WINS] * is_overruled))
+        else:
+            planner = Planner(matrices, self.options, self.gate.thresholds.max_size, output.size_with)
+            effort = EFFORTS[self.options.effort]
+            tokens = effort.calibration_tokens // (1 if planner.may_use_4_bits else 4)
+            passages = within(passages, tokens, self.data_options.limit)
+            with Scratch(draft) as scratch:
+                moments, sensitivity = gather(
+                    output.decoder, passages, planner.probed, effort, scratch, machine, progress
+                )
+                plan = planner.plan(identity, moments, sensitivity, machine.threads, progress)
+        progress("Writing the model", 0, None)
+        file = output.write(plan, save)
+        return (
+            file,
+            _record(plan, {m.name: m.nodes[0].op_type for m in matrices}, len(passages)),
+            plan.weights.least_bits,
+        )
+
+
+def compare(
+    source: FolderModel, folder: ModelFolder, graph: Path, data: DataSource, options: DataOptions, gate: Gate
+) -> Report:
+    check_honoured(options)
+    gate.preflight()
+    text = _evaluation_text(PassageReader(source.folder, options), data, options.limit)
+    report = gate.verify(source, folder, graph, text, None, None, graph)
+    return replace(report, settings=plain_data({"data": data, "data_options": options}))
+
+
+def overview_of(source: FolderModel, data: Path | None, options: DataOptions) -> Overview:
+    """The caches are state, so one line stands for them all."""
+    check_honoured(options)
+    found, caches = overview(source.path), source.interface.caches
+    hidden = {name for cache in caches[1:] for name in (cache.past, cache.present)}
+    inputs, outputs = (
+        tuple(
+            replace(port, name=f"{port.name}, and {len(caches) - 1} more caches")
+            if hidden and port.name in (caches[0].past, caches[0].present)
+            else port
+            for port in ports
+            if port.name not in hidden
+        )
+        for ports in (found.inputs, found.outputs)
+    )
+    command = shlex.join(["calib", "run", str(source.folder.root), "--data", str(data or "TEXT.txt")])
+    shown = None
+    if data is not None:
+        reader = PassageReader(source.folder, options)
+        passages = reader.read(data)
+        samples = tuple(_sample(reader, source.interface.tokens, passage) for passage in passages[:SHOWN_SAMPLES])
+        shown = DataOverview(len(passages), samples, tuple(reader.warnings))
+    return replace(found, inputs=inputs, outputs=outputs, command=command, data=shown)
+
+
+def unused(**given: bool) -> list[str]:
+    return [f"{flag_of(name)} has no effect on a language model." for name, is_given in given.items() if is_given]
+
+
+def _evaluation_text(reader: PassageReader, data: DataSource, limit: int | None) -> Text:
+    passages = reader.read(data)
+    chosen = within(passages, _GATED_TOKENS, limit)
+    if len(chosen) < len(passages):
+        more = "`calib compare --limit 0` measures them all"
+        reader.warnings.append(f"Measured the first {len(chosen):,} of {len(passages):,} passages; {more}.")
+    return Text(reader, chosen, "evaluation")
+
+
+def _record(plan: Plan, op_types: dict[str, str], passages: int) -> QuantizationRecord:
+    layers = []
+    for name, choice in plan.layers.items():
+        rounded = plan.weights.rounded.get(name)
+        reason = "; ".join(filter(None, [str(rounded.format) if rounded else "", choice.reason]))
+        layers.append(LayerRecord(name, op_types[name], choice.form.value, reason))
+    return QuantizationRecord(
+        layers=tuple(layers),
+        tensors=(),
+        calibration_samples=passages,
+        batch_count=passages,
+        batch_names={},
+        outliers=(),
+        method="gptq",
+        failure=None,
+        notes=(*plan.notes, *describe(plan)),
+    )
+
+
+def _sample(reader: PassageReader, name: str, passage: Passage) -> SampleSummary:
+    tokens = passage.tokens
+    first = tuple(repr(reader.tokenizer.decode([token])) for token in tokens[:_SHOWN_TOKENS].tolist())
+    span = float(tokens.min()), float(tokens.max())
+    return SampleSummary(
+        passage.name, None, (ArraySummary(name, f"int64 [1, {len(tokens)}]", span, float(tokens.mean()), first),)
+    )

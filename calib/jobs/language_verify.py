@@ -1,0 +1,179 @@
+"""From two decoders and a text to a report with a verdict."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from calib.compare.results import Comparison, LayerComparison, ModelSummary, WeightCount
+from calib.compare.timing import KernelRun, is_integer, kernel_uses
+from calib.compare.weights import count_weights
+from calib.errors import InputError
+from calib.files import sha256, total_size
+from calib.folders.layout import ModelFolder, read_json
+from calib.gate.baseline import Baseline, read_baseline
+from calib.gate.verdict import run_gate
+from calib.graph.files import load_model, model_files
+from calib.jobs.folder_model import FolderModel
+from calib.jobs.verify import environment
+from calib.language import verdict
+from calib.language.driver import Decoder
+from calib.language.interface import read_interface
+from calib.language.measure import Scores, score_passages
+from calib.language.passages import Passage, PassageReader
+from calib.language.recipe import check_honoured
+from calib.language.speed import measure_speeds, profile_step
+from calib.objective.options import CompareOptions
+from calib.objective.results import Example, TaskResult
+from calib.objective.thresholds import Thresholds
+from calib.progress import Progress
+from calib.record import QuantizationRecord
+from calib.report.report import Report
+from calib.runtime.cluster import check_reachable
+from calib.runtime.machine import Machine
+from calib.runtime.memory import release_memory
+from calib.runtime.providers import EXTRAS, resolve_provider
+from calib.runtime.session import pack
+
+_EXAMPLES, _EXAMPLE_TOKENS, _TITLE_CHARACTERS = 3, 24, 160
+# Each thread holds a passage's logits a few times over. Together they may take this much, or what the model takes.
+_THREADS_BYTES, _BYTES_PER_LOGIT = 2**29, 12
+
+
+@dataclass(frozen=True)
+class Text:
+    reader: PassageReader
+    passages: list[Passage]
+    measured_on: str
+
+
+@dataclass(frozen=True)
+class Gate:
+    thresholds: Thresholds
+    options: CompareOptions
+    machine: Machine
+    progress: Progress
+    notes: Sequence[str]
+
+    def preflight(self) -> None:
+        """Refuse, before any long work, a gate that could not be applied."""
+        check_honoured(self.thresholds, self.options)
+        self._baseline()
+        if resolve_provider(self.machine.provider) in EXTRAS:
+            raise InputError(
+                "--provider", "a language model runs only on ONNX Runtime's own providers", "Leave it out."
+            )
+        check_reachable(self.machine)
+
+    def verify(
+        self,
+        source: FolderModel,
+        folder: ModelFolder,
+        graph: Path,
+        text: Text,
+        record: QuantizationRecord | None,
+        least_bits: int | None,
+        shown_path: Path,
+    ) -> Report:
+        """Load both graphs as their user would, measure and judge. `folder` has the configs of the quantized one."""
+        self.progress("Timing both models", 0, None)
+        candidate, files, weights = self._open(source, folder, graph, shown_path)
+        release_memory(total_size(source.files))
+        reference = Decoder(source.path, source.path, source.interface, self.machine.provider)
+        longest = max((passage.tokens for passage in text.passages), key=len)
+        vocabulary = reference.scores(longest[:1], 0).shape[1]
+        release_memory(total_size(source.files))
+        kernels = profile_step(candidate, longest)
+        prompt, decoding = measure_speeds(reference, candidate, longest)
+        examples = tuple(self._examples(source.folder, text, reference, candidate))
+        room = max(_THREADS_BYTES, total_size(source.files)) // (_BYTES_PER_LOGIT * vocabulary * len(longest))
+        quality = verdict.assess(self._scores(reference, candidate, text, max(2, room)))
+
+        reason = "the folder holds a decoder that predicts the next token"
+        figures = verdict.figures(quality, prompt, decoding)
+        comparison = Comparison(
+            float_model=_summary(source.folder.root, source.files, decoding.float_rate),
+            quantized_model=_summary(shown_path, files, decoding.rate),
+            speedup=decoding.speedup,
+            samples=len(text.passages),
+            samples_sha256=hashlib.sha256(b"".join(passage.tokens.tobytes() for passage in text.passages)).hexdigest(),
+            outputs=(),
+            accuracy=None,
+            metric=None,
+            ports=(),
+            kernels=kernel_uses(kernels),
+            layers=_layers(record, kernels),
+            layers_note="A language model is judged by its predictions, so its layers' errors are not traced.",
+            warnings=(),
+            tasks=(TaskResult(verdict.TASK, (source.interface.logits,), reason, figures, examples),),
+            weights=weights,
+        )
+        checks = run_gate(
+            comparison, [*verdict.check_quality(quality, self.thresholds)], self.thresholds, self._baseline()
+        )
+        return Report(
+            checks=checks,
+            next_steps=verdict.next_steps(checks, least_bits),
+            warnings=tuple(dict.fromkeys([*self.notes, *self._warnings(comparison), *text.reader.warnings])),
+            measured_on=text.measured_on,
+            comparison=comparison,
+            quantization=record,
+            thresholds=self.thresholds,
+            options=self.options,
+            settings={},
+            environment=environment(self.machine),
+        )
+
+    def _open(
+        self, source: FolderModel, folder: ModelFolder, graph: Path, shown_path: Path
+    ) -> tuple[Decoder, list[Path], WeightCount]:
+        model = load_model(graph)
+        interface = read_interface(folder if folder.config or folder.genai else source.folder, shown_path, model.graph)
+        weights = count_weights(source.take(), model)
+        return Decoder(graph, shown_path, interface, self.machine.provider), model_files(graph, model), weights
+
+    def _scores(self, reference: Decoder, candidate: Decoder, text: Text, most_threads: int) -> list[Scores]:
+        pair = [reference, candidate]
+        if self.machine.scheduler is not None:
+            for decoder in pair:
+                assert isinstance(decoder.source, Path)
+                decoder.session, decoder.source = None, pack(load_model(decoder.source))
+        machine = replace(self.machine, threads=min(self.machine.threads, most_threads))
+        return score_passages(reference, candidate, text.passages, machine, self.progress)
+
+    def _examples(self, folder: ModelFolder, text: Text, *decoders: Decoder) -> Iterator[Example]:
+        ends = read_json(folder.root / "generation_config.json").get("eos_token_id", folder.setting("eos_token_id"))
+        stops, decode = ends if isinstance(ends, list) else [ends], text.reader.tokenizer.decode
+        for passage in text.passages[:: -(-len(text.passages) // _EXAMPLES)]:
+            prompt = passage.tokens[: passage.prompt]
+            most = min(_EXAMPLE_TOKENS, text.reader.context - len(prompt))
+            before, after = (decode(decoder.continuation(prompt, most, stops)) for decoder in decoders)
+            title = " ".join(decode(prompt.tolist()).split())
+            yield Example(
+                f"...{title[-_TITLE_CHARACTERS:]}" if len(title) > _TITLE_CHARACTERS else title, before, after
+            )
+
+    def _warnings(self, comparison: Comparison) -> Iterator[str]:
+        if comparison.float_model.sha256 == comparison.quantized_model.sha256:
+            yield "The two graphs are the same file, byte for byte, so nothing quantized was measured."
+        if (baseline := self._baseline()) and baseline.samples_sha256 != comparison.samples_sha256:
+            yield "The baseline was measured on other text, so a difference may come from the data."
+        if self.options.layers not in (None, "off"):
+            yield "--layers has no effect on a language model."
+
+    def _baseline(self) -> Baseline | None:
+        return read_baseline(Path(self.thresholds.baseline)) if self.thresholds.baseline else None
+
+
+def _summary(path: Path, files: list[Path], tokens_a_second: float) -> ModelSummary:
+    return ModelSummary(str(path), sha256(files), total_size(files), 1000 / tokens_a_second)
+
+
+def _layers(record: QuantizationRecord | None, kernels: list[KernelRun]) -> tuple[LayerComparison, ...]:
+    runs, layers = {run.node: run for run in kernels}, []
+    for layer in record.layers if record else ():
+        shown = LayerComparison(layer.name, layer.op_type, layer.form, layer.reason)
+        if run := runs.get(layer.name):
+            shown = replace(shown, kernel=run.op_type, integer=is_integer(run.op_type), time_ms=run.time_ms)
+        layers.append(shown)
+    return tuple(layers)

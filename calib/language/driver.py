@@ -1,0 +1,90 @@
+"""Running a decoder: a prompt, then a token at a time."""
+
+import threading
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from calib.errors import InputError
+from calib.folders.tokenizer import Tokens
+from calib.graph.files import loadable
+from calib.language.interface import Interface, Values
+from calib.numerics.weights import Floats
+from calib.runtime.machine import CPU_PROVIDER
+from calib.runtime.session import PackedModel, RuntimeRefusal, Session, session_options
+
+# Shared, so that a decoder can be pickled and two models never load at once.
+_LOADING = threading.Lock()
+
+
+@dataclass
+class Decoder:
+    """A model that is loaded when it is first needed, also on a cluster's worker."""
+
+    source: Path | PackedModel
+    shown_path: Path
+    interface: Interface
+    provider: str = CPU_PROVIDER
+    session: Session | None = None
+
+    def load(self, profile_prefix: Path | None = None) -> Session:
+        with _LOADING:
+            if self.session is None:
+                options = session_options()
+                # Every step has other shapes, so a plan of its memory would never be used again.
+                options.enable_mem_pattern = False
+                if profile_prefix:
+                    options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
+                try:
+                    source = loadable(self.source) if isinstance(self.source, Path) else self.source
+                    self.session = Session(source, options, self.provider)
+                except RuntimeRefusal as error:
+                    raise error.of_model(self.shown_path) from error
+            return self.session
+
+    def run(self, feed: Values) -> Values:
+        try:
+            return self.load().run(feed)
+        except RuntimeRefusal as error:
+            fix = "Check that the tokenizer is the model's own, and that --max-length is within its context."
+            raise InputError(self.shown_path, f"it fails on the text ({error})", fix) from error
+
+    def scores(self, tokens: Tokens, first: int) -> Floats:
+        """The logits after each token from position `first` on."""
+        logits = Sequence(self).step(tokens)
+        if len(logits) == len(tokens):
+            return logits[first:]
+        return self.stepped_scores(tokens, first)  # its head keeps only the last token
+
+    def stepped_scores(self, tokens: Tokens, first: int) -> Floats:
+        """The same, with each token after `first` as a decoding step of its own."""
+        sequence = Sequence(self)
+        return np.stack([sequence.step(part)[-1].copy() for part in np.split(tokens, range(first + 1, len(tokens)))])
+
+    def continuation(self, prompt: Tokens, most: int, stops: Collection[int]) -> list[int]:
+        """The likeliest token, again and again."""
+        sequence, tokens = Sequence(self), list[int]()
+        while len(tokens) < most and not (tokens and tokens[-1] in stops):
+            tokens.append(int(sequence.step(np.array(tokens[-1:]) if tokens else prompt)[-1].argmax()))
+        return tokens
+
+
+@dataclass
+class Sequence:
+    """One text, as far as a decoder has read it."""
+
+    decoder: Decoder
+    _read: Tokens = field(default_factory=lambda: np.zeros(0, np.int64))
+    _caches: Values = field(default_factory=dict)
+
+    def step(self, tokens: Tokens) -> Floats:
+        """The logits after each of the tokens, or after the last one if the model gives no more."""
+        interface, before = self.decoder.interface, len(self._read)
+        self._read = np.concatenate([self._read, tokens])
+        feed = interface.feed(tokens[None], before) if interface.caches else interface.feed(self._read[None])
+        outputs = self.decoder.run(feed | (self._caches or interface.blank_caches()))
+        self._caches = interface.filled_caches(outputs)
+        logits = outputs[interface.logits]
+        return np.asarray(logits.reshape(-1, logits.shape[-1])[-len(tokens) :], np.float32)

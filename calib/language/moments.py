@@ -1,0 +1,103 @@
+"""The second moments of what each matrix multiplies, gathered a layer at a time."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from calib.errors import InputError
+from calib.graph.files import weight_bytes
+from calib.language.interface import Interface, Values
+from calib.language.passages import Passage
+from calib.language.prepared import PreparedDecoder, logits_only
+from calib.numerics.weights import Floats
+from calib.progress import Progress
+from calib.runtime.cluster import map_job
+from calib.runtime.machine import Machine
+from calib.runtime.memory import release_memory
+from calib.runtime.session import PackedModel, RuntimeRefusal, Session, pack, unpack
+from calib.runtime.stages import stage_session, stages_of
+
+_DECODING_STEPS = 2
+_SOURCES_PER_STAGE = 4
+# A first token can be a thousand times the size of the others. It counts for this many times their median at most.
+_LOUDEST_TOKEN = 8
+_LOADING = threading.Lock()
+
+Reading = list[Values]
+"""A passage between two stages: what is live in its prompt, and in each of its decoding steps."""
+
+
+def second_moments(
+    decoder: PreparedDecoder, passages: Sequence[Passage], machine: Machine, progress: Progress
+) -> Iterator[tuple[str, Floats]]:
+    """For each source of a matrix, the sum over all tokens of the products of its channels."""
+    interface, done = decoder.interface, 0
+    sources = {matrix.source for matrix in decoder.matrices if matrix.product}
+    readings = [_start(interface, passage) for passage in passages]
+    model = logits_only(decoder, caches=True)
+    for stage in stages_of(model, sources, _SOURCES_PER_STAGE, machine.provider):
+        job = _StageJob(stage.session, machine.provider, interface, stage.inputs, stage.hooks, stage.carried)
+        job = job if machine.scheduler is None else replace(job, session=pack(stage.model))
+        totals: dict[str, Floats] = {}
+        try:
+            for index, (reading, moments) in enumerate(map_job(job, iter(readings), machine)):
+                readings[index] = reading
+                for name, moment in moments.items():
+                    totals[name] = np.add(moment, totals.get(name, 0), out=moment if moment.flags.writeable else None)
+        except RuntimeRefusal as refusal:
+            fix = "Check that the tokenizer is the model's own, and that --max-length is within its context."
+            raise InputError(decoder.path, f"it fails on the text ({refusal})", fix) from refusal
+        size = weight_bytes(stage.model)
+        del stage, job
+        release_memory(size)
+        for name, total in totals.items():
+            if not np.isfinite(total).all():
+                raise InputError(decoder.path, f"{name} holds NaN or infinity on this text", "Export it in float32.")
+            yield name, total
+        done += len(totals)
+        progress("Collecting", done, len(sources))
+        if done == len(sources):
+            break
+
+
+def _start(interface: Interface, passage: Passage) -> Reading:
+    """A step's caches stay blank until their layer has read the tokens before it: till then only their size is read."""
+    tokens, steps = passage.tokens[None], _DECODING_STEPS if interface.caches else 0
+    ends = range(tokens.shape[1] - steps, tokens.shape[1] + 1)
+    return [
+        interface.feed(tokens[:, start:end], start) | interface.blank_caches(1, start)
+        for start, end in zip([0, *ends], ends, strict=False)
+    ]
+
+
+@dataclass
+class _StageJob:
+    session: Session | PackedModel
+    provider: str
+    interface: Interface
+    inputs: tuple[str, ...]
+    hooks: tuple[str, ...]
+    carried: frozenset[str]
+
+    def __call__(self, reading: Reading) -> tuple[Reading, dict[str, Floats]]:
+        with _LOADING:
+            if isinstance(self.session, PackedModel):
+                self.session = stage_session(unpack(self.session), self.provider)
+        kept = self.carried - {self.interface.logits, *(cache.present for cache in self.interface.caches)}
+        after, caches, seen = [], Values(), []
+        for live in reading:
+            outputs = self.session.run({name: caches.get(name, live[name]) for name in self.inputs})
+            caches = self.interface.filled_caches(outputs)
+            after.append({name: value for name, value in (live | outputs).items() if name in kept})
+            seen.append([outputs[name].reshape(-1, outputs[name].shape[-1]) for name in self.hooks])
+        return after, {name: _moment(np.concatenate(rows)) for name, *rows in zip(self.hooks, *seen, strict=True)}
+
+
+def _moment(rows: Floats) -> Floats:
+    sizes = np.linalg.norm(rows, axis=1)
+    most = _LOUDEST_TOKEN * np.median(sizes)
+    if most > 0:
+        rows *= (most / np.maximum(sizes, most))[:, None]
+    return rows.T @ rows

@@ -1,0 +1,85 @@
+"""From a recipe and statistics to a plan."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from calib.language.encode import Moments, Weights, encode
+from calib.language.matrices import Matrix
+from calib.language.mix import fit
+from calib.language.plan import Choice, Plan
+from calib.language.recipe import USUAL_BLOCK, Recipe, in_blocks, recipe_for
+from calib.language.rotation import Rotation
+from calib.language.rounding import Format, Rounded
+from calib.language.sensitivity import Sensitivity
+from calib.language.statistics import Source
+from calib.options import Options
+from calib.progress import Progress
+
+# Fewer leave the widest layers' second moments mostly guessed.
+_ENOUGH_TOKENS = 4096
+
+
+class Planner:
+    """`size_of` gives the bytes that the model takes on disk with some weights."""
+
+    def __init__(
+        self, matrices: list[Matrix], options: Options, most_bytes: int | None, size_of: Callable[[Weights], int]
+    ) -> None:
+        self._matrices, self._most_bytes, self._size_of = matrices, most_bytes, size_of
+        self._recipe: Recipe = recipe_for(matrices, options, mixed=False)
+        if most_bytes is not None and self._size(self._recipe.largest) > most_bytes:
+            self._recipe = recipe_for(matrices, options, mixed=True)
+
+    @property
+    def may_use_4_bits(self) -> bool:
+        return any(ladder[0].bits == 4 for ladder in self._recipe.ladders.values())
+
+    @property
+    def probed(self) -> dict[str, Format]:
+        """The matrices whose sensitivity the plan needs."""
+        return probe_formats([m for m in self._matrices if len(self._recipe.ladders.get(m.name, ())) > 1])
+
+    def plan(
+        self, model: Source, moments: Moments, sensitivity: Sensitivity | None, threads: int, progress: Progress
+    ) -> Plan:
+        formats, ladders = self._recipe.largest, self._recipe.ladders
+        if self.probed and sensitivity and self._most_bytes is not None:
+            formats = fit(self._matrices, ladders, sensitivity, self._most_bytes, self._size)
+        layers = {}
+        for name in (matrix.name for matrix in self._matrices):
+            reason = self._recipe.reasons.get(name, "")
+            if sensitivity and len(ladders.get(name, ())) > 1:
+                reason = f"at 4 bits, it alone adds {sensitivity.harm(name):.2g} to the KL divergence"
+            layers[name] = Choice.of(formats.get(name), reason)
+        few = f"Calibrated on only {moments.tokens:,} tokens. Give {_ENOUGH_TOKENS:,} or more for 4 bits to do well."
+        notes = (few,) if moments.tokens < _ENOUGH_TOKENS and any(f.bits == 4 for f in formats.values()) else ()
+        # The threads are ours, and one BLAS thread gives the same sums on any number of cores.
+        with threadpool_limits(1):
+            return Plan(model, layers, encode(self._matrices, formats, moments, threads, progress), notes)
+
+    def _size(self, formats: Mapping[str, Format]) -> int:
+        """With blank weights, which take the room of real ones."""
+        rounded, rotations, generator = {}, {}, np.random.default_rng(0)
+        for matrix in self._matrices:
+            if form := formats.get(matrix.name):
+                rounded[matrix.name] = Rounded.blank(form, *matrix.shape)
+                if matrix.product:
+                    rotations[matrix.source] = Rotation(generator.random(matrix.shape[1], np.float32))
+        return self._size_of(Weights(rounded, rotations))
+
+
+def probe_formats(matrices: list[Matrix]) -> dict[str, Format]:
+    return {matrix.name: in_blocks(matrix, 4, USUAL_BLOCK) for matrix in matrices}
+
+
+def describe(plan: Plan) -> list[str]:
+    """What the report says of the weights."""
+    counts: Counter[Format] = Counter()
+    for rounded in plan.weights.rounded.values():
+        counts[rounded.format] += rounded.codes.size
+    shares = ", ".join(f"{count / counts.total():.0%} at {form}" for form, count in counts.most_common())
+    ops = dict.fromkeys("MatMulNBits" if form.block else "MatMulIntegerToFloat" for form in counts)
+    return [f"Weights: {shares}. They run on ONNX Runtime's own {' and '.join(ops)}, which other runtimes may lack."]

@@ -1,0 +1,186 @@
+"""A float decoder in normal form, shown to decode as it should."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.errors import InputError
+from calib.folders.layout import Layout, ModelFolder
+from calib.graph.edit import Editor, remove, tidy
+from calib.graph.files import weight_bytes
+from calib.graph.walk import attribute, graph_of, name_of, op_of, operand
+from calib.language.driver import Decoder
+from calib.language.interface import BRANCH, Interface, Values, read_interface
+from calib.language.matrices import Matrix, find_matrices
+from calib.language.shapes import merge_sizes, size_values
+from calib.numerics.weights import Floats
+from calib.prepare.prepared import prepare
+from calib.runtime.memory import release_memory
+from calib.runtime.session import RuntimeRefusal, Session, session_options
+
+# Batch size, new tokens and cached tokens. No two of their sums or products agree in all three.
+_PROBES = ((2, 5, 7), (3, 1, 13), (1, 11, 0))
+_TRIAL_TOKENS = np.array([5, 3, 8, 2, 7, 4])
+# An error's share of the logits' size: above what half precision changes, and far below a wrongly fed cache.
+_SAME_LOGITS = 0.01
+_SMALL_BYTES = 2**17
+_QUANTIZED_OPS = ("MatMulNBits", "MatMulInteger", "DynamicQuantize", "DequantizeLinear", "MatMulBnb4")
+
+
+@dataclass(frozen=True)
+class PreparedDecoder:
+    path: Path
+    model: ir.Model
+    interface: Interface
+    matrices: list[Matrix]
+    ranks: dict[str, int]
+    """Of the tensors that the matrices multiply, and of what the lookups give."""
+    vocabulary: int
+
+
+def prepare_decoder(folder: ModelFolder, path: Path, loaded: ir.Model) -> PreparedDecoder:
+    interface = read_interface(folder, path, loaded.graph)
+    if found := next((node for node in loaded.graph.all_nodes() if node.op_type.startswith(_QUANTIZED_OPS)), None):
+        raise InputError(path, f"it is quantized already (it has {found.op_type})", "Give the float model.")
+    _read_small_constants(loaded)
+    prepared = prepare(path, loaded, simplify=False)
+    if prepared.changed_precision and folder.layout is Layout.GENAI:
+        raise InputError(path, "its weights are not float32", "Build it again with `-p fp32 -e cpu`.")
+    model = prepared.model
+    _read_small_constants(model)
+    _keep_cached_branch(model)
+    matrices = find_matrices(model.graph, interface.tokens)
+    if not any(matrix.product for matrix in matrices):
+        raise InputError(path, "it has no matrix product with float weights", "Give a float model with such layers.")
+    for matrix in matrices:
+        if not np.isfinite(matrix.rows().sum()):
+            raise InputError(path, f"the weights of {matrix.name} hold NaN or infinity", "Export the model again.")
+    return PreparedDecoder(path, model, interface, matrices, {}, 0)
+
+
+def checked(decoder: PreparedDecoder) -> PreparedDecoder:
+    """Run it, and simplify it by what the runs show. Let go of the loaded model first: this holds another copy."""
+    model, interface = decoder.model, decoder.interface
+    sizes, editor = size_values(model.graph), Editor(model)
+    ends = [operand(m.product, 0) for m in decoder.matrices if m.product]
+    ends += [m.lookup.outputs[0] for m in decoder.matrices if m.lookup]
+    shapes = {name_of(value): editor.op(model.graph, "Shape", value) for value in dict.fromkeys(ends)}
+    with _exposing(model, [*sizes, *shapes.values()]):
+        runner = _trial_decoder(decoder)
+    tidy(model)
+    expected = _decoded_alike(runner, None)
+    first = runner.run(_probe_feed(interface, 1, len(_TRIAL_TOKENS), 0))
+    runs = _probed(runner, [name_of(value) for value in sizes])
+    del runner
+    release_memory(weight_bytes(model))
+    ranks = {name: len(first[name_of(shape)]) for name, shape in shapes.items()}
+    by_node = {
+        name_of(node): ranks[name_of(operand(node, 0) if node is m.product else node.outputs[0])]
+        for m in decoder.matrices
+        for node in m.nodes
+    }
+    if runs:
+        merge_sizes(model, sizes, runs)
+        _decoded_alike(_trial_decoder(decoder), expected)
+        release_memory(weight_bytes(model))
+    matrices = find_matrices(model.graph, interface.tokens)
+    return replace(decoder, matrices=matrices, ranks=by_node, vocabulary=expected.shape[-1])
+
+
+def logits_only(decoder: PreparedDecoder, *, caches: bool) -> ir.Model:
+    """A copy to measure on, in which the head sees every token, with the caches or without as its other outputs."""
+    model = decoder.model.clone()
+    kept = {decoder.interface.logits, *(cache.present for cache in decoder.interface.caches if caches)}
+    for value in [value for value in model.graph.outputs if value.name not in kept]:
+        model.graph.outputs.remove(value)
+    tidy(model)
+    return model
+
+
+def _read_small_constants(model: ir.Model) -> None:
+    """Each would otherwise keep all of the file that it came from in memory, or mapped."""
+
+    def read(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.nbytes > _SMALL_BYTES and (tensor.dtype.is_floating_point() or isinstance(tensor, ir.ExternalTensor)):
+            return tensor
+        copy = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
+        if isinstance(tensor, ir.ExternalTensor):
+            tensor.release()
+        return copy
+
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        value.const_value = None if value.const_value is None else read(value.const_value)
+    for node in model.graph.all_nodes():
+        for name, found in list(node.attributes.items()):
+            if found.type == ir.AttributeType.TENSOR:
+                node.attributes[name] = ir.AttrTensor(name, read(found.value))
+
+
+def _keep_cached_branch(model: ir.Model) -> None:
+    """A merged decoder holds the model twice. The branch that reads the cache also serves for an empty one."""
+    graph, editor = model.graph, Editor(model)
+    for switch in [node for node in graph if op_of(node) == "If" and operand(node, 0).name == BRANCH]:
+        branch = attribute(switch, "then_branch")
+        nodes, results = list(branch), list(branch.outputs)
+        branch.outputs.clear()
+        branch.remove(nodes)
+        graph.insert_before(switch, nodes)
+        for old, new in zip(switch.outputs, results, strict=True):
+            editor.hand_over(old, new)
+        for node in attribute(switch, "else_branch").all_nodes():
+            for index in range(len(node.inputs)):
+                node.replace_input_with(index, None)
+        remove(switch)
+    tidy(model)
+
+
+@contextmanager
+def _exposing(model: ir.Model, values: list[ir.Value]) -> Iterator[None]:
+    added = [value for value in values if not value.is_graph_output()]
+    model.graph.outputs.extend(added)
+    try:
+        yield
+    finally:
+        for value in added:
+            graph_of(value).outputs.remove(value)
+
+
+def _trial_decoder(decoder: PreparedDecoder) -> Decoder:
+    options = session_options(optimize=False)
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    try:
+        return Decoder(decoder.path, decoder.path, decoder.interface, session=Session(decoder.model, options))
+    except RuntimeRefusal as refusal:
+        raise refusal.of_model(decoder.path) from refusal
+
+
+def _decoded_alike(runner: Decoder, expected: Floats | None) -> Floats:
+    """The last logits of a short prompt, which must be the same when its last tokens are decoding steps."""
+    last = len(_TRIAL_TOKENS) - 1
+    at_once, in_steps = runner.scores(_TRIAL_TOKENS, last), runner.stepped_scores(_TRIAL_TOKENS, last - 2)[-1:]
+    if not np.isfinite(at_once).all():
+        raise InputError(runner.shown_path, "its logits hold NaN or infinity", "Export the model again, in float32.")
+    allowed = _SAME_LOGITS * np.linalg.norm(at_once - at_once.mean())
+    if not np.linalg.norm(in_steps - at_once) <= allowed:
+        cause = "its cache is in a layout that calib does not know: decoding steps give other logits than a prompt does"
+        raise InputError(runner.shown_path, cause, "Export it again with optimum or onnxruntime-genai.")
+    if expected is not None and not np.linalg.norm(expected - at_once) <= allowed:
+        raise RuntimeError(f"simplifying {runner.shown_path} changed its logits")
+    return at_once
+
+
+def _probe_feed(interface: Interface, batch: int, count: int, before: int) -> Values:
+    before = before if interface.caches else 0
+    return interface.feed(np.ones((batch, count), np.int64), before) | interface.blank_caches(batch, before)
+
+
+def _probed(runner: Decoder, names: list[str]) -> list[Values]:
+    """Nothing if the model refuses one of the shapes: too few runs would make open sizes look fixed."""
+    try:
+        return [runner.load().run(_probe_feed(runner.interface, *probe), names) for probe in _PROBES] if names else []
+    except RuntimeRefusal:
+        return []

@@ -1,0 +1,117 @@
+"""What the options ask of each matrix, and which of them a language model cannot honour."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, fields
+from typing import Any
+
+from calib.errors import InputError, flag_of, suggest
+from calib.language.matrices import Matrix
+from calib.language.rounding import Format
+from calib.options import BLOCK_SIZES, Options, Rule
+from calib.plan.settings import matches
+
+_BITS = {"int8": 8, "int4": 4}
+_ROWS = Format(8, None)
+USUAL_BLOCK = 32
+# Blocks of 16 would be more accurate still, but decode no faster than 8 bits do.
+_MIXED_BLOCKS = (64, USUAL_BLOCK)
+_TARGETS = ("cpu", "arm", "web")
+_HONOURED = {
+    "Options": ("exclude", "effort", "weights", "block_size", "target", "rules", "file_names"),
+    "Rule": ("match", "exclude", "weights", "block_size"),
+    "Thresholds": ("max_kl", "max_perplexity_rise", "min_agreement", "min_speedup", "max_size", "baseline"),
+    "CompareOptions": ("layers",),
+    "DataOptions": ("limit", "skip_bad", "tokenizer", "max_length"),
+}
+_FLAGS = {"ranges": "--range", "inputs": "--input", "outputs": "a limit for one output"}
+_INSTEAD = {"Thresholds": "Gate it with --max-kl, --max-perplexity-rise or --min-agreement."}
+
+
+@dataclass(frozen=True)
+class Effort:
+    calibration_tokens: int
+    """Eight bits need only a quarter of them."""
+    probed_tokens: int
+
+
+EFFORTS = {"fast": Effort(8192, 192), "default": Effort(32768, 768), "max": Effort(131072, 3072)}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    ladders: dict[str, tuple[Format, ...]]
+    """The formats that each matrix may take, the smallest first."""
+    reasons: dict[str, str]
+    """For each matrix that has one format, or none."""
+
+    @property
+    def largest(self) -> dict[str, Format]:
+        return {name: ladder[-1] for name, ladder in self.ladders.items()}
+
+
+def check_honoured(*settings: Any) -> None:
+    """Refuse every option that would have no effect."""
+    for given in settings:
+        kind = type(given).__name__
+        blank = Rule(given.match) if isinstance(given, Rule) else type(given)()
+        for name in _changed(given, blank, _HONOURED[kind]):
+            subject = f"{name} in the rule for {given.match!r}" if kind == "Rule" else _FLAGS.get(name, flag_of(name))
+            raise InputError(subject, "it has no meaning for a language model", _INSTEAD.get(kind, "Leave it out."))
+        if isinstance(given, Options | Rule) and given.weights not in (None, *_BITS):
+            raise InputError("--weights", f"a language model cannot have {given.weights}", "Choose int8 or int4.")
+        if isinstance(given, Options):
+            check_honoured(*given.rules)
+            if given.target not in _TARGETS:
+                cause = f"language models are written with ONNX Runtime's own ops, which {given.target} lacks"
+                raise InputError("--target", cause, f"Choose from {', '.join(_TARGETS)}.")
+
+
+def _changed(given: Any, blank: Any, honoured: Collection[str]) -> Iterator[str]:
+    for name in (item.name for item in fields(given) if item.name not in honoured):
+        value, usual = getattr(given, name), getattr(blank, name)
+        if value != usual and (usual is None or value or usual):
+            yield name
+
+
+def recipe_for(matrices: list[Matrix], options: Options, *, mixed: bool) -> Recipe:
+    """With `mixed`, a matrix that no rule pins may have 4 bits or 8."""
+    rules = [*options.rules, *(Rule(pattern, exclude=True) for pattern in options.exclude)]
+    nodes = [node for matrix in matrices for node in matrix.nodes]
+    for rule in rules:
+        if not any(matches(rule.match, node) for node in nodes):
+            raise InputError(
+                rule.match, "no layer has this name or op type", suggest(rule.match, (m.name for m in matrices))
+            )
+    recipe = Recipe({}, {})
+    head = next(matrix for matrix in reversed(matrices) if matrix.product)
+    for matrix in matrices:
+        own = [rule for rule in reversed(rules) if any(matches(rule.match, node) for node in matrix.nodes)]
+        excluded, weights, block = (_last(own, key) for key in ("exclude", "weights", "block_size"))
+        block = block or options.block_size
+        is_table = matrix is head or matrix.lookup is not None
+        if excluded:
+            recipe.reasons[matrix.name] = "excluded"
+        elif mixed and not weights:
+            narrow = (in_blocks(matrix, 4, size) for size in ([block] if block else _MIXED_BLOCKS))
+            wide = [_ROWS] if is_table or options.weights == "int8" else []
+            recipe.ladders[matrix.name] = tuple(dict.fromkeys([*narrow, *wide]))
+        else:
+            # The head's errors reach the predictions undamped, so --weights int4 passes it by.
+            bits = _BITS[weights] if weights else 8 if is_table else _BITS[options.weights]
+            has_blocks = bits == 4 or (block and _BITS[weights or options.weights] == 8)
+            recipe.ladders[matrix.name] = (in_blocks(matrix, bits, block or USUAL_BLOCK) if has_blocks else _ROWS,)
+            recipe.reasons[matrix.name] = "as a rule asks" if weights else ""
+    if not recipe.ladders:
+        raise InputError("--exclude", "every layer would stay in float", "Exclude fewer layers.")
+    return recipe
+
+
+def in_blocks(matrix: Matrix, bits: int, block: int) -> Format:
+    """Or the nearest that the matrix's width allows."""
+    block = math.gcd(matrix.shape[1], block)
+    return Format(bits, block) if block in BLOCK_SIZES else _ROWS
+
+
+def _last(newest_first: list[Rule], key: str) -> Any:
+    return next((value for rule in newest_first if (value := getattr(rule, key)) is not None), None)

@@ -1,0 +1,168 @@
+"""How much each matrix harms the model's predictions when it alone is rounded to 4 bits."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.graph.edit import Editor
+from calib.graph.walk import name_of
+from calib.language.encode import Moments, encode_group
+from calib.language.interface import Values
+from calib.language.matrices import Matrix, by_source
+from calib.language.passages import Passage
+from calib.language.prepared import PreparedDecoder, logits_only
+from calib.language.rounding import Format
+from calib.numerics.weights import Floats
+from calib.progress import Progress
+from calib.runtime.cluster import map_job
+from calib.runtime.machine import Machine
+from calib.runtime.session import PackedModel, pack, unpack
+from calib.runtime.stages import StagedModel
+
+# Several short passages tell more than one long one, and attention still has some text to look back on.
+_PASSAGE_TOKENS = 192
+# The likeliest tokens hold nearly all the probability, at a hundredth of the memory.
+_LIKELIEST = 512
+_SOURCES_PER_STAGE = 2
+_LOADING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    tokens: int
+    divergences: Mapping[str, float]
+    """For each matrix, the KL divergence summed over the tokens."""
+
+    def __add__(self, other: "Sensitivity") -> "Sensitivity":
+        summed = {name: value + other.divergences[name] for name, value in self.divergences.items()}
+        return Sensitivity(self.tokens + other.tokens, summed)
+
+    def harm(self, name: str) -> float:
+        return self.divergences.get(name, 0.0) / self.tokens
+
+
+def measure_sensitivity(
+    decoder: PreparedDecoder,
+    formats: Mapping[str, Format],
+    moments: Moments,
+    passages: Sequence[Passage],
+    tokens: int,
+    machine: Machine,
+    progress: Progress,
+) -> Sensitivity:
+    """Each matrix's rounding error is added to its result, and the rest of the model runs in float from there."""
+    interface, matrices = decoder.interface, [matrix for matrix in decoder.matrices if matrix.name in formats]
+    model = logits_only(decoder, caches=False)
+    inlets = _add_inlets(model, matrices)
+    heads = [passage.tokens[:_PASSAGE_TOKENS] for passage in passages]
+    heads = heads[: int(np.searchsorted(np.cumsum([len(head) for head in heads]), tokens)) + 1]
+    quiet = dict.fromkeys(inlets.values(), np.zeros((), np.float32)) | interface.blank_caches()
+    feeds = [interface.feed(head[None]) | quiet for head in heads]
+
+    sources = frozenset(matrix.source for matrix in matrices if matrix.product)
+    staged = _staged(model, sources, machine.provider)
+    expected = [_Prediction(staged.finish(feed)[interface.logits]) for feed in feeds]
+    job = _Probe(staged if machine.scheduler is None else pack(model), sources, machine.provider, expected)
+    trials = _Trials(staged, feeds, heads, inlets, formats, moments).of(matrices)
+    divergences: dict[str, float] = {}
+    for name, divergence in map_job(job, trials, machine):
+        divergences[name] = divergence
+        progress("Measuring each layer's effect", len(divergences), len(matrices))
+    return Sensitivity(sum(len(prediction.chances) for prediction in expected), divergences)
+
+
+def _add_inlets(model: ir.Model, matrices: list[Matrix]) -> dict[str, str]:
+    """For each of the matrices' nodes, the name of a new input that is added to its result."""
+    editor, nodes, inlets = Editor(model), {node.name: node for node in model.graph}, {}
+    for node in (nodes[node.name] for matrix in matrices for node in matrix.nodes):
+        inlet = ir.val(editor.names.fresh("error"), ir.DataType.FLOAT)
+        model.graph.inputs.append(inlet)
+        total = editor.node(model.graph, "Add", [node.outputs[0], inlet])
+        editor.hand_over(node.outputs[0], total.outputs[0], keep=[total])
+        node.append(total)
+        inlets[name_of(node)] = name_of(inlet)
+    return inlets
+
+
+def _staged(model: ir.Model, sources: frozenset[str], provider: str) -> StagedModel:
+    return StagedModel(model, sources, hooks_per_stage=_SOURCES_PER_STAGE, provider=provider)
+
+
+class _Prediction:
+    """The float model's likeliest tokens at each position."""
+
+    def __init__(self, logits: Any) -> None:
+        rows = logits.reshape(-1, logits.shape[-1])
+        kept = min(_LIKELIEST, rows.shape[1])
+        self.tokens = np.stack([np.argpartition(row, -kept)[-kept:].copy() for row in rows])
+        self.logits = np.take_along_axis(rows, self.tokens, 1).astype(np.float64)
+        weights = np.exp(self.logits - self.logits.max(1, keepdims=True))
+        self.chances = weights / weights.sum(1, keepdims=True)
+
+    def divergence(self, logits: Any) -> float:
+        shifts = np.take_along_axis(logits.reshape(-1, logits.shape[-1]), self.tokens, 1) - self.logits
+        shifts -= (self.chances * shifts).sum(1, keepdims=True)
+        total = np.log((self.chances * np.exp(np.minimum(shifts, 50))).sum(1)).sum()
+        return max(0.0, float(np.nan_to_num(total, nan=50.0 * len(shifts))))
+
+
+Trial = tuple[str, int, list[Values]]
+"""A matrix's name, the stage to start at, and for each passage what is live there."""
+
+
+@dataclass
+class _Probe:
+    model: StagedModel | PackedModel
+    sources: frozenset[str]
+    provider: str
+    expected: list[_Prediction]
+
+    def __call__(self, trial: Trial) -> tuple[str, float]:
+        with _LOADING:
+            if isinstance(self.model, PackedModel):
+                self.model = _staged(unpack(self.model), self.sources, self.provider)
+        name, start, states = trial
+        logits = (self.model.finish(live, start)[self.model.outputs[0]] for live in states)
+        return name, sum(map(_Prediction.divergence, self.expected, logits))
+
+
+@dataclass
+class _Trials:
+    staged: StagedModel
+    feeds: list[Values]
+    tokens: list[Any]
+    inlets: Mapping[str, str]
+    formats: Mapping[str, Format]
+    moments: Moments
+
+    def of(self, matrices: list[Matrix]) -> Iterator[Trial]:
+        groups, states = by_source(matrices), self.feeds
+        for group in groups.values():
+            if group[0].product is None:
+                yield from self._of_group(group, 0, states, [])
+        for index, stage in enumerate(self.staged.stages[:-1]):
+            after = [stage.run(live) for live in states]
+            for source in stage.hooks:
+                yield from self._of_group(groups[source], index, states, [values[source] for values in after])
+            states = [stage.carry(values) for values in after]
+        for source in (last := self.staged.stages[-1]).hooks:
+            inputs = [last.run(live)[source] for live in states]
+            yield from self._of_group(groups[source], len(self.staged.stages) - 1, states, inputs)
+
+    def _of_group(self, group: list[Matrix], start: int, states: list[Values], inputs: list[Floats]) -> Iterator[Trial]:
+        weights = encode_group(group, self.formats, self.moments)
+        for matrix in group:
+            error, rotation = weights.rounded[matrix.name].decoded(), weights.rotations.get(matrix.source)
+            error = rotation.undone(error) if rotation else error
+            error -= matrix.rows()
+            trial = [dict(live) for live in (self.feeds if matrix.lookup else states)]
+            for index, live in enumerate(trial):
+                if matrix.product:
+                    live[self.inlets[name_of(matrix.product)]] = inputs[index] @ error.T
+                if matrix.lookup:
+                    live[self.inlets[name_of(matrix.lookup)]] = error[self.tokens[index]]
+            yield matrix.name, 0 if matrix.lookup else start, trial
