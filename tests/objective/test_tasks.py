@@ -237,6 +237,16 @@ def test_a_small_class_that_is_lost_fails(rng, as_scores):
     assert figures(wanted, got, **clues)["IoU, class 2"].value == 0
 
 
+@pytest.mark.parametrize("lows", [[-1] * 8, [0, 0, 0.5, 0.1, 0.1, 0.1, 0.1, 0.1]], ids=["features", "key points"])
+def test_rows_that_hold_no_box_are_matched_by_their_values(rng, lows):
+    highs = [640 if low == 0 else 1 for low in lows]
+    wanted, clues = [rng.uniform(lows, highs, (rows, 8)) for rows in range(20, 40)], {"chosen_by": "Compress"}
+    got = [rng.permutation(table * (1 + 0.003 * rng.standard_normal(table.shape))) for table in wanted]
+
+    assert failures(wanted, got, clues=clues) == set()
+    assert failures(wanted, [table[::2] for table in got], clues=clues) == {"matched boxes"}
+
+
 def test_a_shortlist_may_change_its_order_but_not_its_entries(rng):
     wanted, clues = rng.random((40, 1, 100)).argsort()[..., :5], {"op": "TopK"}
     assert failures(wanted, wanted[..., [0, 2, 1, 4, 3]], clues=clues) == set()

@@ -9,6 +9,8 @@ from calib.objective.detections.rows import Rows, corners
 from calib.objective.expected import Array, Outputs, real
 
 _BOX = 4
+# A share of the picture: three pixels in 640.
+_LEAST_SIDE = 0.005
 # LVIS has 1,203. A larger number is an anchor's, which may change while the object stays.
 _MOST_CLASSES = 2048
 
@@ -32,12 +34,14 @@ class PickedRows:
         # Alone in its output, or else first, unless the number of the picture is before it.
         first = apart[0] if apart else int(table.shape[1] > _BOX + 2 and whole[0] and not whole[1])
         self.box = list(range(first, first + _BOX)) if apart or self.widths[0] > _BOX else []
+        self._by_corners = bool(self.box) and bool((table[:, self.box[2:]] >= table[:, self.box[:2]]).all())
+        if self.box and len(table) and not _are_boxes(self._boxes(table)):
+            self.box, apart = [], []
         others = [column for column in range(table.shape[1]) if column not in self.box]
         single = [start for start, width in zip(starts, self.widths, strict=True) if width == 1 and fraction[start]]
         scores = single[:1] or [column for column in others if fraction[column]][: 1 if len(starts) == 1 else None]
         logits = [column for column in others if not whole[column]] if apart and not scores else []
         self.scores, self._are_logits = scores or logits, bool(logits)
-        self._by_corners = bool(self.box) and bool((table[:, self.box[2:]] >= table[:, self.box[:2]]).all())
         classes = [column for column in others if whole[column] and table[:, column].max(initial=0) < _MOST_CLASSES]
         self._classes = sorted(classes, key=lambda column: column < first)[:1] if self.box else []
         self._values = [column for column in others if not self.box or not (whole[column] or column in self.scores)]
@@ -50,17 +54,26 @@ class PickedRows:
             return None
         table = self._table(outputs)
         scores = table[:, self.scores].max(1) if self.scores else (table != 0).any(1).astype(np.float64)
-        boxes = (table[:, self.box] if self._by_corners else corners(table[:, self.box])) if self.box else None
+        boxes = self._boxes(table) if self.box else None
         values = (table / self._spread)[:, self._values]
         return Rows(sigmoid(scores) if self._are_logits else scores, table[:, self._classes], boxes, values)
 
     def by_row(self, array: Array) -> Array:
         return array.reshape(int(np.prod(array.shape[: self._depth])), *array.shape[self._depth :])
 
+    def _boxes(self, table: Array) -> Array:
+        return table[:, self.box] if self._by_corners else corners(table[:, self.box])
+
     def _table(self, outputs: Outputs) -> Array:
         """The columns of all outputs side by side."""
         arrays = [self.by_row(real(outputs[name])) for name in self._tabled]
         return np.hstack([a.reshape(len(a), width) for a, width in zip(arrays, self.widths, strict=True)], dtype=float)
+
+
+def _are_boxes(boxes: Array) -> bool:
+    """Four other columns, read as boxes, have sides that are negative, or mere dots in the picture."""
+    sides = boxes[:, 2:] - boxes[:, :2]
+    return bool((sides >= 0).all() and (np.median(sides, axis=0) > _LEAST_SIDE * np.ptp(boxes)).all())
 
 
 def sigmoid(logits: Array) -> Array:

@@ -17,6 +17,7 @@ _NOISE_PER_DISAGREEMENT = 0.1
 class Discrete(Task):
     name = "discrete"
     is_smooth = False
+    aim_db = 25.0  # three changed answers in a hundred, where the gate allows five
 
     @staticmethod
     def fits(clues: Clues) -> bool:

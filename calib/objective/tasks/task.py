@@ -135,6 +135,8 @@ def share_figure(name: str, parts: Array, wholes: Array, *, rest: bool = False) 
     ratio, low, high = (100 * min(value, 1) for value in ratio_interval(parts, wholes))
     if math.isnan(ratio) or not np.sum(wholes):
         return TaskFigure(name, None, "%")
+    if not ratio:  # samples without a miss give no measure of how often one might come
+        return TaskFigure(name, 100.0 * rest, "%")
     if rest:
         return TaskFigure(name, 100 - ratio, "%", low=100 - high, high=100 - low)
     return TaskFigure(name, ratio, "%", low=low, high=high)
