@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from calib.data.options import DataOptions as DataOptions
     from calib.errors import InputError as InputError
-    from calib.jobs.collect import collect_statistics as collect_statistics
-    from calib.jobs.compare import compare_files as compare_files
+    from calib.jobs.api import collect_statistics as collect_statistics
+    from calib.jobs.api import compare_files as compare_files
+    from calib.jobs.api import quantize as quantize
+    from calib.jobs.api import run as run
     from calib.jobs.merge import merge_statistics as merge_statistics
-    from calib.jobs.quantize import quantize as quantize
-    from calib.jobs.run import run as run
     from calib.jobs.target_check import check_target as check_target
     from calib.numerics.fixed_range import histogram as histogram
     from calib.objective.options import CompareOptions as CompareOptions
@@ -35,12 +35,12 @@ _MODULES = {
     "Rule": "options",
     "Thresholds": "objective.thresholds",
     "check_target": "jobs.target_check",
-    "collect_statistics": "jobs.collect",
-    "compare_files": "jobs.compare",
+    "collect_statistics": "jobs.api",
+    "compare_files": "jobs.api",
     "histogram": "numerics.fixed_range",
     "merge_statistics": "jobs.merge",
-    "quantize": "jobs.quantize",
-    "run": "jobs.run",
+    "quantize": "jobs.api",
+    "run": "jobs.api",
 }
 
 if not TYPE_CHECKING:

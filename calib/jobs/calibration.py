@@ -1,5 +1,6 @@
 """From a prepared model and samples to a plan."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,6 +30,7 @@ from calib.progress import Progress
 from calib.record import QuantizationRecord
 from calib.runtime.machine import Machine
 from calib.runtime.memory import release_memory
+from calib.search.bench import Bench
 from calib.search.search import Found, Search
 from calib.search.trials import Trials
 
@@ -54,9 +56,14 @@ class Calibration:
         self._outliers: list[str] = []
         check_has_layers(prepared.path, self._topology)
 
-    def search(self, request: Request) -> tuple[Plan, QuantizationRecord]:
+    def search(
+        self,
+        request: Request,
+        make_planner: Callable[[Settings, Evidence], Planner] = Planner,
+        make_bench: Callable[..., Bench] = Bench,
+    ) -> tuple[Plan, QuantizationRecord]:
         settings = Settings(self._topology, self._options)
-        planner = Planner(settings, self._collect())
+        planner = make_planner(settings, self._collect())
         if self._options.effort == "fast" or all(choice.form is Form.FLOAT for choice in planner.fastest.values()):
             found, notes = Found(planner.from_statistics()), list[str]()
             check_quantizes(self._prepared.path, found.plan)
@@ -72,6 +79,7 @@ class Calibration:
                     self._machine,
                     self._progress,
                     fits_rounding=self.samples.measured_on != "calibration",
+                    make_bench=make_bench,
                 )
                 found, notes = Search(trials).run(), trials.bench.notes
         return found.plan, self._account(planner.evidence, found, [*planner.notes, *notes])

@@ -1,6 +1,5 @@
 """A report and a verdict for a model from any tool."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,6 @@ from calib.data.options import DataOptions
 from calib.files import Outputs, check_outputs
 from calib.graph.files import load_model, model_files
 from calib.jobs.float_model import given_paths
-from calib.jobs.given_model import ModelSource, as_file
 from calib.jobs.verify import preflight, verify
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
@@ -23,8 +21,8 @@ from calib.runtime.machine import Machine
 
 
 def compare_files(
-    float_model: ModelSource,
-    quantized: ModelSource,
+    float_model: str | Path,
+    quantized: str | Path,
     data: DataSource,
     *,
     thresholds: Thresholds | None = None,
@@ -35,14 +33,7 @@ def compare_files(
     progress: Progress = silent,
     notes: Sequence[str] = (),
 ) -> Report:
-    """Compare a quantized model from any tool with its float model, gate it, and write the `reports`.
-
-    `data` is a path, or any iterable of feeds. A failed gate raises nothing: see `Report.passed`.
-    """
-    if not (isinstance(float_model, str | os.PathLike) and isinstance(quantized, str | os.PathLike)):
-        arguments = {name: value for name, value in locals().items() if name not in ("float_model", "quantized")}
-        with as_file(float_model) as float_file, as_file(quantized, "quantized.onnx") as quantized_file:
-            return compare_files(float_file, quantized_file, **arguments)
+    """For models that are one file each."""
     float_model, quantized, paths = Path(float_model), Path(quantized), [Path(path) for path in reports]
     thresholds, data_options, machine = thresholds or Thresholds(), data_options or DataOptions(), machine or Machine()
     options = options or CompareOptions()

@@ -1,6 +1,5 @@
 """A quantized model from statistics or from a plan, with no data."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,6 @@ from calib.errors import InputError
 from calib.files import Outputs, check_outputs, total_size
 from calib.graph.topology import Topology
 from calib.jobs.float_model import FloatModel, given_paths
-from calib.jobs.given_model import ModelSource, as_file, check_has_output
 from calib.jobs.output import PLAN_WINS, check_quantizes, output_path, write_model, written_files
 from calib.options import Options
 from calib.plan.evidence import Evidence
@@ -34,7 +32,7 @@ class Quantized:
 
 
 def quantize(
-    model: ModelSource,
+    model: Path,
     statistics: str | Path | None = None,
     output: str | Path | None = None,
     *,
@@ -42,11 +40,7 @@ def quantize(
     plan: str | Path | None = None,
     save_plan: str | Path | None = None,
 ) -> Quantized:
-    """Write the model that a `statistics` file or a `plan` leads to. Nothing is run, so nothing is gated."""
-    check_has_output(model, output)
-    if not isinstance(model, str | os.PathLike):
-        with as_file(model) as file:
-            return quantize(file, statistics, output, options=options, plan=plan, save_plan=save_plan)
+    """For a model that is one file."""
     options = options or Options()
     check_for_target(options)
     source = FloatModel(Path(model))

@@ -1,6 +1,5 @@
 """The whole job: from a float model and data to a quantized model and a verdict."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,6 @@ from calib.data.options import DataOptions
 from calib.files import Outputs, check_outputs, total_size
 from calib.jobs.calibration import Calibration
 from calib.jobs.float_model import FloatModel, given_paths
-from calib.jobs.given_model import ModelSource, as_file, check_has_output
 from calib.jobs.output import output_path, write_model, written_files
 from calib.jobs.samples import open_samples
 from calib.jobs.verify import preflight, verify
@@ -35,7 +33,7 @@ _LAYER_ANALYSIS = {"fast": "quick", "default": "default", "max": "thorough"}
 
 
 def run(
-    model: ModelSource,
+    model: Path,
     data: DataSource,
     output: str | Path | None = None,
     *,
@@ -52,21 +50,11 @@ def run(
     progress: Progress = silent,
     notes: Sequence[str] = (),
 ) -> Report:
-    """Quantize a model, write it to `output` (by default MODEL.int8.onnx), compare it with float and gate it.
-
-    `model` is a path or a model in memory. `data` and `evaluation` are paths, or any iterables of feeds.
-    Bad input raises `InputError` and writes nothing.
-    A failed gate raises nothing: see `Report.passed`. `notes` are sentences for the report.
-    """
-    check_has_output(model, output)
-    if not isinstance(model, str | os.PathLike):
-        arguments = {name: value for name, value in locals().items() if name != "model"}
-        with as_file(model) as file:
-            return run(file, **arguments)
+    """For a model that is one file."""
     options, thresholds, machine = options or Options(), thresholds or Thresholds(), machine or Machine()
     data_options, compare_options = data_options or DataOptions(), compare_options or CompareOptions()
     compare_options = replace(compare_options, layers=compare_options.layers or _LAYER_ANALYSIS[options.effort])
-    model, report_paths = Path(model), [Path(path) for path in reports]
+    report_paths = [Path(path) for path in reports]
     check_for_target(options)
     check_report_paths(report_paths)
     source = FloatModel(model, machine.threads)

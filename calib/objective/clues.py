@@ -33,6 +33,8 @@ class Clues:
     config: Mapping[str, Any]
     selected: Mapping[str, frozenset[str]]
     """The outputs that depend on a choice of rows, each with the ops that choose."""
+    folder: Path | None = None
+    """Where the model's configs and vocabulary are."""
 
     def of(self, name: str) -> "Clues":
         """The same for another output, whose last op is left unknown."""
@@ -104,10 +106,14 @@ def last_op(value: ir.Value) -> str:
     return op_of(node)
 
 
-def read_config(model: Path) -> Mapping[str, Any]:
-    """Hugging Face's description of a model. It is only a hint, so a file that is something else is passed over."""
+def config_folder(model: Path) -> Path:
+    """transformers.js keeps its graphs in a folder of their own."""
     folder = model.absolute().parent
-    folder = folder.parent if folder.name == "onnx" and not (folder / "config.json").exists() else folder
+    return folder.parent if folder.name == "onnx" and not (folder / "config.json").exists() else folder
+
+
+def read_config(folder: Path) -> Mapping[str, Any]:
+    """Hugging Face's description of a model. It is only a hint, so a file that is something else is passed over."""
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError, RecursionError):

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from calib.errors import InputError, suggest
 from calib.graph.flow import row_choosers
 from calib.graph.walk import name_of
-from calib.objective.clues import Clues, last_op, read_config
+from calib.objective.clues import Clues, config_folder, last_op, read_config
 from calib.objective.decisions import Choice
 from calib.objective.expected import Expected
 from calib.objective.objective import Objective
@@ -37,6 +37,8 @@ class Request:
     """For each output, in the model's order."""
     selected: Mapping[str, frozenset[str]]
     config: Mapping[str, Any]
+    folder: Path | None = None
+    """Where the model's configs and vocabulary are."""
 
     @classmethod
     def of(cls, path: Path, model: ir.Model, thresholds: Thresholds, options: CompareOptions) -> "Request":
@@ -45,14 +47,16 @@ class Request:
         thresholds = replace(thresholds, outputs=by_name(thresholds.outputs, last_ops))
         if all(thresholds.outputs.get(name, OutputThresholds()).ignore for name in last_ops):
             raise InputError("--ignore-output", "it names every output", "Leave at least one in the gate.")
-        return cls(thresholds, options, last_ops, row_choosers(model), read_config(path))
+        folder = config_folder(path)
+        return cls(thresholds, options, last_ops, row_choosers(model), read_config(folder), folder)
 
     def objective(self, expected: Sequence[Expected]) -> Objective:
         """`expected` are a few samples, spread over those that the objective will measure."""
         own = {name: self.thresholds.outputs.get(name, OutputThresholds()) for name in self.last_ops}
         selected = {name: ops for name, ops in self.selected.items() if not own[name].ignore}
         clues = {
-            name: Clues(name, expected, self.options, op, self.config, selected) for name, op in self.last_ops.items()
+            name: Clues(name, expected, self.options, op, self.config, selected, self.folder)
+            for name, op in self.last_ops.items()
         }
         with np.errstate(all="ignore"):
             tasks = self._tasks({name: found for name, found in clues.items() if not own[name].ignore})

@@ -65,6 +65,11 @@ class Planner:
         unmet = (note for offered in self.candidates.values() for note in offered.unmet)
         return [*self.settings.notes, *self._own_notes, *self.float_types.notes, *unmet]
 
+    @property
+    def run_seconds(self) -> float:
+        """The predicted time of one sample in the search."""
+        return self.costs.float_time / 1e9
+
     @cached_property
     def fastest(self) -> Choices:
         return self.solver.solve()

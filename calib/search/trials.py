@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -65,12 +66,13 @@ class Trials:
         progress: Progress,
         *,
         fits_rounding: bool,
+        make_bench: Callable[..., Bench] = Bench,
     ) -> None:
         self.planner, self._machine, self._progress = planner, machine, progress
         self.effort, self.method = EFFORTS[planner.settings.options.effort], planner.method
         self.verdicts: dict[tuple[str, tuple[LayerPlan, ...]], Verdict] = {}
         self.sensitivities: dict[Trial, float] = {}
-        self._seconds = planner.costs.float_time / 1e9
+        self._seconds = planner.run_seconds
         progress(_STAGE, 0, None)
         order = np.random.default_rng(0).permutation(len(samples)).tolist()
         layers = self._compensated_layers() if fits_rounding else []
@@ -78,7 +80,7 @@ class Trials:
         judged = min(self._affordable(self.effort.most_samples), math.ceil(len(order) / 2) if layers else len(order))
         fitted = samples.subset(order[judged:][-self._affordable(2 * self.effort.most_samples) :])
         may_share = any(one.form is Form.DYNAMIC for offered in planner.candidates.values() for one in offered.choices)
-        self.bench = Bench(
+        self.bench = make_bench(
             prepared,
             planner.topology.model,
             reference,

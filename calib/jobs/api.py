@@ -1,0 +1,169 @@
+"""The jobs as callers see them. A model may be a file, a folder or in memory; this finds the job that takes it.
+
+The jobs for folders are imported only when one is given, since they load the language models' code.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from calib.collect.summary import Summary
+from calib.data.open import DataSource
+from calib.data.options import DataOptions
+from calib.errors import InputError
+from calib.jobs import collect as collecting
+from calib.jobs import compare as comparing
+from calib.jobs import quantize as quantizing
+from calib.jobs import run as running
+from calib.jobs.given_model import ModelSource, as_file, check_has_output
+from calib.objective.options import CompareOptions
+from calib.objective.thresholds import Thresholds
+from calib.options import Options
+from calib.progress import Progress, silent
+from calib.report.report import Report
+from calib.runtime.machine import Machine
+
+
+def run(
+    model: ModelSource,
+    data: DataSource,
+    output: str | Path | None = None,
+    *,
+    evaluation: DataSource = None,
+    options: Options | None = None,
+    thresholds: Thresholds | None = None,
+    compare_options: CompareOptions | None = None,
+    data_options: DataOptions | None = None,
+    machine: Machine | None = None,
+    batch_size: int = 1,
+    plan: str | Path | None = None,
+    save_plan: str | Path | None = None,
+    reports: Iterable[str | Path] = (),
+    progress: Progress = silent,
+    notes: Sequence[str] = (),
+) -> Report:
+    """Quantize a model, write it to `output` (by default MODEL.int8.onnx), compare it with float and gate it.
+
+    `data` and `evaluation` are paths, or any iterables of feeds. `notes` are sentences for the report.
+    Bad input raises `InputError` and writes nothing. A failed gate raises nothing: see `Report.passed`.
+    """
+    check_has_output(model, output)
+    with as_file(model) as path:
+        job: Callable[..., Report] = running.run
+        if path.is_dir():
+            from calib.jobs.folder import run_folder as job
+        return job(
+            path,
+            data,
+            output,
+            evaluation=evaluation,
+            options=options or Options(),
+            thresholds=thresholds or Thresholds(),
+            compare_options=compare_options or CompareOptions(),
+            data_options=data_options or DataOptions(),
+            machine=machine or Machine(),
+            batch_size=batch_size,
+            plan=plan,
+            save_plan=save_plan,
+            reports=reports,
+            progress=progress,
+            notes=notes,
+        )
+
+
+def compare_files(
+    float_model: ModelSource,
+    quantized: ModelSource,
+    data: DataSource,
+    *,
+    thresholds: Thresholds | None = None,
+    options: CompareOptions | None = None,
+    data_options: DataOptions | None = None,
+    machine: Machine | None = None,
+    reports: Iterable[str | Path] = (),
+    progress: Progress = silent,
+    notes: Sequence[str] = (),
+) -> Report:
+    """Compare a quantized model from any tool with its float model, gate it, and write the `reports`.
+
+    `data` is a path, or any iterable of feeds. A failed gate raises nothing: see `Report.passed`.
+    """
+    with as_file(float_model) as float_path, as_file(quantized, "quantized.onnx") as quantized_path:
+        job: Callable[..., Report] = comparing.compare_files
+        if float_path.is_dir() or quantized_path.is_dir():
+            from calib.jobs.folder import compare_folders as job
+        return job(
+            float_path,
+            quantized_path,
+            data,
+            thresholds=thresholds or Thresholds(),
+            options=options or CompareOptions(),
+            data_options=data_options or DataOptions(),
+            machine=machine or Machine(),
+            reports=reports,
+            progress=progress,
+            notes=notes,
+        )
+
+
+def collect_statistics(
+    model: ModelSource,
+    data: DataSource,
+    output: str | Path,
+    *,
+    data_options: DataOptions | None = None,
+    machine: Machine | None = None,
+    batch_size: int = 1,
+    shard: tuple[int, int] = (0, 1),
+    resume: bool = False,
+    progress: Progress = silent,
+) -> Summary:
+    """Run the samples, or shard I of N of them, and write their statistics to `output`.
+
+    A long pass keeps OUTPUT.checkpoint up to date, and `resume` continues from it if it is there.
+    """
+    if not 0 <= shard[0] < shard[1]:
+        raise InputError("--shard", f"there is no shard {shard[0]} of {shard[1]}", "Give I/N, with I from 0 to N - 1.")
+    with as_file(model) as path:
+        job: Callable[..., Summary] = collecting.collect_statistics
+        if path.is_dir():
+            from calib.jobs.folder import collect_folder as job
+        return job(
+            path,
+            data,
+            Path(output),
+            data_options=data_options or DataOptions(),
+            machine=machine or Machine(),
+            batch_size=batch_size,
+            shard=shard,
+            resume=resume,
+            progress=progress,
+        )
+
+
+def quantize(
+    model: ModelSource,
+    statistics: str | Path | None = None,
+    output: str | Path | None = None,
+    *,
+    options: Options | None = None,
+    plan: str | Path | None = None,
+    save_plan: str | Path | None = None,
+    max_size: int | None = None,
+) -> quantizing.Quantized:
+    """Write the model that a `statistics` file or a `plan` leads to. Nothing is run, so nothing is gated.
+
+    `max_size` is the bytes that a language model may take.
+    """
+    check_has_output(model, output)
+    options = options or Options()
+    with as_file(model) as path:
+        if path.is_dir():
+            from calib.jobs.folder import quantize_folder
+
+            return quantize_folder(
+                path, statistics, output, options=options, plan=plan, save_plan=save_plan, max_size=max_size
+            )
+        if max_size is not None:
+            fix = "Leave it out, or use `calib run`, which fits any model to a size."
+            raise InputError("--max-size", "only a language model's folder can be fitted to a size here", fix)
+        return quantizing.quantize(path, statistics, output, options=options, plan=plan, save_plan=save_plan)
