@@ -5,7 +5,7 @@ from typing import Any
 
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
-from calib.jobs.compare import compare_files
+from calib.jobs.api import compare_files
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.report.report import Report

@@ -1,84 +1,173 @@
-"""What to try next, from what was measured."""
+"""What to do about a failed gate, from what the search and the gate measured. The surest step comes first."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
-from calib.compare.results import Comparison, LayerComparison
+from calib.errors import flag_of
 from calib.objective.check import Check
-from calib.record import QuantizationRecord
-from calib.report.report import NextStep
+from calib.report import forecast, harm, wording
+from calib.report.earlier_advice import advise as advise
+from calib.report.invocation import beside
+from calib.report.report import PLACEHOLDER, NextStep, Report
+from calib.report.trades import Trade, aim_flags, best_trades
+from calib.targets.forms import Form
+from calib.targets.table import TARGETS
 
-_MOST_CULPRITS, _MOST_EXCLUDED = 3, 8
-_SHARE_OF_HARM = 0.7
-_HARMLESS_DB = 60.0
+_COSTS = ("speed-up", "size", "baseline size")
+_NOT_ACCURACY = (*_COSTS, "weights", "batches")
 _HEAVY_CLIPPING = 0.01
-_NOT_FIDELITY = {"speed-up", "size", "baseline size", "weights", "batches"}
+# A longer search tries more range methods on more samples, which seldom gains more than this.
+_GAIN_FROM_EFFORT_DB = 2.0
+# Options that cost accuracy and that the search may not overrule, each with its flag and its default.
+_BINDING = {
+    "weights": ("--weights", "int8"),
+    "per_tensor": ("--per-tensor", False),
+    "ranges": ("--range", {}),
+    "activations": ("--activations", "auto"),
+    "scheme": ("--scheme", None),
+    "method": ("--method", None),
+}
 
 
-def advise(
-    comparison: Comparison, checks: Sequence[Check], record: QuantizationRecord | None, measured_on: str
-) -> tuple[NextStep, ...]:
-    failed = {check.kind for check in checks if not check.passed}
-    steps: list[NextStep] = []
-    if failed - _NOT_FIDELITY:
-        steps += _for_accuracy(comparison, record)
-        who = "Let calib search longer" if record else "Quantize with calib run, which searches"
-        steps.append(NextStep(f"{who} for a plan that fits the gate.", ("--effort", "max")))
-    if "batches" in failed:
-        steps.append(NextStep("Give each sample of a batch a range of its own.", ("--activations", "per-sample")))
-        steps.append(NextStep("Or, if the model will only ever get one sample at a time, say so.", ("--no-batches",)))
-    if "weights" in failed:
-        size = f"{math.ceil(comparison.quantized_model.bytes / 1000)}kB"
+def with_advice(report: Report) -> Report:
+    return replace(report, next_steps=tuple(_steps(report)))
+
+
+def _steps(report: Report) -> Iterator[NextStep]:
+    # No other plan would make a figure computable.
+    failures = [check for check in report.failures if not check.is_uncomputable]
+    accuracy = [check for check in failures if check.kind not in _NOT_ACCURACY]
+    costs = [check for check in failures if check.kind in _COSTS]
+    trades = best_trades(report)
+    if trades and accuracy:
+        yield from _for_accuracy(report, trades, accuracy, costs)
+    elif trades and costs:
+        yield from _out_of_reach(report, costs)
+    elif accuracy or costs:
+        yield from _without_a_search(report, costs)
+    if accuracy:
+        yield from _binding_options(report)
+        yield from () if trades else _exclusion(report)
+        yield from _clipping(report)
+    if costs and report.quantization:
+        yield from _other_formats(report, costs)
+    if any(check.kind == "batches" for check in failures):
+        if _accepts(report, Form.PER_SAMPLE):
+            yield NextStep("Give each sample of a batch a range of its own.", ("--activations", "per-sample"))
+        yield NextStep("If the model will only ever get one sample at a time, say so.", ("--no-batches",))
+    if any(check.kind == "weights" for check in failures):
+        size = f"{math.ceil(report.comparison.quantized_model.bytes / 1000)}kB"
         text = "Export the model with plain MatMul and Conv layers, before any optimizer. Or accept its size."
-        steps.append(NextStep(text, ("--max-size", size)))
-    if "speed-up" in failed:
-        steps.append(NextStep("Choose each layer's form for speed.", ("--optimize", "speed")))
-    if failed & {"size", "baseline size"}:
-        steps.append(NextStep("Choose each layer's form for size.", ("--optimize", "size")))
-    if measured_on == "calibration":
-        steps.append(NextStep("Measure on samples that calibration did not see.", ("--eval", "DIR")))
-    elif needed := max((check.samples_needed or 0 for check in checks if _is_close(check)), default=0):
-        flags = ("--eval", "DIR") if record else ()
-        steps.append(NextStep(f"Measure on about {needed:,} samples, to be sure of the verdict.", flags))
-    if not failed and (culprits := _culprits(comparison)):
-        steps.append(_exclusion("For more accuracy, keep", culprits, comparison))
-    return tuple(steps)
+        yield NextStep(text, ("--max-size", size))
+    if report.measured_on == "calibration":
+        yield NextStep("Measure on samples that calibration did not see.", ("--eval", PLACEHOLDER))
 
 
-def _is_close(check: Check) -> bool:
-    """With few samples the default estimate is always in some doubt, which a note tells well enough."""
-    return check.kind != "estimated drop" or (check.measured or 0) > (check.limit or 0)
+def _for_accuracy(report: Report, trades: list[Trade], accuracy: list[Check], costs: list[Check]) -> Iterator[NextStep]:
+    assert report.quantization is not None
+    samples, limits = report.comparison.samples, report.thresholds
+    worst = max(accuracy, key=lambda check: forecast.shortfall_db(check, samples))
+    needed = forecast.shortfall_db(worst, samples)
+    wanted = needed + forecast.margin_db(worst)
+    written = next(trade for trade in trades if trade.candidate.chosen).candidate.fidelity_db
+    binding = [flag_of(name) for name in ("max_size", "min_speedup") if getattr(limits, name) is not None]
+    enough = [
+        trade
+        for trade in trades
+        if trade.gain_db >= needed
+        and trade.bytes <= (limits.max_size or math.inf)
+        and trade.speedup >= (limits.min_speedup or 0)
+    ]
+    if enough:
+        trade = next((trade for trade in enough if trade.gain_db >= wanted), enough[-1])
+        # A plan between the two may be faster, but only the one that was run is known to fit a size or a speed.
+        gain = trade.gain_db if binding else min(trade.gain_db, wanted)
+        yield NextStep(_promise(worst, trade, gain), aim_flags(written + gain))
+    elif not binding and report.quantization.failure is None:
+        text = "The search met its aim, but the gate's samples proved harder. It ran no plan that is accurate enough."
+        yield NextStep(f"{text} Send it after one, which will be slower or larger.", aim_flags(written + wanted))
+    else:
+        # Under a limit on size or speed the search takes the most accurate plan, whatever the limits on accuracy.
+        yield from _out_of_reach(report, accuracy + costs, () if binding else aim_flags(written))
+        if binding:
+            text = f"To learn what that accuracy costs, leave out {' and '.join(binding)}."
+            yield NextStep(text, without=tuple(binding))
+        elif needed <= _GAIN_FROM_EFFORT_DB and report.option("effort") != "max":
+            yield NextStep("The gap is small, so a longer search may close it.", ("--effort", "max"))
 
 
-def _for_accuracy(comparison: Comparison, record: QuantizationRecord | None) -> Iterator[NextStep]:
-    culprits = _culprits(comparison)
-    if culprits:
-        yield _exclusion("Keep", culprits, comparison)
-    clipped = max((layer.clipped_share or 0 for layer in culprits), default=0)
+def _promise(check: Check, trade: Trade, gain_db: float) -> str:
+    figure = forecast.expected_figure(check, gain_db)
+    accuracy = f"{wording.check_name(check)} near {figure}" if figure else f"{gain_db:.0f} dB less error"
+    speed = f"{'at least ' * (gain_db < trade.gain_db)}{trade.speedup:.1f}x the float model's speed"
+    return f"The search ran a plan that should pass. Expect {accuracy}, about {wording.size(trade.bytes)}, and {speed}."
+
+
+def _out_of_reach(report: Report, checks: list[Check], aim: tuple[str, ...] = ()) -> Iterator[NextStep]:
+    names = wording.some_of(list(dict.fromkeys(map(wording.check_name, checks))))
+    text = f"The limit on {names} is out of reach: no plan that the search ran meets the whole gate."
+    if flags := forecast.limits_within_reach(report, checks):
+        yield NextStep(f"{text} This accepts a model like the one just written.", (*aim, *flags))
+    elif report.option("weights") != "float16" and all(check.kind not in _COSTS for check in checks):
+        text += " Keep the float model, or try float16, which halves its size and is no faster on a CPU."
+        yield NextStep(text, ("--weights", "float16"), ("--aim", "--activations", "--scheme", "--block-size", "--io"))
+    else:
+        yield NextStep(text)
+
+
+def _without_a_search(report: Report, costs: list[Check]) -> Iterator[NextStep]:
+    if report.quantization is None:
+        text = "Quantize the float model with calib, whose search aims at this gate."
+        yield NextStep(text, ("-o", beside(report.comparison.quantized_model.path)))
+    elif report.settings.get("plan"):
+        yield NextStep("The stored plan does not suit this gate. Search for a new one.", without=("--plan",))
+    elif report.option("effort") == "fast":
+        yield NextStep("--effort fast runs no plan. Let calib search for one that passes.", ("--effort", "default"))
+    elif costs:
+        yield from _out_of_reach(report, costs)
+
+
+def _exclusion(report: Report) -> Iterator[NextStep]:
+    comparison = report.comparison
+    harmful = harm.culprits(comparison)
+    if not report.settings.get("plan") and (names := harm.to_exclude(comparison, harmful)):
+        share = sum(harm.harm_shares(comparison)[layer.name] for layer in harmful)
+        which = "the layer that causes" if len(names) == 1 else f"the {len(names)} layers that cause"
+        flags = tuple(word for name in names for word in ("--exclude", name))
+        yield NextStep(f"Keep {which} {wording.percent(share)} of the traced error in float.", flags)
+
+
+def _binding_options(report: Report) -> Iterator[NextStep]:
+    if report.quantization and not report.settings.get("plan"):
+        given = {name: flag for name, (flag, usual) in _BINDING.items() if report.option(name) not in (None, usual)}
+        if report.option("weights") == "float16":
+            del given["weights"]
+        if flags := tuple(given.values()):
+            text = f"The search may not overrule {' or '.join(flags)}. Let it choose, if your runtime allows."
+            yield NextStep(text, without=(*flags, *["--block-size"] * ("weights" in given)))
+
+
+def _clipping(report: Report) -> Iterator[NextStep]:
+    clipped = max((layer.clipped_share or 0 for layer in harm.culprits(report.comparison)), default=0)
     if clipped > _HEAVY_CLIPPING:
-        text = f"Up to {clipped:.0%} of the values there are clipped."
-        if record and record.method == "minmax":
-            yield NextStep(f"{text} Calibrate on samples more like these.")
-        else:
-            yield NextStep(f"{text} Use the whole observed range.", ("--method", "minmax"))
-    if any(layer.form == "static" and layer.op_type != "Conv" for layer in culprits) and any(
-        layer.form == "static" and layer.op_type in ("MatMul", "Gemm") for layer in comparison.ranked_layers[:10]
-    ):
-        yield NextStep("Compute the ranges at run time, for each batch.", ("--activations", "dynamic"))
+        text = f"{clipped:.0%} of the values at a harmful layer fall outside its range."
+        yield NextStep(f"{text} Calibrate on samples more like the gate's.")
 
 
-def _culprits(comparison: Comparison) -> list[LayerComparison]:
-    """The few layers that do most of the measured harm. Independent errors add as energies."""
-    ranked = [(layer, layer.harm_sqnr_db or 0) for layer in comparison.ranked_layers]
-    energies = [10 ** (-sqnr / 10) for _, sqnr in ranked]
-    most = [entry for place, entry in enumerate(ranked) if sum(energies[:place]) < _SHARE_OF_HARM * sum(energies)]
-    return [layer for layer, sqnr in most[:_MOST_CULPRITS] if sqnr < _HARMLESS_DB]
+def _other_formats(report: Report, costs: list[Check]) -> Iterator[NextStep]:
+    """Ways past a limit that the search does not try by itself."""
+    if report.settings.get("plan"):
+        return
+    target, kinds = TARGETS[report.option("target") or "cpu"], {check.kind for check in costs}
+    is_for_coverage = report.option("activations") not in ("auto", "static") or report.option("scheme")
+    if "speed-up" in kinds and (report.option("optimize") or ("coverage" if is_for_coverage else "speed")) != "speed":
+        yield NextStep("Or choose each layer's form for speed alone.", ("--optimize", "speed"))
+    has_matrices = any(layer.op_type in ("MatMul", "Gemm") for layer in report.comparison.layers)
+    if "size" in kinds and has_matrices and "int4" in target.weights and report.option("weights") == "int8":
+        text = "Or store matrices in 4 bits. The search did not try that, and it costs accuracy and speed."
+        yield NextStep(text, ("--weights", "int4"))
 
 
-def _exclusion(opening: str, culprits: Sequence[LayerComparison], comparison: Comparison) -> NextStep:
-    names = [layer.name for layer in culprits]
-    names += [layer.name for layer in comparison.layers if layer.measured_with in names and layer.form != "float"]
-    names = list(dict.fromkeys(names))[:_MOST_EXCLUDED]
-    which = "the layer that does" if len(names) == 1 else f"the {len(names)} layers that do"
-    flags = tuple(word for name in names for word in ("--exclude", name))
-    return NextStep(f"{opening} {which} the most harm in float.", flags)
+def _accepts(report: Report, form: Form) -> bool:
+    return form in TARGETS[report.option("target") or "cpu"].forms

@@ -12,7 +12,11 @@ from calib.user_code import function_name
 
 
 def to_json(report: Report) -> str:
-    document = {"format": REPORT_FORMAT, "version": REPORT_VERSION, "passed": report.passed, **plain_data(report)}
+    document: dict[str, Any] = {"format": REPORT_FORMAT, "version": REPORT_VERSION, "passed": report.passed}
+    document |= plain_data(report)
+    document["command_line"] = report.invocation and report.invocation.line
+    for step, entry in zip(report.next_steps, document["next_steps"], strict=True):
+        entry["command_line"] = command.line if (command := report.command_for(step)) else None
     return json.dumps(document, allow_nan=False) + "\n"
 
 

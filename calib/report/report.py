@@ -2,13 +2,18 @@
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from calib.compare.results import Comparison
 from calib.objective.check import Check
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.record import QuantizationRecord
+from calib.report.invocation import Invocation, current_invocation
+
+PLACEHOLDER = "DIR"
+"""Stands in advice for a folder that only the user can name."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,8 @@ class NextStep:
     text: str
     flags: tuple[str, ...] = ()
     """Arguments for `calib run`."""
+    without: tuple[str, ...] = ()
+    """The names of flags to leave out."""
 
     @property
     def command(self) -> str:
@@ -37,6 +44,8 @@ class Report:
     options: CompareOptions
     settings: Mapping[str, object]
     environment: Mapping[str, str]
+    invocation: Invocation | None = field(default_factory=current_invocation)
+    """Absent if calib was called from Python."""
 
     @property
     def passed(self) -> bool:
@@ -45,3 +54,15 @@ class Report:
     @property
     def failures(self) -> tuple[Check, ...]:
         return tuple(check for check in self.checks if not check.passed)
+
+    def command_for(self, step: NextStep) -> Invocation | None:
+        """The whole command that takes a step, if there is one to paste."""
+        if self.invocation is None or PLACEHOLDER in step.flags:
+            return None
+        command = self.invocation.changed(step.flags, step.without)
+        return None if command == self.invocation else command
+
+    def option(self, name: str) -> Any:
+        """A field of the `Options` that calib made the model with. None if another tool made it."""
+        options = self.settings.get("options")
+        return options.get(name) if isinstance(options, Mapping) else None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from calib.compare.results import Encoding, LayerComparison
+from calib.objective.check import Check
 from calib.objective.results import EXACT_DB, OutputComparison, Rate, TaskFigure
 from calib.record import QuantizationRecord
 from calib.report.report import Report
@@ -42,6 +43,11 @@ def basis(report: Report) -> str:
     checks = f"all {total} checks" if report.passed else f"{len(report.failures)} of {total} checks"
     checks = "its one check" if total == 1 else checks
     return f"{checks}, on {count:,} {report.measured_on} sample{'s' * (count != 1)}"
+
+
+def check_name(check: Check) -> str:
+    kind = check.kind.replace("sqnr", "SQNR").replace("kl", "KL divergence")
+    return kind if check.output is None else f"{kind} of {check.output}"
 
 
 def figures(report: Report) -> list[Figure]:
@@ -170,6 +176,12 @@ def share(fraction: float | None) -> str:
     if fraction is None:
         return MISSING
     return "<0.01%" if 0 < fraction < 1e-4 else f"{fraction:.2%}"
+
+
+def percent(fraction: float | None) -> str:
+    if fraction is None:
+        return MISSING
+    return "<1%" if fraction < 0.005 else f"{fraction:.0%}"
 
 
 def significant(value: float | None, digits: int = 3) -> str:

@@ -31,6 +31,8 @@ def make_schema():
     definitions = {}
     report = describe_class(Report, definitions)
     header = {"format": {"const": REPORT_FORMAT}, "version": {"const": REPORT_VERSION}, "passed": {"type": "boolean"}}
+    for described in (report, definitions["NextStep"]):
+        described["properties"]["command_line"] = {"type": ["string", "null"], "description": "To paste in a shell."}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "calib report",

@@ -1,0 +1,118 @@
+"""How a check's figure follows the error, and which flag sets its limit."""
+
+import math
+from dataclasses import dataclass
+
+from calib.objective.check import Check
+from calib.report.report import Report
+
+# What is asked for where a figure's link to the error is unknown: half the error's amplitude.
+_GUESS_DB = 6.0
+# The gate's samples are not the search's. A count of changed answers varies more between them than an energy does.
+_SMOOTH_MARGIN_DB, _COUNTED_MARGIN_DB = 1.0, 6.0
+# Two timings of one model differ by up to about this share, and two builds' sizes by far less than this one.
+_SPEED_ROOM, _SIZE_ROOM = 0.15, 0.01
+
+
+@dataclass(frozen=True)
+class _Scale:
+    unit: str
+    perfect: float | None = None
+    """The figure of an exact model. None for one in decibels."""
+    db_per_decade: float = 10
+    """10 if its distance from perfect grows with the error's energy, and 20 if with its amplitude."""
+    is_counted: bool = False
+
+
+_DECIBELS, _SHARE, _POINTS = _Scale(" dB"), _Scale("%", 100, 20, True), _Scale(" points", 0, 20, True)
+_SCALES = {
+    **dict.fromkeys(("sqnr", "variation", "correction", "spectrum"), _DECIBELS),
+    **dict.fromkeys(("agreement", "matched boxes"), _SHARE),
+    **dict.fromkeys(("estimated drop", "estimated IoU drop", "top-1 drop", "score drop"), _POINTS),
+    **dict.fromkeys(("similarity", "rank correlation"), _Scale("%", 100)),
+    "box overlap": _Scale("%", 100, 20),
+    "cosine": _Scale("", 1),
+    "error": _Scale("%", 0, 20),
+    "kl": _Scale("", 0),
+    "metric loss": _Scale("", 0, 20, True),
+    "spectral distance": _Scale(" dB", 0, 20),
+}
+# A check's kind, with the field of `Thresholds` that limits it and the decimals to state a limit in.
+_LIMITS = {
+    "sqnr": ("min_sqnr", 0),
+    "cosine": ("min_cosine", 8),
+    "agreement": ("min_agreement", 1),
+    "top-1 drop": ("max_drop", 1),
+    "score drop": ("max_drop", 1),
+    "kl": ("max_kl", 12),
+    "metric": ("metric_bound", 4),
+    "metric loss": ("max_metric_loss", 4),
+    "speed-up": ("min_speedup", 2),
+    "size": ("max_size", 0),
+}
+
+
+def _scale(check: Check) -> _Scale | None:
+    return _SCALES.get(check.kind.removeprefix("baseline "))
+
+
+def shortfall_db(check: Check, samples: int) -> float:
+    """How much less error a failed check needs."""
+    scale = _scale(check)
+    if scale is None or check.measured is None or check.limit is None:
+        return _GUESS_DB
+    if scale.perfect is None:
+        return check.limit - check.measured
+    now, allowed = abs(check.measured - scale.perfect), abs(check.limit - scale.perfect)
+    if scale.is_counted and scale.unit:
+        allowed = max(allowed, 50 / samples)  # half a sample is as good as none
+    return scale.db_per_decade * math.log10(now / allowed) if now > allowed > 0 else _GUESS_DB
+
+
+def margin_db(check: Check) -> float:
+    scale = _scale(check)
+    return _COUNTED_MARGIN_DB if scale is None or scale.is_counted else _SMOOTH_MARGIN_DB
+
+
+def expected_figure(check: Check, gain_db: float) -> str | None:
+    """What the check would measure with so much less error."""
+    scale = _scale(check)
+    if scale is None or check.measured is None:
+        return None
+    if scale.perfect is None:
+        return f"{check.measured + gain_db:.1f}{scale.unit}"
+    distance = (check.measured - scale.perfect) * 10 ** (-gain_db / scale.db_per_decade)
+    return f"{scale.perfect + float(f'{distance:.2g}'):.10g}{scale.unit}"
+
+
+def limits_within_reach(report: Report, checks: list[Check]) -> tuple[str, ...] | None:
+    """Flags under which this model would pass these checks. None if the user did not set one of their limits."""
+    loosest: dict[tuple[str, str], float] = {}
+    for check in checks:
+        name, digits = _LIMITS.get(check.kind, ("", 0))
+        is_own = any(getattr(limits, name, None) is not None for limits in report.thresholds.outputs.values())
+        if check.measured is None or check.limit is None:
+            return None
+        if not is_own and getattr(report.thresholds, name, None) is None:
+            return None
+        key = f"--{name.replace('_', '-')}", f"{check.output}=" if is_own else ""
+        value = _with_room(check.kind, check.measured, digits, is_upper=check.measured > check.limit)
+        loosest[key] = (max if check.measured > check.limit else min)(value, loosest.get(key, value))
+    return tuple(word for (flag, output), value in loosest.items() for word in (flag, f"{output}{_typed(flag, value)}"))
+
+
+def _with_room(kind: str, value: float, digits: int, *, is_upper: bool) -> float:
+    if kind == "speed-up":
+        value *= 1 - _SPEED_ROOM
+    elif kind == "size":
+        value *= 1 + _SIZE_ROOM
+    elif kind in ("cosine", "kl") and (distance := abs(value - (kind == "cosine"))):
+        digits = min(digits, 1 - math.floor(math.log10(distance)))  # two digits of the distance from perfect
+    rounded: float = (math.ceil if is_upper else math.floor)(value * 10**digits) / 10**digits
+    return rounded
+
+
+def _typed(flag: str, value: float) -> str:
+    if flag != "--max-size":
+        return f"{value:.10g}"
+    return f"{math.ceil(value / 1e5) / 10:g}MB" if value >= 1e7 else f"{math.ceil(value / 1e3)}kB"
