@@ -98,6 +98,8 @@ class Options:
     """For a model folder."""
     float_type: str | None = None
     """Of all that is not integer. By default float32, or float16 with float16 weights."""
+    integer_only: bool = False
+    """Quantize every node, for an NPU that has no float at all."""
 
     def __post_init__(self) -> None:
         _check(self)

@@ -22,6 +22,7 @@ from calib.runtime.providers import EXTRAS, build_clash, is_installed, resolve_p
 from calib.runtime.session import RuntimeRefusal, unpack
 from calib.runtime.shipped import RUNTIMES, Loader, Shipped, shipping_runtime
 from calib.runtime.values import as_array
+from calib.runtime.versions import oldest_runtime
 from calib.targets.table import marked_target
 
 Run = Callable[[Sample], Mapping[str, Any]]
@@ -69,6 +70,7 @@ class Shipping:
     def __init__(self, graph: ir.Model, plain: Runner) -> None:
         runtime, target = shipping_runtime(graph, plain.provider), marked_target(graph.metadata_props)
         self.runner = _with_runtime(plain, runtime) if runtime else plain
+        self.oldest_runtime = oldest_runtime(graph)
         self._provider, self._unproven = resolve_provider(plain.provider), None
         if target and target.provider != self._provider:
             self._unproven = target.provider

@@ -66,8 +66,9 @@ def joining_nodes(candidates: Iterable[ir.Node], made: set[ir.Value], wanted: se
 class Topology:
     """The layers of a prepared model, the nodes that could join them, and the tensors that need statistics."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self.model = model
+    def __init__(self, model: ir.Model, *, every_tensor: bool = False) -> None:
+        """With `every_tensor`, statistics are wanted for all float tensors, as a model with no float node needs."""
+        self.model, self.every_tensor = model, every_tensor
         self.layers = find_layers(model)
         self.multiplying = [layer for layer in self.layers if layer.activations and not layer.obstacle]
         self.connectors = joining_nodes(
@@ -117,6 +118,8 @@ class Topology:
         hooked = {*self.writers, *map(self.measured_at, self.readers)}
         hooked.update(past_clamp(node.outputs[0]) for node in self.connectors if role_of(node) is Role.REQUANTIZING)
         hooked.update(value for value in (*graph.inputs, *graph.outputs) if is_float_tensor(value))
+        if self.every_tensor:
+            hooked.update(v for node in graph for v in node.outputs if is_float_tensor(v) and self.may_cross(v))
         inputs = [value for inner in self.model.graphs() for value in inner.inputs]
         ordered = [*inputs, *(value for node in graph.all_nodes() for value in node.outputs)]
         return {name_of(value): value for value in ordered if value in hooked}

@@ -85,6 +85,3 @@ def _round_rows(rows: Floats, grid: Grid, part: slice, spill: Floats) -> NDArray
             codes[:, column] = code
             errors[:, column] = weights[:, column] - (code - zeros[:, column]) * scales[:, column]
     return codes.reshape(-1, len(rows))[:columns].T.astype(np.int8)
-
-
-second_moments = banded_hessian

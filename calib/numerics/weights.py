@@ -132,4 +132,3 @@ INT4 = WeightFormat(
 )
 FLOAT16 = WeightFormat("float16", np.dtype(np.float16), 16, None)
 WEIGHT_FORMATS = {entry.name: entry for entry in (INT8, INT4, FLOAT16)}
-PAIR_LIMIT = 128

@@ -53,9 +53,11 @@ def candidates_for(layer: Layer, settings: Settings, evidence: Evidence) -> Cand
     if integer := [choice for choice, obstacle in obstacles.items() if obstacle is None]:
         has_range = any(name_of(value) in settings.options.ranges for value in layer.inputs)
         insists = has_range or any(asked.ruled(key) for key in ("activations", "scheme"))
-        return Candidates((*integer, *stored, plain), "", unmet, insists, bool(asked.method or asked.scheme))
+        others: tuple[LayerPlan, ...] = () if settings.options.integer_only else (*stored, plain)
+        return Candidates((*integer, *others), "", unmet, insists, bool(asked.method or asked.scheme))
     limit = next(filter(None, obstacles.values()))
-    return Candidates((*stored, plain), limit, unmet + _unmet(layer, asked, ("activations", "scheme"), limit))
+    others = stored if stored and settings.options.integer_only else (*stored, plain)
+    return Candidates(others, limit, unmet + _unmet(layer, asked, ("activations", "scheme"), limit))
 
 
 def _in_floats(layer: Layer, plain: LayerPlan, asked: LayerSettings) -> Candidates:

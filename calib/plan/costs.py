@@ -14,7 +14,6 @@ from calib.graph.topology import past_clamp
 from calib.graph.walk import op_of, stored
 from calib.plan.evidence import Evidence
 from calib.plan.model import Form, LayerPlan
-from calib.targets.cpu import RATES
 from calib.targets.target import Rates
 
 # The scales, the nodes and their names that come with a quantized weight.
@@ -24,7 +23,7 @@ _OVERHEAD_BYTES = 120
 class Costs:
     """Times are in nanoseconds."""
 
-    def __init__(self, evidence: Evidence, rates: Rates = RATES) -> None:
+    def __init__(self, evidence: Evidence, rates: Rates) -> None:
         self._evidence, self._topology, self._rates = evidence, evidence.topology, rates
         self._connectors = set(self._topology.connectors)
 

@@ -88,7 +88,7 @@ class FloatTypes:
     """Puts all that is not integer in the type that was asked for, as far as the ranges and the error allow."""
 
     def __init__(self, settings: Settings, evidence: Evidence) -> None:
-        self._type = settings.float_type
+        self._type, self._integer_only = settings.float_type, settings.options.integer_only
         self._kept: dict[str, str] = {}
         self._halved: list[str] = []
         if self._type != Plan.float_type:
@@ -98,7 +98,7 @@ class FloatTypes:
             self._halved = [name for name in map(name_of, nodes) if name not in self._kept]
 
     def apply(self, plan: Plan) -> Plan:
-        return replace(plan, float_type=self._type, float32_nodes=dict(self._kept))
+        return replace(plan, float_type=self._type, float32_nodes=dict(self._kept), integer_only=self._integer_only)
 
     @property
     def notes(self) -> list[str]:

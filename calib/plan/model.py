@@ -58,13 +58,6 @@ class TensorPlan:
     means: NDArray[np.float16] | None = None
     """Of each channel, to take the mean error of rounded weights out of the bias."""
 
-    @property
-    def balance(self) -> Equalization | None:
-        return self.equalization
-
-
-Balance = Equalization
-
 
 @dataclass(frozen=True, eq=False)
 class Rounding:

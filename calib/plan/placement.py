@@ -1,14 +1,17 @@
 """Where the quantizers go. It follows from the layers' forms, so a plan does not store it."""
 
+import numpy as np
 import onnx_ir as ir
 
 from calib.graph.layers import Kind, Layer
 from calib.graph.ops import Role, data_inputs, role_of
 from calib.graph.topology import Topology, connector_outputs, input_layout, is_float_tensor, joining_nodes, past_clamp
-from calib.graph.walk import name_of, op_of, operand
+from calib.graph.types import tensor_type
+from calib.graph.walk import constant, name_of, op_of, operand, stored
 from calib.numerics.schemes import SCHEMES, Parameters, Range, Scheme
 from calib.numerics.weights import FLOAT16
 from calib.plan.half import can_be_half
+from calib.plan.masks import without_mask
 from calib.plan.model import Equalization, Form, Plan
 
 
@@ -37,6 +40,10 @@ class Placement:
         }
         for node, scheme in self.connectors.items():
             self.integer_inputs += [(node, index, scheme) for index in range(len(data_inputs(node)))]
+        self.integer_constants: list[tuple[ir.Node, int, Parameters]] = []
+        """The constant inputs of nodes other than layers that take integers."""
+        if plan.integer_only and self.target.wide_scheme:
+            self._join_the_rest(SCHEMES[self.target.wide_scheme])
         tensors = [
             *(value for layer in topology.multiplying for value in layer.inputs if layer in self.integer_layers),
             *self.integer_tensors,
@@ -107,6 +114,30 @@ class Placement:
         )
         self.integer_tensors |= dict.fromkeys(connector_outputs(node), scheme)
         return scheme
+
+    def _join_the_rest(self, wide: Scheme) -> None:
+        """Sums, norms and Softmax lose too much at 8 bits, so what is not a layer gets 16."""
+        layers = (layer for layer in self.topology.layers if self.form(layer) is not Form.FLOAT)
+        done = {node for layer in layers for node in (layer.node, layer.bias_add)}
+        done |= {*self.connectors, *(value.producer() for value in self.integer_tensors if value not in self.ports)}
+        for node in self.topology.model.graph:
+            inputs = {i: v for i, v in enumerate(node.inputs) if v is not None and tensor_type(v) == ir.DataType.FLOAT}
+            inputs = {i: value for i, value in inputs.items() if op_of(node) != "Resize" or i == 0}
+            outputs = [value for value in node.outputs if is_float_tensor(value)]
+            tensors = [*outputs, *(value for value in inputs.values() if stored(value) is None)]
+            if node in done or not outputs or any(name_of(value) not in self.plan.tensors for value in tensors):
+                continue
+            scheme = wide
+            if role_of(node) is Role.PASS_THROUGH and stored(inputs[0]) is None:
+                scheme = self.connectors[node] = self.integer_tensors.get(inputs[0], wide)
+            for value in outputs:
+                self.integer_tensors.setdefault(value, scheme)
+            for index, value in inputs.items():
+                if (array := constant(value)) is None:
+                    self.integer_inputs.append((node, index, scheme))
+                elif array.size:
+                    span = Range(*np.nan_to_num([array.min(), array.max()]).tolist())
+                    self.integer_constants.append((node, index, scheme.parameters(without_mask(value, span))))
 
     def _usable_equalizations(self, value: ir.Value) -> list[tuple[ir.Value, Equalization]]:
         """Gains need weights to go into, on each side where the tensor is an integer."""

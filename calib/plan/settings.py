@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import onnx_ir as ir
 
 from calib.errors import InputError, suggest
-from calib.graph.layers import Layer
+from calib.graph.layers import Kind, Layer
 from calib.graph.topology import Topology
 from calib.graph.walk import name_of, subgraphs
 from calib.numerics.schemes import DYNAMIC_SCHEME
@@ -58,6 +58,12 @@ def check_for_target(options: Options) -> None:
             if (value := getattr(asked, key)) is not None and value not in offered:
                 cause = f"the target {target.name} does not accept {value}"
                 raise InputError(where or f"--{key}", cause, f"Choose from {', '.join(offered)}.")
+    if options.integer_only and target.wide_scheme is None:
+        raise InputError("--integer-only", f"the target {target.name} has no use for it", "Add --target qnn.")
+    excludes = options.exclude or any(rule.exclude for rule in options.rules)
+    if options.integer_only and (excludes or FLOAT16.name in (options.weights, options.float_type)):
+        cause = "it leaves no node in float, so none can be excluded or be float16"
+        raise InputError("--integer-only", cause, "Give sensitive layers a rule with scheme = qasymmu16.")
     if options.weights == FLOAT16.name and (options.activations != "auto" or options.scheme):
         flag = "--scheme" if options.scheme else "--activations"
         raise InputError(flag, "with float16 weights, no activation is an integer", "Use --float-type float16 instead.")
@@ -81,6 +87,9 @@ def _activations(target: Target) -> tuple[str, ...]:
 class Settings:
     def __init__(self, topology: Topology, options: Options) -> None:
         check_for_target(options)
+        if options.integer_only and not topology.every_tensor:
+            cause = "it needs the range of every tensor, and a statistics file holds only those around layers"
+            raise InputError("--integer-only", cause, "Use `calib run`, with --save-plan to build it again later.")
         self.options, self.target = options, TARGETS[options.target]
         self.scheme = options.scheme or self.target.schemes[0]
         tensors = [name_of(value) for value in (*topology.hooks.values(), *topology.readers)]
@@ -117,7 +126,7 @@ class Settings:
         ]
 
     def per_tensor(self, layer: Layer) -> bool:
-        return self.layers[layer].per_tensor
+        return self.layers[layer].per_tensor or (self.options.integer_only and layer.kind is Kind.TABLE)
 
     @property
     def float_type(self) -> str:

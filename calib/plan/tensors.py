@@ -12,6 +12,7 @@ from calib.numerics.estimators import ESTIMATORS
 from calib.numerics.schemes import Range, Scheme
 from calib.plan.equalization import NoiseModel, choose_equalization
 from calib.plan.evidence import Evidence
+from calib.plan.masks import without_mask
 from calib.plan.model import TensorPlan
 from calib.plan.placement import can_absorb_gains, can_emit_gains, pooled_family
 from calib.plan.settings import Settings
@@ -60,6 +61,12 @@ class TensorPlanner:
         assert seen is not None
         if self._is_exact(value):
             return Range(*self._settings.options.ranges.get(name_of(value), seen))
+        if (
+            self._settings.options.integer_only
+            and value not in self._topology.readers
+            and value not in self._topology.writers
+        ):
+            return without_mask(value, seen)  # it gets 16 bits, which leave nothing to gain by clipping
         bounded = Range(min(max(seen.low, useful.low), seen.high), max(min(seen.high, useful.high), seen.low))
         bins = self._evidence.bins(value).within(bounded)
         return ESTIMATORS[self._asked_method(value) or method](bins, bounded, scheme) if len(bins.counts) else bounded
@@ -91,7 +98,12 @@ class TensorPlanner:
 
     def _may_equalize(self, value: ir.Value, readers: list[Layer]) -> bool:
         writer = self._topology.writers.get(value)
-        if self._is_exact(value) or (writer and self._settings.per_tensor(writer)):
+        # Gains that no weight takes in would be a Mul in float.
+        if (
+            self._settings.options.integer_only
+            or self._is_exact(value)
+            or (writer and self._settings.per_tensor(writer))
+        ):
             return False
         layout = self._topology.channels[value]
         return all(can_absorb_gains(self._topology, layer) and input_layout(layer) == layout for layer in readers)

@@ -49,6 +49,10 @@ class ActivationWriter:
             if key not in self._pairs:
                 self._pairs[key] = self._pair(graph_of(node), self._divided.get(value, value), parameters)
             node.replace_input_with(index, self._pairs[key])
+        for node, index, parameters in self._placement.integer_constants:
+            codes = self._editor.constant("constant", parameters.quantize(np.asarray(constant(node.inputs[index]))))
+            restored = self._editor.op(graph_of(node), "DequantizeLinear", codes, *self._scale_and_zero(parameters))
+            node.replace_input_with(index, restored)
         for node, value in self._dynamic_reads:
             node.replace_input_with(0, self._divided.get(value, value))
         for layer in self.output_gains:

@@ -15,6 +15,7 @@ from calib.numerics.weights import FLOAT16
 from calib.plan.model import Form, Plan, Rounding
 from calib.plan.placement import Placement
 from calib.prepare.prepared import at_opset
+from calib.rewrite.gelu import join_gelus
 from calib.rewrite.rewriter import apply_plan
 
 _HALF_SCALES_OPSET = 19
@@ -38,6 +39,8 @@ def build(path: Path, prepared: ir.Model, plan: Plan, quantizer: WeightQuantizer
     A layer that the plan does not name stays in float.
     """
     model = at_opset(path, prepared, needed_opset(plan)).clone()
+    if plan.integer_only:
+        join_gelus(model)
     placement = Placement(Topology(model), plan)
     encoding = encode(placement, quantizer or WeightQuantizer(roundings=plan.roundings))
     apply_plan(placement, encoding)
@@ -49,5 +52,6 @@ def needed_opset(plan: Plan) -> int:
     formats: list[NumberFormat] = [SCHEMES[layer.scheme] for layer in layers if layer.form is Form.STATIC]
     formats += [layer.weight_format for layer in layers if layer.form is Form.WEIGHTS]
     formats += [SCHEMES[plan.scheme]] if plan.quantized_io else []
+    formats += [SCHEMES[plan.rules.wide_scheme]] if plan.integer_only and plan.rules.wide_scheme else []
     has_half_scales = plan.float_type == FLOAT16.name and plan.rules.half_quantizers
     return max([_HALF_SCALES_OPSET if has_half_scales else PER_CHANNEL_OPSET, *(entry.opset for entry in formats)])

@@ -1,16 +1,12 @@
 """Editing a graph to carry out a plan."""
 
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
-
 import onnx_ir as ir
 
 from calib.encode.encoding import Encoding
 from calib.graph.edit import Editor, tidy
 from calib.graph.ops import OPS
 from calib.graph.walk import name_of, op_of
-from calib.plan.model import Form, Plan
+from calib.plan.model import Form
 from calib.plan.placement import Placement
 from calib.prepare.normalize import forget_inner_shapes
 from calib.rewrite.activations import ActivationWriter
@@ -58,21 +54,3 @@ def _sink_constants(model: ir.Model) -> None:
             assert graph is not None
             del model.graph.initializers[name]
             graph.register_initializer(value)
-
-
-# Former names, until the search uses `build`.
-Rewritten = Any
-
-
-def rewrite(prepared: ir.Model, plan: Plan, coder: Any = None) -> Any:
-    from calib.rewrite.build import build
-
-    built = build(Path("the model"), prepared, plan, coder)
-    return SimpleNamespace(model=built.model, codes=built.weights)
-
-
-def with_needed_opset(path: Path, model: ir.Model, plan: Plan) -> ir.Model:
-    from calib.prepare.prepared import at_opset
-    from calib.rewrite.build import needed_opset
-
-    return at_opset(path, model, needed_opset(plan))

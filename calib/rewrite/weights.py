@@ -139,12 +139,13 @@ class WeightWriter:
             floats = reader.outputs[0]
         else:
             # Runtimes see that a Gather between equal quantizers moves integers.
-            unit = editor.scalar("scale", np.float32(1)), editor.scalar("zero", np.int8(0))
+            unit = editor.scalar("scale", np.float32(1)) if scales.ndim else factors, editor.scalar("zero", np.int8(0))
             table = editor.op(graph, "DequantizeLinear", table, *unit)
             reader = editor.node(graph, "QuantizeLinear", [rows, *unit])
             floats = editor.op(graph, "DequantizeLinear", reader.outputs[0], *unit)
         layer.node.replace_input_with(0, table)
-        editor.hand_over(rows, editor.op(graph, "Mul", floats, factors), keep=[reader])
+        is_scaled = not (self._casts_integers or scales.ndim)
+        editor.hand_over(rows, floats if is_scaled else editor.op(graph, "Mul", floats, factors), keep=[reader])
         rows.type = None
 
     def _integer_bias(self, layer: Layer, bias: Floats, scales: Floats) -> ir.Value:

@@ -14,8 +14,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from calib.errors import InputError
-from calib.graph.detached import attach_weights
-from calib.graph.detached import detach_weights as detach_weights
+from calib.graph.detached import attach_weights, detach_weights
 from calib.graph.files import loadable
 from calib.runtime.machine import CPU_PROVIDER
 from calib.runtime.providers import resolve_provider as resolve_provider

@@ -36,6 +36,8 @@ def _swap_hard_swishes(model: ir.Model) -> None:
 def _node_rules(node: ir.Node) -> Iterator[str]:
     if op_of(node) in ("Sum", "Max", "Min") and len(node.inputs) == 1:
         yield f"{node.op_type} needs at least two inputs"
+    if op_of(node) == "Erf" and dequantizer(node.inputs[0]):
+        yield "Erf has no integer kernel"
     if _is_misread_hard_swish(node):
         yield "x * HardSigmoid(x) goes wrong, unless its operands are swapped"
     if op_of(node) == "Mul" and _is_wide_swish(node):
@@ -63,7 +65,7 @@ def _is_wide_swish(node: ir.Node) -> bool:
 def _notes(model: ir.Model) -> Iterator[str]:
     if counts := float_ops(model):
         listed = ", ".join(f"{count} {op_type}" for op_type, count in counts.most_common())
-        yield f"These nodes stay in float, which needs an NPU with float16: {listed}."
+        yield f"These nodes stay in float, which needs an NPU with float16: {listed}. --integer-only avoids that."
 
 
 QNN = Target(

@@ -46,6 +46,7 @@ _FLAGS = (
         "weights", "The weights' format. int4 is for MatMul and Gemm. float16 gives a model with no integers.", "int8"
     ),
     _long_choice("float_type", "The format of all that is not integer. [default: float32, or that of the weights]"),
+    click.option("--integer-only", is_flag=True, help="For qnn: quantize every node, for chips with no float16."),
     click.option("--block-size", type=int, metavar="N", help="int4 weights that share a scale. [default: 32]"),
     click.option("--per-tensor", is_flag=True, help="One scale for a weight, not one for each channel."),
     click.option("--range", "ranges", multiple=True, callback=_ranges, metavar="TENSOR=MIN:MAX", help="Set a range."),
@@ -53,6 +54,7 @@ _FLAGS = (
     _long_choice("file_names", "For a model folder: keep its file names, or use those of transformers.js.", "same"),
     click.option("--plan", type=PATH, metavar="FILE", help="Build the model from this plan."),
     click.option("--save-plan", type=PATH, metavar="FILE", help="Write the plan, to review, edit or commit."),
+    click.option("--export-encodings", type=PATH, metavar="FILE", help="Also write AIMET encodings and their graph."),
 )
 
 
@@ -64,6 +66,8 @@ def plan_flags(command: Command) -> Command:
         meta = click.get_current_context().meta
         rules = tuple(Rule.from_table(table, meta["calib.config"]) for table in meta.get("calib.rules", ()))
         given = {item.name: kwargs.pop(item.name) for item in fields(Options) if item.name in kwargs}
+        if kwargs["export_encodings"] is None:
+            del kwargs["export_encodings"]
         return command(*args, options=Options(**given, rules=rules), **kwargs)
 
     return with_flags(_FLAGS, gathered)

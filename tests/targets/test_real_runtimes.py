@@ -12,7 +12,7 @@ from calib.runtime.openvino import OpenVinoModel
 from calib.runtime.providers import is_installed
 from calib.runtime.qnn import QnnModel
 from calib.runtime.session import Session
-from graphs import ONE_THREAD, filters, noise, normal, parse, save, sqnr
+from graphs import ONE_THREAD, filters, noise, normal, parse, quantized, residual_cnn, save, sqnr
 
 SAMPLE_MODELS = Path(__file__).parents[2] / "sample_models"
 needs_qnn = pytest.mark.skipif(not is_installed("qnn"), reason="onnxruntime-qnn is not installed")
@@ -53,7 +53,7 @@ def by_the_first_revision(folder, source):
 
 @needs_qnn
 @pytest.mark.parametrize("name", ["cnn", "transformer"])
-@pytest.mark.parametrize("options", [{}, {"scheme": "qasymmu16"}, {"exclude": ["*2*"]}], ids=["8", "16", "excluded"])
+@pytest.mark.parametrize("options", [{}, {"scheme": "qasymmu16"}, {"exclude": ["/3/Conv", "/blocks.0/MatMul"]}], ids=["8", "16", "excluded"])
 def test_the_sample_models_run_wholly_on_qualcomms_emulator(tmp_path, name, options):
     source, feeds = sample_model(name)
     path = from_statistics(tmp_path, source, feeds, target="qnn", **options)
@@ -62,6 +62,7 @@ def test_the_sample_models_run_wholly_on_qualcomms_emulator(tmp_path, name, opti
     # Beyond 50 dB, the float16 of the nodes that stay in float sets the limit.
     assert db(source, emulator, feeds[:3]) > min(db(source, Session(path), feeds[:3]), 50) - 5
     assert emulator.fallen_back == {}
+    assert any(node.op_type == "Max" for node in load_model(path).graph) == ("exclude" in options)
     assert calib.check_target(path, "qnn").breaches == ()
 
 
@@ -85,6 +86,32 @@ def test_a_node_that_falls_back_to_the_cpu_is_named(tmp_path, rng):
     emulator.run(noise(rng, 1, 4, 6, 6)[0])
 
     assert "fell back to the CPU: 1 Sum (y_node)" in emulator.notes[0]
+
+
+@needs_qnn
+def test_a_model_that_is_right_only_on_the_cpu_fails_the_gate(tmp_path, rng):
+    source, feeds = save(swish(rng, SWISH), tmp_path), noise(rng, 1, 32, 10, 10)
+    right = from_statistics(tmp_path, source, feeds, target="qnn", scheme="qasymmu16", method="minmax")
+    wrong, on_qnn = by_the_first_revision(tmp_path, source), calib.Machine(1, "qnn")
+
+    reports = [calib.compare_files(source, path, feeds, machine=ONE_THREAD) for path in (right, wrong)]
+    gated_there = calib.compare_files(source, wrong, feeds[:8], machine=on_qnn)
+
+    failed = [[check.name for check in report.checks if not check.passed] for report in reports]
+    assert failed == [[], ["runs on qnn"]]
+    assert not gated_there.passed
+    assert gated_there.comparison.outputs[0].sqnr_db < 15
+
+
+@pytest.mark.parametrize("name", [pytest.param("qnn", marks=needs_qnn), pytest.param("openvino", marks=needs_openvino)])
+def test_a_run_is_gated_on_the_provider_that_ships(tmp_path, rng, name):
+    feeds = [*noise(rng, 1, 3, 8, 8, count=12), *noise(rng, 2, 3, 8, 8, count=4)]
+    options = {"target": name, "io": "quantized", "run_options": {"machine": calib.Machine(2, name)}}
+
+    report = quantized(tmp_path, residual_cnn(rng), feeds, effort="fast", **options).report
+
+    assert report.comparison.outputs[0].sqnr_db > 28
+    assert any(note.startswith("The quantized model ran") for note in report.warnings)
 
 
 @needs_openvino

@@ -1,5 +1,0 @@
-"""Former names."""
-
-from calib.encode.quantizer import WeightQuantizer
-
-Coder = WeightQuantizer
