@@ -29,6 +29,10 @@ class Rows:
     def of_boxes(cls, boxes: Array, scores: Array, classes: Array) -> "Rows":
         return cls(scores, classes[:, None], boxes, np.zeros((len(scores), 0)))
 
+    @property
+    def class_indices(self) -> Indices:
+        return (self.classes[:, 0] if self.classes.size else np.zeros(len(self.scores))).astype(np.intp)
+
     def take(self, chosen: Array) -> "Rows":
         boxes = None if self.boxes is None else self.boxes[chosen]
         return Rows(self.scores[chosen], self.classes[chosen], boxes, self.values[chosen])
