@@ -16,6 +16,7 @@ from calib.errors import InputError, flag_of
 from calib.gate.baseline import read_baseline
 from calib.gate.verdict import run_gate
 from calib.graph.walk import name_of
+from calib.objective.check import Check
 from calib.objective.metric import Metric
 from calib.objective.options import CompareOptions
 from calib.objective.resolve import Request
@@ -43,6 +44,12 @@ def preflight(
     if axis != -1 and all(shape is not None and not -len(shape) <= axis < len(shape) for shape in shapes):
         shown = ", ".join(f"{name} is {value.shape}" for name, value in outputs.items())
         raise InputError("--argmax-axis", f"no output has an axis {axis} ({shown})", "Give the axis of the classes.")
+    check_gate(samples, thresholds, options)
+    return request
+
+
+def check_gate(samples: Dataset, thresholds: Thresholds, options: CompareOptions) -> None:
+    """The part of `preflight` that holds for any kind of model."""
     if thresholds.max_drop is not None and not samples.labelled:
         fix = "Give them with --labels, a label column or class folders, or gate with --min-agreement."
         raise InputError("--max-drop", "the samples to measure on have no labels", fix)
@@ -53,7 +60,6 @@ def preflight(
             raise InputError(flag_of(limit), "there is no metric to apply it to", "Add --metric FILE.py:FUNCTION.")
     if thresholds.baseline:
         read_baseline(Path(thresholds.baseline))
-    return request
 
 
 def verify(
@@ -72,17 +78,43 @@ def verify(
 ) -> Report:
     """Measure the written file, and judge it. `shown_path` is its final name, if it is still staged."""
     thresholds, options = request.thresholds, request.options
-    baseline = read_baseline(Path(thresholds.baseline)) if thresholds.baseline else None
     seconds = _TIMING_SECONDS if thresholds.min_speedup is None else _GATED_TIMING_SECONDS
     comparison, accuracy = compare_models(
         float_model, quantized, samples, request, machine, progress, shown_path=shown_path, timing_seconds=seconds
     )
+    return judged(
+        comparison,
+        accuracy,
+        thresholds,
+        options,
+        machine=machine,
+        record=record,
+        measured_on=measured_on,
+        settings=settings,
+        warnings=[*warnings, *samples.warnings],
+    )
+
+
+def judged(
+    comparison: Comparison,
+    accuracy: Sequence[Check],
+    thresholds: Thresholds,
+    options: CompareOptions,
+    *,
+    machine: Machine,
+    record: QuantizationRecord | None,
+    measured_on: str,
+    settings: Mapping[str, object],
+    warnings: Sequence[str],
+) -> Report:
+    """The report on what was measured. `accuracy` are the objective's checks."""
+    baseline = read_baseline(Path(thresholds.baseline)) if thresholds.baseline else None
     if record:
         comparison = _with_reasons(comparison, record)
     checks = run_gate(comparison, accuracy, thresholds, baseline)
     if record and all(check.passed for check in checks):
         record = replace(record, failure=None)
-    remarks = [*warnings, *samples.warnings, *comparison.warnings]
+    remarks = [*warnings, *comparison.warnings]
     if measured_on == "calibration":
         remarks.insert(0, "This was measured on calibration data, so the model may do worse on other data.")
     if baseline and baseline.samples_sha256 != comparison.samples_sha256:

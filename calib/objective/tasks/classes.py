@@ -23,7 +23,7 @@ _ENOUGH_TO_CHANGE = 8
 # With samples of one class, logits hardly vary, and need not be told apart more finely than this share of their energy.
 _LEAST_VARIATION = 0.05
 # A language model at this divergence changes one top token in five, and its perplexity rises by a tenth.
-_MOST_KL, _HEALTHY_KL, _AIM_KL = 0.1, 0.05, 0.02
+KL_STANDARD, _AIM_KL = Standard("kl", KL, limit=0.1, healthy=0.05), 0.02
 _CLASSIFIERS = r"For\w*Classification|ForMultipleChoice|ForCausalLM|LMHead|ForMaskedLM|ForCTC|ForConditionalGeneration"
 
 
@@ -138,7 +138,7 @@ class Tokens(Classes):
         super().__init__(clues, reason)
         # Rounding a probability to zero costs divergence and changes no answer.
         if self.choice.scores == LOGITS:
-            self.standards = (Standard("kl", KL, _MOST_KL, _HEALTHY_KL),)
+            self.standards = (KL_STANDARD,)
 
     @staticmethod
     def recognize(clues: Clues) -> str | None:
@@ -149,4 +149,5 @@ class Tokens(Classes):
         return [*super().signals(expected), decisions * _AIM_KL * 10 ** (AIM_DB / 10)]
 
     def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
-        return [*super().errors(expected, got), self.note(expected, got)[0] if self.standards else 0.0]
+        divergence = super().note(expected, got)[0] if self.choice.scores == LOGITS else 0.0
+        return [*super().errors(expected, got), divergence]
