@@ -99,6 +99,7 @@ def compare_models(
         layers_note=note,
         warnings=tuple(warnings),
         tasks=assessment.tasks,
+        oldest_runtime=shipping.oldest_runtime,
         weights=weights,
         batches=found.batches,
     )

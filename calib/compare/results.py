@@ -124,6 +124,8 @@ class Comparison:
     tasks: tuple[TaskResult, ...] = ()
     weights: WeightCount | None = None
     batches: BatchComparison | None = None
+    oldest_runtime: str | None = None
+    """The first release of ONNX Runtime that loads the quantized model, where that is known."""
 
     @property
     def shrink(self) -> float:

@@ -4,6 +4,7 @@ The jobs for folders are imported only when one is given, since they load the la
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from calib.collect.summary import Summary
@@ -40,6 +41,7 @@ def run(
     reports: Iterable[str | Path] = (),
     progress: Progress = silent,
     notes: Sequence[str] = (),
+    export_encodings: str | Path | None = None,
 ) -> Report:
     """Quantize a model, write it to `output` (by default MODEL.int8.onnx), compare it with float and gate it.
 
@@ -48,8 +50,9 @@ def run(
     """
     check_has_output(model, output)
     with as_file(model) as path:
-        job: Callable[..., Report] = running.run
+        job: Callable[..., Report] = partial(running.run, export_encodings=export_encodings)
         if path.is_dir():
+            _check_no_encodings(export_encodings)
             from calib.jobs.folder import run_folder as job
         return job(
             path,
@@ -149,6 +152,7 @@ def quantize(
     plan: str | Path | None = None,
     save_plan: str | Path | None = None,
     max_size: int | None = None,
+    export_encodings: str | Path | None = None,
 ) -> quantizing.Quantized:
     """Write the model that a `statistics` file or a `plan` leads to. Nothing is run, so nothing is gated.
 
@@ -158,6 +162,7 @@ def quantize(
     options = options or Options()
     with as_file(model) as path:
         if path.is_dir():
+            _check_no_encodings(export_encodings)
             from calib.jobs.folder import quantize_folder
 
             return quantize_folder(
@@ -166,4 +171,13 @@ def quantize(
         if max_size is not None:
             fix = "Leave it out, or use `calib run`, which fits any model to a size."
             raise InputError("--max-size", "only a language model's folder can be fitted to a size here", fix)
-        return quantizing.quantize(path, statistics, output, options=options, plan=plan, save_plan=save_plan)
+        return quantizing.quantize(
+            path, statistics, output, options=options, plan=plan, save_plan=save_plan, export_encodings=export_encodings
+        )
+
+
+def _check_no_encodings(path: str | Path | None) -> None:
+    if path is not None:
+        raise InputError(
+            "--export-encodings", "encodings are for one graph, and this is a folder", "Give its .onnx file."
+        )

@@ -52,7 +52,7 @@ class Calibration:
         self._prepared, self._origin, self._options, self.samples = prepared, origin, options, samples
         self._machine, self._batch_size, self._progress = machine, batch_size, progress
         self._reference = reference
-        self._topology = Topology(reference.pinned(prepared.path, prepared.model))
+        self._topology = Topology(reference.pinned(prepared.path, prepared.model), every_tensor=options.integer_only)
         self._outliers: list[str] = []
         check_has_layers(prepared.path, self._topology)
 

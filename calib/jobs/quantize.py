@@ -11,7 +11,7 @@ from calib.errors import InputError
 from calib.files import Outputs, check_outputs, total_size
 from calib.graph.topology import Topology
 from calib.jobs.float_model import FloatModel, given_paths
-from calib.jobs.output import PLAN_WINS, check_quantizes, output_path, write_model, written_files
+from calib.jobs.output import PLAN_WINS, check_quantizes, output_path, write_encodings, write_model, written_files
 from calib.options import Options
 from calib.plan.evidence import Evidence
 from calib.plan.file import load_plan
@@ -39,13 +39,14 @@ def quantize(
     options: Options | None = None,
     plan: str | Path | None = None,
     save_plan: str | Path | None = None,
+    export_encodings: str | Path | None = None,
 ) -> Quantized:
     """For a model that is one file."""
     options = options or Options()
     check_for_target(options)
     source = FloatModel(Path(model))
     target = output_path(source.path, output)
-    check_outputs(written_files(target, save_plan), [*source.files, *given_paths(statistics, plan)])
+    check_outputs(written_files(target, save_plan, export_encodings), [*source.files, *given_paths(statistics, plan)])
     if plan is not None:
         chosen, notes = load_plan(Path(plan)), [] if options == Options() else [PLAN_WINS]
         prepared = source.prepared_as(chosen.origin, Path(plan))
@@ -66,6 +67,8 @@ def quantize(
         draft = outputs.file(target)
         write_model(prepared, chosen, draft)
         written = total_size(draft.parent.iterdir())
+        if export_encodings is not None:
+            write_encodings(prepared, chosen, Path(export_encodings), outputs)
         if save_plan is not None:
             write_plan(chosen, outputs.file(Path(save_plan)))
     return Quantized(target, written, float_bytes, chosen.layers, tuple(notes))

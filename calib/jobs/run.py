@@ -12,7 +12,7 @@ from calib.data.options import DataOptions
 from calib.files import Outputs, check_outputs, total_size
 from calib.jobs.calibration import Calibration
 from calib.jobs.float_model import FloatModel, given_paths
-from calib.jobs.output import output_path, write_model, written_files
+from calib.jobs.output import output_path, write_encodings, write_model, written_files
 from calib.jobs.samples import open_samples
 from calib.jobs.verify import preflight, verify
 from calib.objective.options import CompareOptions
@@ -49,6 +49,7 @@ def run(
     reports: Iterable[str | Path] = (),
     progress: Progress = silent,
     notes: Sequence[str] = (),
+    export_encodings: str | Path | None = None,
 ) -> Report:
     """For a model that is one file."""
     options, thresholds, machine = options or Options(), thresholds or Thresholds(), machine or Machine()
@@ -60,7 +61,9 @@ def run(
     source = FloatModel(model, machine.threads)
     target = output_path(model, output)
     others = data, evaluation, plan, thresholds.baseline, data_options.labels, data_options.tokenizer
-    check_outputs([*written_files(target, save_plan), *report_paths], [*source.files, *given_paths(*others)])
+    check_outputs(
+        [*written_files(target, save_plan, export_encodings), *report_paths], [*source.files, *given_paths(*others)]
+    )
     given = None if plan is None else load_plan(Path(plan))
     samples = open_samples(source, data, evaluation, data_options, progress)
     request = preflight(model, source.graph, samples.gated, thresholds, compare_options)
@@ -91,6 +94,8 @@ def run(
         draft = outputs.file(target)
         progress("Writing the model", 0, None)
         write_model(prepared, chosen, draft)
+        if export_encodings is not None:
+            write_encodings(prepared, chosen, Path(export_encodings), outputs)
         del prepared
         release_memory(size)
         report = verify(
