@@ -100,9 +100,15 @@ class Options:
     """Of all that is not integer. By default float32, or float16 with float16 weights."""
     integer_only: bool = False
     """Quantize every node, for an NPU that has no float at all."""
+    aim: float | None = None
+    """The fidelity that the search must reach, in decibels. By default it follows from the thresholds."""
 
     def __post_init__(self) -> None:
         _check(self)
+        if self.aim is not None and not math.isfinite(self.aim):
+            raise InputError("--aim", f"{self.aim} is not a finite number", "Give decibels, as in --aim 30.")
+        if self.aim is not None and self.effort == "fast":
+            raise InputError("--aim", "--effort fast makes no search that could aim", "Leave one of them out.")
         if isinstance(self.exclude, str):
             object.__setattr__(self, "exclude", (self.exclude,))
         for name, (low, high) in self.ranges.items():
