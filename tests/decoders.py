@@ -1,4 +1,4 @@
-"""Tiny language models, in each exporter's layout. All layouts of one seed compute the same thing."""
+"""Tiny language models, in each exporter's layout."""
 
 import json
 
@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-WIDTH, HEADS, HEAD, INNER, LAYERS, CONTEXT = 64, 4, 16, 128, 2, 32
+WIDTH, QUERY_HEADS, HEADS, HEAD, INNER, LAYERS, CONTEXT = 64, 4, 2, 16, 128, 2, 32
 WORDS = ["<unk>", "<s>", "</s>", "<user>", "<assistant>", *(f"w{number}" for number in range(91))]
 TEMPLATE = (
     "{{ bos_token }} {% for message in messages %}"
@@ -44,14 +44,30 @@ class _Graph:
         return self.op("Mul", gains, self.op("Mul", value, inverse))
 
 
-def _traced_attention(graph, layer, normed, qkv, caches, allowed):
+def _rotary(graph, value, angles):
+    half = graph.op("Div", graph.size(value, 3), [2])
+    front, back = graph.op("Slice", value, [0], half, [3]), graph.op("Slice", value, half, [2**63 - 1], [3])
+    swapped = graph.op("Concat", graph.op("Neg", back), front, axis=-1)
+    return graph.op("Add", graph.op("Mul", value, angles[0]), graph.op("Mul", swapped, angles[1]))
+
+
+def _repeated(graph, value):
+    batch, length = graph.size(value, 0), graph.size(value, 2)
+    copies = graph.op("Concat", batch, [HEADS, QUERY_HEADS // HEADS], length, [HEAD], axis=0)
+    expanded = graph.op("Expand", graph.op("Unsqueeze", value, [2]), copies)
+    return graph.op("Reshape", expanded, graph.op("Concat", batch, [QUERY_HEADS], length, [HEAD], axis=0))
+
+
+def _traced_attention(graph, layer, normed, qkv, caches, allowed, angles):
     parts = []
-    for part, weights in zip("qkv", np.split(qkv, 3, 1), strict=True):
-        shape = graph.op("Concat", graph.size(normed, 0), graph.size(normed, 1), [HEADS], [HEAD], axis=0)
+    for part, weights in zip("qkv", np.split(qkv, [WIDTH, WIDTH + HEADS * HEAD], 1), strict=True):
+        shape = graph.op("Concat", graph.size(normed, 0), graph.size(normed, 1), [-1, HEAD], axis=0)
         product = graph.op("MatMul", normed, weights.copy(), name=f"{layer}/{part}")
-        parts.append(graph.op("Transpose", graph.op("Reshape", product, shape), perm=[0, 2, 1, 3]))
+        heads = graph.op("Transpose", graph.op("Reshape", product, shape), perm=[0, 2, 1, 3])
+        parts.append(heads if part == "v" else _rotary(graph, heads, angles))
     for index, (past, present) in enumerate(caches, 1):
         parts[index] = graph.op("Concat", past, parts[index], axis=2, outputs=[present])
+    parts[1:] = (_repeated(graph, part) for part in parts[1:])
     scores = graph.op("MatMul", parts[0], graph.op("Transpose", parts[1], perm=[0, 1, 3, 2]))
     scores = graph.op("Where", allowed, graph.op("Mul", scores, np.float32(HEAD**-0.5)), np.float32(-1e9))
     mixed = graph.op("Transpose", graph.op("MatMul", graph.op("Softmax", scores), parts[2]), perm=[0, 2, 1, 3])
@@ -86,7 +102,10 @@ def decoder(*, fused=False, cached=True, tied=True, last_only=False, loud_layer=
         last = graph.op("Cast", graph.op("Sub", graph.op("ReduceSum", mask, [1]), [1]), to=TensorProto.INT32)
         lengths = last, graph.op("Cast", graph.op("Squeeze", graph.size(mask, 1)), to=TensorProto.INT32)
     else:
-        graph.input("position_ids", TensorProto.INT64, ["batch_size", "sequence_length"])
+        positions = graph.input("position_ids", TensorProto.INT64, ["batch_size", "sequence_length"])
+        positions = graph.op("Cast", graph.op("Unsqueeze", positions, [1, 3]), to=TensorProto.FLOAT)
+        turns = graph.op("Mul", positions, np.tile(np.geomspace(1, 0.01, HEAD // 2, dtype=np.float32), 2))
+        angles = graph.op("Cos", turns), graph.op("Sin", turns)
         allowed = _causal_mask(graph, mask)
     for layer in range(LAYERS):
         caches = [(f"past_key_values.{layer}.{kind}", f"present.{layer}.{kind}") for kind in ("key", "value") if cached]
@@ -94,15 +113,15 @@ def decoder(*, fused=False, cached=True, tied=True, last_only=False, loud_layer=
             size = "kv_cache_dim" if fused else HEAD
             graph.input(past, TensorProto.FLOAT, ["batch_size", HEADS, "past_sequence_length", size])
             graph.outputs.append(helper.make_tensor_value_info(present, 1, ["batch_size", HEADS, "total", size]))
-        normed, qkv = graph.norm(stream, gains()), weights(WIDTH, 3 * WIDTH)
+        normed, qkv = graph.norm(stream, gains()), weights(WIDTH, WIDTH + 2 * HEADS * HEAD)
         if fused:
             packed = graph.op("MatMul", normed, qkv, name=f"{layer}/qkv")
             inputs = packed, "", "", caches[0][0], caches[1][0], *lengths
             outputs = [f"attended{layer}", caches[0][1], caches[1][1]]
-            sizes = {"num_heads": HEADS, "kv_num_heads": HEADS}
+            sizes = {"num_heads": QUERY_HEADS, "kv_num_heads": HEADS}
             mixed = graph.op("GroupQueryAttention", *inputs, outputs=outputs, domain="com.microsoft", **sizes)
         else:
-            mixed = _traced_attention(graph, layer, normed, qkv, caches, allowed)
+            mixed = _traced_attention(graph, layer, normed, qkv, caches, allowed, angles)
         stream = graph.op("Add", stream, graph.op("MatMul", mixed, weights(WIDTH, WIDTH), name=f"{layer}/o"))
         rows = graph.op("Reshape", graph.norm(stream, gains()), [-1, WIDTH])
         inner = graph.op("Gemm", rows, weights(WIDTH, INNER), weights(1, INNER)[0], name=f"{layer}/up")

@@ -43,8 +43,8 @@ class Tokenizer:
             cause = f"cannot encode the text that starts {text[:40]!r} ({str(error)[:120]})"
             raise InputError(self.path, cause, "Check that text, and that this is the model's tokenizer.") from error
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._native.decode(list(tokens), skip_special_tokens=False))
+    def decode(self, tokens: Sequence[int], *, special: bool = True) -> str:
+        return str(self._native.decode(list(tokens), skip_special_tokens=not special))
 
     @property
     def start(self) -> Tokens:

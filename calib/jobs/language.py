@@ -77,7 +77,7 @@ class Run:
         else:
             planner = Planner(matrices, self.options, self.gate.thresholds.max_size, output.size_with)
             effort = EFFORTS[self.options.effort]
-            tokens = effort.calibration_tokens // (1 if planner.may_use_4_bits else 4)
+            tokens = effort.calibration_tokens // (1 if planner.may_use_4_bits else 2)
             passages = within(passages, tokens, self.data_options.limit)
             with Scratch(draft) as scratch:
                 moments, sensitivity = gather(

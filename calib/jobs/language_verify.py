@@ -36,6 +36,8 @@ from calib.runtime.providers import EXTRAS, resolve_provider
 from calib.runtime.session import pack
 
 _EXAMPLES, _EXAMPLE_TOKENS, _TITLE_CHARACTERS = 3, 24, 160
+# A product that the float model lacks, with no more values than this, mixes channels and is no layer.
+_MIXER_VALUES = 256 * 256
 # Each thread holds a passage's logits a few times over. Together they may take this much, or what the model takes.
 _THREADS_BYTES, _BYTES_PER_LOGIT = 2**29, 12
 
@@ -129,7 +131,10 @@ class Gate:
     ) -> tuple[Decoder, list[Path], WeightCount]:
         model = load_model(graph)
         interface = read_interface(folder if folder.config or folder.genai else source.folder, shown_path, model.graph)
-        weights = count_weights(source.take(), model)
+        original = source.take()
+        weights, names = count_weights(original, model), {node.name for node in original.graph.all_nodes()}
+        in_float = tuple(held for held in weights.in_float if held.node in names or held.count > _MIXER_VALUES)
+        weights = replace(weights, in_float=in_float)
         return Decoder(graph, shown_path, interface, self.machine.provider), model_files(graph, model), weights
 
     def _scores(self, reference: Decoder, candidate: Decoder, text: Text, most_threads: int) -> list[Scores]:

@@ -10,7 +10,7 @@ from calib.errors import InputError
 from calib.graph.files import weight_bytes
 from calib.language.interface import Interface, Values
 from calib.language.passages import Passage
-from calib.language.prepared import PreparedDecoder, logits_only
+from calib.language.prepared import PreparedDecoder, measuring_copy
 from calib.numerics.weights import Floats
 from calib.progress import Progress
 from calib.runtime.cluster import map_job
@@ -36,7 +36,7 @@ def second_moments(
     interface, done = decoder.interface, 0
     sources = {matrix.source for matrix in decoder.matrices if matrix.product}
     readings = [_start(interface, passage) for passage in passages]
-    model = logits_only(decoder, caches=True)
+    model = measuring_copy(decoder, caches=True)
     for stage in stages_of(model, sources, _SOURCES_PER_STAGE, machine.provider):
         job = _StageJob(stage.session, machine.provider, interface, stage.inputs, stage.hooks, stage.carried)
         job = job if machine.scheduler is None else replace(job, session=pack(stage.model))

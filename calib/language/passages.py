@@ -21,7 +21,7 @@ from calib.folders.tokenizer import Tokenizer, Tokens
 # llama-perplexity's default, so that the figures compare.
 DEFAULT_CONTEXT = 512
 LEAST_TOKENS = 8
-# About a million tokens, which is thirty times what calibration reads.
+# About a million tokens, which is sixty times what calibration reads.
 _MOST_CHARACTERS = 4_000_000
 _TEXT, _LINES = (".txt", ".md", ".raw", ".text"), (".jsonl", ".ndjson")
 _SPEAKERS = {"human": "user", "gpt": "assistant"}

@@ -12,12 +12,14 @@ from calib.errors import InputError
 from calib.folders.layout import Layout, ModelFolder
 from calib.graph.edit import Editor, remove, tidy
 from calib.graph.files import weight_bytes
-from calib.graph.walk import attribute, graph_of, name_of, op_of, operand
+from calib.graph.walk import attribute, constant, graph_of, input_of, name_of, op_of, operand
+from calib.language.attention import shapes_needed, simplify_attention
 from calib.language.driver import Decoder
 from calib.language.interface import BRANCH, Interface, Values, read_interface
 from calib.language.matrices import Matrix, find_matrices
 from calib.language.shapes import merge_sizes, size_values
 from calib.numerics.weights import Floats
+from calib.prepare.normalize import forget_inner_shapes
 from calib.prepare.prepared import prepare
 from calib.runtime.memory import release_memory
 from calib.runtime.session import RuntimeRefusal, Session, session_options
@@ -27,6 +29,7 @@ _PROBES = ((2, 5, 7), (3, 1, 13), (1, 11, 0))
 _TRIAL_TOKENS = np.array([5, 3, 8, 2, 7, 4])
 # An error's share of the logits' size: above what half precision changes, and far below a wrongly fed cache.
 _SAME_LOGITS = 0.01
+_UNCHANGED = 1e-4
 _SMALL_BYTES = 2**17
 _QUANTIZED_OPS = ("MatMulNBits", "MatMulInteger", "DynamicQuantize", "DequantizeLinear", "MatMulBnb4")
 
@@ -38,8 +41,7 @@ class PreparedDecoder:
     interface: Interface
     matrices: list[Matrix]
     ranks: dict[str, int]
-    """Of the tensors that the matrices multiply, and of what the lookups give."""
-    vocabulary: int
+    """By the node's name: of the tensor that a product multiplies, or that a lookup gives."""
 
 
 def prepare_decoder(folder: ModelFolder, path: Path, loaded: ir.Model) -> PreparedDecoder:
@@ -59,46 +61,65 @@ def prepare_decoder(folder: ModelFolder, path: Path, loaded: ir.Model) -> Prepar
     for matrix in matrices:
         if not np.isfinite(matrix.rows().sum()):
             raise InputError(path, f"the weights of {matrix.name} hold NaN or infinity", "Export the model again.")
-    return PreparedDecoder(path, model, interface, matrices, {}, 0)
+    return PreparedDecoder(path, model, interface, matrices, {})
 
 
 def checked(decoder: PreparedDecoder) -> PreparedDecoder:
     """Run it, and simplify it by what the runs show. Let go of the loaded model first: this holds another copy."""
     model, interface = decoder.model, decoder.interface
     sizes, editor = size_values(model.graph), Editor(model)
-    ends = [operand(m.product, 0) for m in decoder.matrices if m.product]
-    ends += [m.lookup.outputs[0] for m in decoder.matrices if m.lookup]
-    shapes = {name_of(value): editor.op(model.graph, "Shape", value) for value in dict.fromkeys(ends)}
-    with _exposing(model, [*sizes, *shapes.values()]):
+    ends = {name_of(m.product): operand(m.product, 0) for m in decoder.matrices if m.product}
+    ends |= {name_of(m.lookup): m.lookup.outputs[0] for m in decoder.matrices if m.lookup}
+    measured = dict.fromkeys([*ends.values(), *shapes_needed(model.graph)])
+    askers = {name_of(value): editor.op(model.graph, "Shape", value) for value in measured}
+    with _exposing(model, [*sizes, *askers.values()]):
         runner = _trial_decoder(decoder)
     tidy(model)
-    expected = _decoded_alike(runner, None)
+    expected = _decoded_alike(runner)
     first = runner.run(_probe_feed(interface, 1, len(_TRIAL_TOKENS), 0))
     runs = _probed(runner, [name_of(value) for value in sizes])
     del runner
     release_memory(weight_bytes(model))
-    ranks = {name: len(first[name_of(shape)]) for name, shape in shapes.items()}
-    by_node = {
-        name_of(node): ranks[name_of(operand(node, 0) if node is m.product else node.outputs[0])]
-        for m in decoder.matrices
-        for node in m.nodes
-    }
-    if runs:
-        merge_sizes(model, sizes, runs)
-        _decoded_alike(_trial_decoder(decoder), expected)
-        release_memory(weight_bytes(model))
-    matrices = find_matrices(model.graph, interface.tokens)
-    return replace(decoder, matrices=matrices, ranks=by_node, vocabulary=expected.shape[-1])
+    shapes = {name: tuple(first[name_of(asker)].tolist()) for name, asker in askers.items()}
+    decoder = replace(decoder, ranks={node: len(shapes[name_of(value)]) for node, value in ends.items()})
+    if not runs:
+        return decoder
+    simpler = model.clone()
+    merge_sizes(simpler, [name_of(value) for value in sizes], runs)
+    simplify_attention(simpler, shapes)
+    if not _gives(replace(decoder, model=simpler), expected):
+        return decoder
+    release_memory(weight_bytes(model))
+    matrices = [matrix for matrix in find_matrices(simpler.graph, interface.tokens) if matrix.name in ends]
+    return replace(decoder, model=simpler, matrices=matrices)
 
 
-def logits_only(decoder: PreparedDecoder, *, caches: bool) -> ir.Model:
-    """A copy to measure on, in which the head sees every token, with the caches or without as its other outputs."""
+def measuring_copy(decoder: PreparedDecoder, *, caches: bool) -> ir.Model:
+    """The head sees every token in it. Its outputs are the logits, and the caches if they are asked for."""
     model = decoder.model.clone()
     kept = {decoder.interface.logits, *(cache.present for cache in decoder.interface.caches if caches)}
     for value in [value for value in model.graph.outputs if value.name not in kept]:
         model.graph.outputs.remove(value)
+    head = next(node for node in model.graph if node.name == decoder.matrices[-1].name)
+    if (tokens := _before_last_token(operand(head, 0))) is not None:
+        editor = Editor(model)
+        editor.hand_over(operand(head, 0), editor.op(model.graph, "Identity", tokens))
     tidy(model)
+    forget_inner_shapes(model)
+    for value in model.graph.outputs:
+        value.shape = None
     return model
+
+
+def _before_last_token(value: ir.Value) -> ir.Value | None:
+    """The x of x[:, -1:]."""
+    node = value.producer()
+    node = operand(node, 0).producer() if node and op_of(node) == "Unsqueeze" else node
+    if node is None or op_of(node) not in ("Gather", "Slice"):
+        return None
+    start, axis = constant(node.inputs[1]), attribute(node, "axis", constant(input_of(node, 3)))
+    is_last = start is not None and start.ravel().tolist() == [-1] and np.ravel(axis).tolist() == [1]
+    return node.inputs[0] if is_last else None
 
 
 def _read_small_constants(model: ir.Model) -> None:
@@ -158,7 +179,7 @@ def _trial_decoder(decoder: PreparedDecoder) -> Decoder:
         raise refusal.of_model(decoder.path) from refusal
 
 
-def _decoded_alike(runner: Decoder, expected: Floats | None) -> Floats:
+def _decoded_alike(runner: Decoder) -> Floats:
     """The last logits of a short prompt, which must be the same when its last tokens are decoding steps."""
     last = len(_TRIAL_TOKENS) - 1
     at_once, in_steps = runner.scores(_TRIAL_TOKENS, last), runner.stepped_scores(_TRIAL_TOKENS, last - 2)[-1:]
@@ -168,9 +189,16 @@ def _decoded_alike(runner: Decoder, expected: Floats | None) -> Floats:
     if not np.linalg.norm(in_steps - at_once) <= allowed:
         cause = "its cache is in a layout that calib does not know: decoding steps give other logits than a prompt does"
         raise InputError(runner.shown_path, cause, "Export it again with optimum or onnxruntime-genai.")
-    if expected is not None and not np.linalg.norm(expected - at_once) <= allowed:
-        raise RuntimeError(f"simplifying {runner.shown_path} changed its logits")
     return at_once
+
+
+def _gives(decoder: PreparedDecoder, expected: Floats) -> bool:
+    try:
+        return bool(
+            np.linalg.norm(_decoded_alike(_trial_decoder(decoder)) - expected) <= _UNCHANGED * np.linalg.norm(expected)
+        )
+    except InputError:
+        return False
 
 
 def _probe_feed(interface: Interface, batch: int, count: int, before: int) -> Values:

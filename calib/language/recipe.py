@@ -1,11 +1,11 @@
 """What the options ask of each matrix, and which of them a language model cannot honour."""
 
 import math
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
-from calib.errors import InputError, flag_of, suggest
+from calib.errors import InputError, suggest
+from calib.folders.honoured import Honoured
 from calib.language.matrices import Matrix
 from calib.language.rounding import Format
 from calib.options import BLOCK_SIZES, Options, Rule
@@ -17,25 +17,27 @@ USUAL_BLOCK = 32
 # Blocks of 16 would be more accurate still, but decode no faster than 8 bits do.
 _MIXED_BLOCKS = (64, USUAL_BLOCK)
 _TARGETS = ("cpu", "arm", "web")
-_HONOURED = {
-    "Options": ("exclude", "effort", "weights", "block_size", "target", "rules", "file_names"),
-    "Rule": ("match", "exclude", "weights", "block_size"),
-    "Thresholds": ("max_kl", "max_perplexity_rise", "min_agreement", "min_speedup", "max_size", "baseline"),
-    "CompareOptions": ("layers",),
-    "DataOptions": ("limit", "skip_bad", "tokenizer", "max_length"),
-}
-_FLAGS = {"ranges": "--range", "inputs": "--input", "outputs": "a limit for one output"}
-_INSTEAD = {"Thresholds": "Gate it with --max-kl, --max-perplexity-rise or --min-agreement."}
+_HONOURED = Honoured(
+    "a language model",
+    {
+        "Options": ("exclude", "effort", "weights", "block_size", "target", "rules", "file_names"),
+        "Rule": ("match", "exclude", "weights", "block_size"),
+        "Thresholds": ("max_kl", "max_perplexity_rise", "min_agreement", "min_speedup", "max_size", "baseline"),
+        "CompareOptions": ("layers",),
+        "DataOptions": ("limit", "skip_bad", "tokenizer", "max_length"),
+    },
+    {"Thresholds": "Gate it with --max-kl, --max-perplexity-rise or --min-agreement."},
+)
 
 
 @dataclass(frozen=True)
 class Effort:
     calibration_tokens: int
-    """Eight bits need only a quarter of them."""
+    """Eight bits need only half of them."""
     probed_tokens: int
 
 
-EFFORTS = {"fast": Effort(8192, 192), "default": Effort(32768, 768), "max": Effort(131072, 3072)}
+EFFORTS = {"fast": Effort(4096, 192), "default": Effort(16384, 384), "max": Effort(65536, 1536)}
 
 
 @dataclass(frozen=True)
@@ -51,27 +53,13 @@ class Recipe:
 
 
 def check_honoured(*settings: Any) -> None:
-    """Refuse every option that would have no effect."""
-    for given in settings:
-        kind = type(given).__name__
-        blank = Rule(given.match) if isinstance(given, Rule) else type(given)()
-        for name in _changed(given, blank, _HONOURED[kind]):
-            subject = f"{name} in the rule for {given.match!r}" if kind == "Rule" else _FLAGS.get(name, flag_of(name))
-            raise InputError(subject, "it has no meaning for a language model", _INSTEAD.get(kind, "Leave it out."))
-        if isinstance(given, Options | Rule) and given.weights not in (None, *_BITS):
-            raise InputError("--weights", f"a language model cannot have {given.weights}", "Choose int8 or int4.")
-        if isinstance(given, Options):
-            check_honoured(*given.rules)
-            if given.target not in _TARGETS:
-                cause = f"language models are written with ONNX Runtime's own ops, which {given.target} lacks"
-                raise InputError("--target", cause, f"Choose from {', '.join(_TARGETS)}.")
-
-
-def _changed(given: Any, blank: Any, honoured: Collection[str]) -> Iterator[str]:
-    for name in (item.name for item in fields(given) if item.name not in honoured):
-        value, usual = getattr(given, name), getattr(blank, name)
-        if value != usual and (usual is None or value or usual):
-            yield name
+    _HONOURED.check(*settings)
+    for options in (given for given in settings if isinstance(given, Options)):
+        for weights in {options.weights, *(rule.weights for rule in options.rules)} - {None, *_BITS}:
+            raise InputError("--weights", f"a language model cannot have {weights}", "Choose int8 or int4.")
+        if options.target not in _TARGETS:
+            cause = f"language models are written with ONNX Runtime's own ops, which {options.target} lacks"
+            raise InputError("--target", cause, f"Choose from {', '.join(_TARGETS)}.")
 
 
 def recipe_for(matrices: list[Matrix], options: Options, *, mixed: bool) -> Recipe:

@@ -14,7 +14,7 @@ from calib.language.encode import Moments, encode_group
 from calib.language.interface import Values
 from calib.language.matrices import Matrix, by_source
 from calib.language.passages import Passage
-from calib.language.prepared import PreparedDecoder, logits_only
+from calib.language.prepared import PreparedDecoder, measuring_copy
 from calib.language.rounding import Format
 from calib.numerics.weights import Floats
 from calib.progress import Progress
@@ -56,7 +56,7 @@ def measure_sensitivity(
 ) -> Sensitivity:
     """Each matrix's rounding error is added to its result, and the rest of the model runs in float from there."""
     interface, matrices = decoder.interface, [matrix for matrix in decoder.matrices if matrix.name in formats]
-    model = logits_only(decoder, caches=False)
+    model = measuring_copy(decoder, caches=False)
     inlets = _add_inlets(model, matrices)
     heads = [passage.tokens[:_PASSAGE_TOKENS] for passage in passages]
     heads = heads[: int(np.searchsorted(np.cumsum([len(head) for head in heads]), tokens)) + 1]

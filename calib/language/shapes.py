@@ -37,10 +37,11 @@ def size_values(graph: ir.Graph) -> list[ir.Value]:
     return [node.outputs[0] for node in graph if op_of(node) == "Shape" or _picks_size(node)]
 
 
-def merge_sizes(model: ir.Model, sizes: Sequence[ir.Value], runs: Sequence[Mapping[str, Any]]) -> None:
+def merge_sizes(model: ir.Model, sizes: Sequence[str], runs: Sequence[Mapping[str, Any]]) -> None:
     """`runs` hold each of the sizes, for inputs that differ in every open axis."""
     editor, first_of = Editor(model), dict[str, ir.Value]()
-    for value in sizes:
+    values = {value.name: value for node in model.graph for value in node.outputs}
+    for value in (values[name] for name in sizes):
         seen = [run[name_of(value)] for run in runs]
         if all(np.array_equal(seen[0], other) for other in seen):
             same = editor.constant("size", seen[0])

@@ -1,0 +1,65 @@
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+
+from calib.jobs.folder_model import FolderModel
+from calib.language.moments import second_moments
+from calib.language.passages import Passage
+from calib.progress import silent
+from calib.runtime.machine import Machine
+from calib.runtime.session import Session
+from decoders import HEAD, HEADS, WIDTH, WORDS, decoder, write_folder
+
+
+def ops(model):
+    return Counter(node.op_type for node in model.graph)
+
+
+def feed_of(interface, rng, batch, count, before):
+    feed = interface.feed(rng.integers(len(WORDS), size=(batch, count)), before)
+    feed["attention_mask"][0, : before // 2] = 0
+    return feed | {c.past: rng.standard_normal((batch, HEADS, before, HEAD), np.float32) for c in interface.caches}
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 0), (4, 6, 3), (2, 1, 300)], ids=str)
+def test_a_trace_loses_its_repeated_work_and_computes_the_same(sizes, tmp_path, rng):
+    source = FolderModel(write_folder(tmp_path / "model"))
+    prepared, feed = source.prepared(), feed_of(source.interface, rng, *sizes)
+
+    expected, actual = Session(source.path).run(feed), Session(prepared.model).run(feed)
+
+    left = ops(prepared.model)
+    assert left["Shape"] <= 4 < 20 <= ops(source.take())["Shape"] and left["Expand"] == left["Neg"] == 0
+    assert all(np.allclose(actual[name], expected[name], atol=1e-4) for name in expected)
+
+
+def test_a_sliding_window_is_not_taken_for_the_whole_cache(tmp_path, rng):
+    model = decoder()
+    cache = next(node for node in model.graph.node if node.output[0] == "present.1.key")
+    cache.output[0] = "whole"
+    for name, number in (("from", -40), ("to", 2**63 - 1), ("axis", 2)):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([number]), name))
+    window = onnx.helper.make_node("Slice", ["whole", "from", "to", "axis"], ["present.1.key"])
+    model.graph.node.insert(list(model.graph.node).index(cache) + 1, window)
+
+    source = FolderModel(write_folder(tmp_path / "model", model=model))
+
+    assert ops(source.prepared().model)["Shape"] == ops(source.take())["Shape"]
+
+
+@pytest.mark.parametrize("layout", ["optimum", "genai"])
+def test_moments_over_a_prompt_and_steps_are_those_of_the_whole_passage(layout, tmp_path, rng):
+    fused, passages = layout == "genai", [Passage("", rng.integers(len(WORDS), size=count), 1) for count in (9, 20)]
+    prepared = FolderModel(write_folder(tmp_path / "model", layout, decoder(fused=fused, last_only=True))).prepared()
+
+    moments = dict(second_moments(prepared, passages, Machine(1), silent))
+
+    plain, interface = decoder(fused=fused), prepared.interface
+    source = plain.graph.node[-1].input[0]
+    plain.graph.output.append(onnx.helper.make_tensor_value_info(source, 1, None))
+    onnx.save(plain, tmp_path / "plain.onnx")
+    feeds = (interface.feed(passage.tokens[None]) | interface.blank_caches() for passage in passages)
+    rows = np.concatenate([Session(tmp_path / "plain.onnx").run(feed)[source].reshape(-1, WIDTH) for feed in feeds])
+    assert np.allclose(moments[prepared.matrices[-1].source], rows.T @ rows, atol=1e-2)
