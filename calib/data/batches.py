@@ -49,7 +49,7 @@ def fill_batches(dataset: Dataset, specs: Sequence[TensorSpec], *, repeat: bool)
                 cause = f"{name} differs in shape between the {size} samples that must share a batch"
                 raise InputError(members[0].name, cause, "Give samples of one shape.")
             feed[name] = np.concatenate(rows)
-        return _checked(Sample(dataset.names[batch * step], feed, members[0].label), specs)
+        return _checked(replace(members[0], name=dataset.names[batch * step], feed=feed), specs)
 
     return replace(dataset, names=dataset.names[::step], read=read)
 

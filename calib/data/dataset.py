@@ -3,13 +3,50 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Feed = dict[str, NDArray[Any]]
-Label = int | float | tuple[float, ...] | None
-"""A class index, or what a regression or ranking output should be."""
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    """What a picture shows."""
+
+    boxes: NDArray[np.float64]
+    """A row of x0, y0, x1, y1 for each object, in the pixels of the picture's file."""
+    classes: NDArray[np.int64]
+    """As the model numbers them."""
+    crowd: NDArray[np.bool_]
+    areas: NDArray[np.float64]
+    known: frozenset[int]
+    """The model's classes that the data set has too. It says nothing about the others."""
+    file: Path
+    """Where the label stands."""
+
+    def __str__(self) -> str:
+        return f"{len(self.boxes)} object{'' if len(self.boxes) == 1 else 's'}"
+
+
+Label = int | float | tuple[float, ...] | str | Any | None
+"""A class index, what a regression or ranking output should be, the text to produce, or the objects to find."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Where a sample's pixels came from. A place in the tensor is the place in the file * `scale` + `offset`."""
+
+    path: Path
+    size: tuple[int, int]
+    """Width and height, once the picture is upright."""
+    fed: tuple[int, int]
+    """Width and height of the tensor."""
+    scale: tuple[float, float]
+    offset: tuple[float, float]
+    """Both for x and y."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +56,7 @@ class Sample:
     name: str
     feed: Feed
     label: Label = None
+    picture: Picture | None = None
 
     @property
     def nbytes(self) -> int:

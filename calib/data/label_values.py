@@ -31,12 +31,14 @@ class LabelSpace:
     """None where the model does not say how many there are."""
     widths: frozenset[int]
     """How many values a sample has, in each float output that says so."""
+    takes_text: bool = False
+    """Whether no output could be class scores, so that words are what the model should say, not a class's name."""
 
     @classmethod
     def of(cls, scores: Sequence[TensorSpec]) -> "LabelSpace":
         sizes = [_width(spec) for spec in scores]
         widths = frozenset(size for size in sizes if size)
-        return cls(max(2, *widths) if sizes and all(sizes) else None, widths)
+        return cls(max(2, *widths) if sizes and all(sizes) else None, widths, not scores)
 
     def number(self, value: object) -> Label:
         """The label that a value spells, which may be out of range. None for a name."""

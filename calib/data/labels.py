@@ -1,21 +1,19 @@
 """Finding each sample's label: in a labels file, in the data itself, or in its folder's name."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from calib.data.dataset import Label
+from calib.data.dataset import Label, Objects
+from calib.data.files.coco import CocoFile, read_coco
 from calib.data.files.labels import LabelFile, name_key, read_label_file
 from calib.data.label_values import LabelSpace, class_index
 from calib.data.signature import TensorSpec
-from calib.data.source import LABEL, Pieces, Request, counted
+from calib.data.source import LABEL, PICTURE, Labeller, Pieces, Request, counted, plain_suffix
 from calib.errors import InputError
-
-Labeller = Callable[[int, str, Mapping[str, Any]], Label]
-"""From a sample's position, its name and what its reader found, to its label."""
 
 
 def choose_labeller(
@@ -28,6 +26,8 @@ def choose_labeller(
     options = request.options
     space = LabelSpace.of(scores)
     if options.labels is not None:
+        if PICTURE in first and plain_suffix(options.labels) == "json" and (coco := read_coco(options.labels, request)):
+            return _from_coco(coco, names or [], options.labels, request)
         file = read_label_file(options.labels, None if LABEL in first else options.label_column, space)
         _check_range(file, space, options.labels)
         if file.in_order:
@@ -38,6 +38,8 @@ def choose_labeller(
     if options.label_column is not None:
         if LABEL not in first:
             raise InputError("--label-column", f"the data has no {options.label_column!r}", "Check its spelling.")
+        if space.takes_text and space.number(first[LABEL]) is None:
+            return lambda index, name, arrays: str(_single(arrays.get(LABEL, ""))).strip()
         return _from_data({}, space, request, asked=True)
     if not scores:
         return None
@@ -115,6 +117,19 @@ def _by_name(file: LabelFile, names: Sequence[str], path: Path, request: Request
     if not request.options.skip_bad:  # better now than after the calibration
         for index, name in enumerate(names):
             label(index, name, {})
+    return label
+
+
+def _from_coco(coco: CocoFile, names: Sequence[str], path: Path, request: Request) -> Labeller:
+    find = _by_name(LabelFile(dict(coco.objects)), names, path, request)
+
+    def label(index: int, name: str, arrays: Mapping[str, Any]) -> Label:
+        objects, size = find(index, name, arrays), arrays[PICTURE].size
+        if isinstance(objects, Objects) and (stated := coco.sizes.get(objects, size)) != size:
+            cause = f"is {size[0]} wide and {size[1]} high, but its boxes in {path} are for {stated[0]} by {stated[1]}"
+            raise InputError(name, cause, "Use the pictures that were labelled.")
+        return objects
+
     return label
 
 

@@ -14,12 +14,12 @@ from calib.data import sampling
 from calib.data.batches import fill_batches
 from calib.data.conform import UNNAMED, conform, match_names
 from calib.data.dataset import Dataset, Sample
-from calib.data.labels import Labeller, choose_labeller
+from calib.data.labels import choose_labeller
 from calib.data.loader import run_loader
 from calib.data.options import DataOptions
-from calib.data.readers.listing import read_files
-from calib.data.signature import TensorSpec, input_specs, score_outputs
-from calib.data.source import LABEL, Request, Source
+from calib.data.readers.listing import parts_of, read_files
+from calib.data.signature import TensorSpec, input_specs, score_outputs, tensor_spec
+from calib.data.source import LABEL, PARTIAL, PICTURE, Labeller, Request, Source
 from calib.data.spool import Spool
 from calib.data.supplied import Supplied
 from calib.errors import InputError
@@ -27,13 +27,29 @@ from calib.graph.files import load_model
 from calib.progress import Progress, silent
 from calib.user_code import function_name
 
-DataSource = str | Path | Iterable[Mapping[str, ArrayLike]] | Dataset | None
+
+@dataclass(frozen=True)
+class Part:
+    """Some of the samples of a file that divides them, as data.yaml does."""
+
+    path: Path
+    name: str
+
+
+DataSource = str | Path | Part | Iterable[Mapping[str, ArrayLike]] | Dataset | None
 
 MAX_STREAM_SAMPLES = 200_000
 MAX_STREAM_BYTES = 32 * 2**30
 """A generator that yields more than either is taken to be endless."""
 
 _DEFAULTS = DataOptions()
+
+
+def split_source(source: DataSource) -> tuple[DataSource, DataSource]:
+    """The samples to calibrate on, and those that the source itself sets aside for the gate, or None."""
+    if not isinstance(source, str | Path) or (names := parts_of(Path(source))) is None:
+        return source, None
+    return Part(Path(source), names[0]), Part(Path(source), names[1]) if names[1] else None
 
 
 def open_dataset(
@@ -56,10 +72,12 @@ def open_dataset(
         raise InputError("--limit", f"{options.limit} is not a number of samples", "Give 1 or more, or 0 for all.")
     graph = graph or load_model(model)
     supplied = Supplied.parse(input_specs(graph, model), options)
-    request = Request(supplied.inputs, supplied.wanted, options)
+    outputs = tuple(spec for value in graph.graph.outputs if (spec := tensor_spec(value)))
+    request = Request(supplied.inputs, supplied.wanted, options, model, outputs, dict(graph.metadata_props))
     maker = _SampleMaker(request, supplied.taken, score_outputs(graph) if labels else None)
 
-    found = _find(source, model, request)
+    source, part = (source.path, source.name) if isinstance(source, Part) else (source, None)
+    found = _find(source, part, model, request)
     subject = (
         function_name(options.loader) if options.loader else (source if isinstance(source, str | Path) else "data")
     )
@@ -93,21 +111,27 @@ class _SampleMaker:
             self.labeller = choose_labeller(names, first, self.scores, self.request)
 
     def sample(self, index: int, name: str, arrays: Mapping[str, Any], subject: object) -> Sample:
-        keys = match_names([key for key in arrays if key != LABEL], self.request.wanted, subject)
+        keys = match_names(
+            [key for key in arrays if key not in (LABEL, PARTIAL, PICTURE)], self.request.wanted, subject
+        )
         feed = {
             spec.name: conform(arrays[key], spec, subject)
             for spec in self.specs
             if (key := keys.get(spec.name, spec.name)) in arrays
         }
-        return Sample(name, feed, self.labeller(index, name, arrays) if self.labeller else None)
+        label = self.labeller(index, name, arrays) if self.labeller else None
+        if isinstance(label, str) and PARTIAL in arrays:
+            self.request.warn("Recordings that were cut have no transcript, since it is not known which words remain.")
+            label = None
+        return Sample(name, feed, label, arrays.get(PICTURE))
 
 
-def _find(source: DataSource, model: Path, request: Request) -> Source | Iterable[Any]:
+def _find(source: DataSource, part: str | None, model: Path, request: Request) -> Source | Iterable[Any]:
     path = Path(source) if isinstance(source, str | Path) else None
     if request.options.loader and (source is None or path is not None):
         return run_loader(request.options.loader, path)
     if path is not None:
-        return read_files(path, request, _settings_files(model, request.options))
+        return read_files(path, request, _settings_files(model, request.options), part)
     if isinstance(source, Sequence):
         feeds = source
         return Source(Path(), [_feed_name(i) for i in range(len(feeds))], lambda i: _arrays(feeds[i], i, request))
@@ -140,7 +164,9 @@ def _from_source(source: Source, maker: _SampleMaker, subject: object) -> Datase
         return None
 
     first = next((found for index in range(len(source.names)) if (found := arrays(index)) is not None), None)
-    if first is not None:
+    if source.find_labels and maker.scores is not None and request.options.labels is None:
+        maker.labeller = source.find_labels()
+    elif first is not None:
         maker.find_labels(source.names, first)
     dataset = Dataset(source.names, read, maker.labeller is not None, request.warnings)
     if first is None or next(iter(dataset), None) is None:
@@ -203,7 +229,7 @@ def _feed_name(index: int) -> str:
 def _completed(dataset: Dataset, supplied: Supplied) -> Dataset:
     def read(index: int) -> Sample | None:
         sample = dataset.read(index)
-        return sample and Sample(sample.name, supplied.complete(sample.feed), sample.label)
+        return sample and replace(sample, feed=supplied.complete(sample.feed))
 
     return replace(dataset, read=read)
 

@@ -12,6 +12,8 @@ import onnx_ir as ir
 from calib.errors import InputError
 
 MAX_SAMPLE_BYTES = 2 * 2**30
+PIXEL_MASK, ATTENTION_MASK = "pixel_mask", "attention_mask"
+"""Inputs that mark a batch's padding in a picture and in a recording."""
 
 Dimension = int | str
 """A fixed size, or an open axis's name ("?" if it has none)."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
+from calib.data.dataset import Label
 from calib.data.options import DataOptions
 from calib.data.signature import MAX_SAMPLE_BYTES, TensorSpec, listed
 from calib.errors import InputError, unreadable
@@ -23,6 +24,13 @@ _PIECE_BYTES, _SNIFFED_BYTES = 2**22, 2**16
 
 LABEL = "\0label"
 """The key under which a reader passes on a label that it found in the data. No input has such a name."""
+PICTURE = "\0picture"
+"""The same for the `Picture` that it read."""
+PARTIAL = "\0partial"
+"""Present if the sample is only part of its file, which the file's transcript does not describe."""
+
+Labeller = Callable[[int, str, Mapping[str, Any]], Label]
+"""From a sample's position, its name and what its reader found, to its label."""
 
 
 @dataclass
@@ -34,6 +42,9 @@ class Request:
     wanted: tuple[TensorSpec, ...]
     """Those that the data must supply."""
     options: DataOptions
+    model: Path = Path()
+    outputs: tuple[TensorSpec, ...] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     _skipped: set[str] = field(default_factory=set)
     _tally_index: int = 0
@@ -45,11 +56,21 @@ class Request:
         names = (self.options.label_column,) if self.options.label_column else ("label", "labels")
         return tuple(name for name in names if all(name != spec.name for spec in self.inputs))
 
-    def only_input(self, subject: object, kind: str) -> TensorSpec:
-        if len(self.wanted) != 1:
+    def beside_model(self, name: str) -> Path | None:
+        """Hugging Face repositories keep their graphs in onnx/, below their settings."""
+        folder = self.model.absolute().parent
+        files = [folder / name, *([folder.parent / name] if folder.name == "onnx" else [])]
+        return next((file for file in files if file.is_file()), None)
+
+    def find_input(self, name: str) -> TensorSpec | None:
+        return next((spec for spec in self.wanted if spec.name == name), None)
+
+    def only_input(self, subject: object, kind: str, besides: TensorSpec | None = None) -> TensorSpec:
+        others = [spec for spec in self.wanted if spec is not besides]
+        if len(others) != 1:
             fix = "Fix the others with --input NAME=VALUE or --state OUTPUT=INPUT, or use --loader."
             raise InputError(subject, f"{kind} can fill one input, but the model takes {listed(self.wanted)}", fix)
-        return self.wanted[0]
+        return others[0]
 
     def warn(self, message: str) -> None:
         with self._lock:
@@ -86,6 +107,8 @@ class Source:
     """What the names are relative to."""
     names: Sequence[str]
     read: Callable[[int], Mapping[str, Any]]
+    find_labels: Callable[[], Labeller | None] | None = None
+    """For a format that has labels of its own, apart from the samples."""
 
     def recording(self, index: int) -> object:
         """Equal for the steps of one stream: the pieces of a file, or else the files of a folder."""

@@ -4,6 +4,7 @@ import itertools
 import math
 import shutil
 import tempfile
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ class Spool:
         except OSError as error:
             raise InputError(tempfile.gettempdir(), f"cannot hold the samples ({error.strerror})", _NO_ROOM) from error
         layouts = [(name, array.dtype, array.shape) for name, array in numbers.items()]
-        self._entries[key] = Sample(sample.name, strings, sample.label), layouts
+        self._entries[key] = replace(sample, feed=strings), layouts
         return key
 
     def remove(self, key: int) -> None:
@@ -59,4 +60,4 @@ class Spool:
             for name, dtype, shape in layouts:
                 values: NDArray[Any] = np.fromfile(file, dtype, math.prod(shape))
                 feed[name] = values.reshape(shape)
-        return Sample(sample.name, feed, sample.label)
+        return replace(sample, feed=feed)

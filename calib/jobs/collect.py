@@ -1,7 +1,6 @@
 """Statistics of a model's activations, as a file."""
 
 import hashlib
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from calib.files import check_outputs
 from calib.graph.files import weight_bytes
 from calib.graph.topology import Topology
 from calib.jobs.float_model import FloatModel, check_has_layers, given_paths
-from calib.jobs.given_model import ModelSource, as_file
 from calib.progress import Progress, silent
 from calib.runtime.cluster import check_reachable
 from calib.runtime.machine import Machine
@@ -28,7 +26,7 @@ _RECHECKED_BATCHES = 4
 
 
 def collect_statistics(
-    model: ModelSource,
+    model: str | Path,
     data: DataSource,
     output: str | Path,
     *,
@@ -43,21 +41,6 @@ def collect_statistics(
 
     A long pass keeps OUTPUT.checkpoint up to date, and `resume` continues from it if it is there.
     """
-    if not isinstance(model, str | os.PathLike):
-        with as_file(model) as file:
-            return collect_statistics(
-                file,
-                data,
-                output,
-                data_options=data_options,
-                machine=machine,
-                batch_size=batch_size,
-                shard=shard,
-                resume=resume,
-                progress=progress,
-            )
-    if not 0 <= shard[0] < shard[1]:
-        raise InputError("--shard", f"there is no shard {shard[0]} of {shard[1]}", "Give I/N, with I from 0 to N - 1.")
     machine = machine or Machine()
     source = FloatModel(Path(model), machine.threads)
     output, checkpoint = Path(output), Path(f"{output}.checkpoint")

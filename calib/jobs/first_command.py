@@ -9,29 +9,36 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.data.options import DataOptions
-from calib.data.signature import TensorSpec, fed_inputs, image_layout, tensor_spec
+from calib.data.signature import ATTENTION_MASK, PIXEL_MASK, TensorSpec, fed_inputs, image_layout, tensor_spec
 from calib.data.supplied import is_cache
 from calib.errors import flag_of
+
+_AUDIO_INPUTS = ("input_values", "input_features")
 
 
 def first_command(model: Path, graph: ir.Model, data: Path | None, options: DataOptions) -> str:
     """Words in capitals are for the user to fill in."""
     has_data = data is not None or options.loader is not None
     return shlex.join(
-        ["calib", "run", str(model), *(_given_flags(data, options) if has_data else _likely_flags(graph))]
+        ["calib", "run", str(model), *(given_flags(data, options) if has_data else _likely_flags(model, graph))]
     )
 
 
-def _likely_flags(graph: ir.Model) -> list[str]:
+def _likely_flags(model: Path, graph: ir.Model) -> list[str]:
     """Flags for the kind of data that the inputs' names and shapes point to."""
     specs = [spec for value in fed_inputs(graph) if (spec := tensor_spec(value)) and not is_cache(spec)]
     outputs = [spec for value in graph.graph.outputs if (spec := tensor_spec(value))]
     states = {spec.name: output for spec in specs[1:] if (output := _next_state(spec, outputs))}
     scalars = [spec.name for spec in specs[1:] if spec.shape == () and spec.name not in states]
     fed = [spec for spec in specs if spec.name not in states and spec.name not in scalars]
+    if any(spec.name in ("pixel_values", *_AUDIO_INPUTS) for spec in fed):
+        fed = [spec for spec in fed if spec.name not in (PIXEL_MASK, ATTENTION_MASK)]
+    config = model.with_name("preprocessor_config.json")
     flags = ["--data", "DATA"]
     if any(re.search("ids|token", spec.name) and spec.dtype.kind == "i" for spec in fed):
         flags = ["--data", "TEXTS.txt", "--tokenizer", "tokenizer.json"]
+    elif len(fed) == 1 and fed[0].name in ("pixel_values", *_AUDIO_INPUTS) and config.is_file():
+        flags = ["--data", "RECORDINGS" if fed[0].name in _AUDIO_INPUTS else "IMAGES", "--preprocess", str(config)]
     elif len(fed) == 1 and len(fed[0].shape or ()) == 4 and (layout := image_layout(fed[0])):
         flags = ["--data", "IMAGES"] + ([] if fed[0].dtype == np.uint8 else ["--preprocess", "PRESET"])
         flags += [] if layout.height and layout.width else ["--size", "HEIGHTxWIDTH"]
@@ -49,7 +56,7 @@ def _next_state(spec: TensorSpec, outputs: Sequence[TensorSpec]) -> str | None:
     return next((output.name for output in outputs if pattern.fullmatch(output.name)), None)
 
 
-def _given_flags(data: Path | None, options: DataOptions) -> list[str]:
+def given_flags(data: Path | None, options: DataOptions) -> list[str]:
     """The flags that repeat these options."""
     words = [] if data is None else ["--data", str(data)]
     for field, value in vars(options).items():

@@ -9,6 +9,7 @@ import click
 from calib.errors import InputError
 from calib_cli import signals
 from calib_cli.commands import collect, compare, inspect, merge, quantize, run
+from calib_cli.subcommand import Subcommand
 from calib_cli.terminal import make_console, plain
 
 BAD_INPUT, FAULT, INTERRUPTED = 2, 3, signals.INTERRUPTED
@@ -48,4 +49,4 @@ def cli() -> None:
 
 
 for command in (run.run, compare.compare, inspect.inspect, collect.collect, merge.merge, quantize.quantize):
-    cli.add_command(command)
+    cli.add_command(Subcommand.of(command))

@@ -18,9 +18,9 @@ _SHOWN_LAYERS = 100
 
 
 def show_model(console: Console, model: Path, data: Path | None, data_options: DataOptions) -> None:
-    from calib.jobs.overview import overview
+    from calib.jobs.inspect_any import overview_of
 
-    found = overview(model, data, data_options)
+    found = overview_of(model, data, data_options)
     summary = f"{model}: {size(found.file_bytes)}, opset {found.opset}, {sum(found.op_counts.values()):,} nodes"
     console.print(plain(summary, "bold"), soft_wrap=True)
     _table(console, ["Input", "Type"], ([port.name, port.type] for port in found.inputs))

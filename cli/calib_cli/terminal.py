@@ -3,9 +3,10 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Task, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 from rich.text import Text
 
@@ -37,7 +38,7 @@ def progress_display() -> Iterator[Progress]:
         yield _LogLines(console)
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Bars(*columns, console=console, transient=True) as bars:
+    with Bars(*columns, _TimeLeftColumn(), console=console, transient=True) as bars:
 
         def show(stage: str, done: int, total: int | None) -> None:
             if not bars.tasks or bars.tasks[0].description != stage:
@@ -49,15 +50,24 @@ def progress_display() -> Iterator[Progress]:
         yield show
 
 
+class _TimeLeftColumn(TimeRemainingColumn):
+    def render(self, task: Task) -> Text:
+        return Text() if task.time_remaining is None else super().render(task) + " left"
+
+
 class _LogLines:
     def __init__(self, console: Console) -> None:
         self._console, self._stage, self._shown_at = console, "", 0.0
+        self._started_at, self._done_at_start = 0.0, 0
 
     def __call__(self, stage: str, done: int, total: int | None) -> None:
         if stage != self._stage:
-            line = stage
+            line, self._started_at, self._done_at_start = stage, time.monotonic(), done
         elif time.monotonic() - self._shown_at > _LOG_SECONDS:
             line = f"{stage}: {done}" + (f" of {total}" if total else "")
+            if total and self._done_at_start < done < total:
+                left = (time.monotonic() - self._started_at) * (total - done) / (done - self._done_at_start)
+                line += f", about {timedelta(seconds=round(left))} left"
         else:
             return
         self._stage, self._shown_at = stage, time.monotonic()

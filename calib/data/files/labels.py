@@ -17,7 +17,8 @@ from calib.data.source import decoding, plain_suffix, read_text
 from calib.errors import InputError
 
 _LABEL_COLUMNS = ("label", "labels", "class", "class_id", "class_index", "target", "index")
-_NAME_COLUMNS = ("file", "filename", "file_name", "path", "image", "name", "folder")
+_NAME_COLUMNS = ("file", "filename", "file_name", "path", "image", "audio", "audio_filepath", "name", "folder")
+_TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence", "caption")
 _FORMS = "Give rows of `file,class index`, or the class names in the model's order, one on each line."
 
 
@@ -47,7 +48,9 @@ def read_label_file(path: Path, column: str | None, space: LabelSpace) -> LabelF
             rows = split_rows(path)
             if all(len(rows.cells(index)) == 1 for index in range(min(len(rows.lines), 100))):
                 return _from_lines([rows.cells(index)[0] for index in range(len(rows.lines))], path, space)
-            return _from_table(headed_table(path, rows, [column or "", *_LABEL_COLUMNS, *_NAME_COLUMNS]), column, space)
+            return _from_table(
+                headed_table(path, rows, [column or "", *_LABEL_COLUMNS, *_NAME_COLUMNS, *_TEXT_COLUMNS]), column, space
+            )
         case "jsonl" | "ndjson" | "parquet":
             return _from_table(open_table(path), column, space)
     return _from_lines(read_text(path).strip().split("\n"), path, space)
@@ -107,6 +110,9 @@ def _from_table(table: Table, column: str | None, space: LabelSpace) -> LabelFil
     first = table.row(0)
     numeric = [name for name in table.columns if name and space.number(table.as_number(first.get(name))) is not None]
     known = [found for name in _LABEL_COLUMNS if (found := table.find(name))]
+    text = _text_column(table, column, bool(known), space)
+    if text is not None and len(table.columns) > 1:
+        return _from_texts(table, text)
     if column is not None:
         label = table.column(column)
     elif known:
@@ -132,6 +138,29 @@ def _from_table(table: Table, column: str | None, space: LabelSpace) -> LabelFil
         table.path,
         space,
     )
+
+
+def _text_column(table: Table, column: str | None, has_classes: bool, space: LabelSpace) -> str | None:
+    usual = [found for name in _TEXT_COLUMNS if (found := table.find(name))]
+    if column is None:
+        is_alone = len(table.columns) == 2 and any(map(table.find, _NAME_COLUMNS))
+        return usual[0] if usual and not has_classes and (space.takes_text or is_alone) else None
+    named = table.column(column)
+    return named if named in usual or (space.takes_text and not table.has_numbers(named)) else None
+
+
+def _from_texts(table: Table, text: str) -> LabelFile:
+    """Transcripts or captions."""
+    key = next(name for name in (*map(table.find, _NAME_COLUMNS), *table.columns) if name is not None and name != text)
+    by_name: dict[str, Label] = {}
+    for index, line in enumerate(table.lines):
+        row = table.row(index)
+        name, words = name_key(str(row.get(key, ""))), row.get(text)
+        if not isinstance(words, str | int | float):
+            raise InputError(f"{table.path}:{line}", f"has no {text!r}", "Fill or remove the row.")
+        if by_name.setdefault(name, str(words).strip()) != str(words).strip():
+            raise InputError(f"{table.path}:{line}", f"{name!r} has two texts", "Remove one.")
+    return LabelFile(by_name)
 
 
 def _from_pairs(pairs: Iterable[tuple[str, object, object]], path: Path, space: LabelSpace) -> LabelFile:

@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
+from calib.data.dataset import Picture
 from calib.data.files.images import check_pixels, open_image
 from calib.data.options import PRESETS
 from calib.data.preprocess.presets import choose_recipe
 from calib.data.preprocess.recipe import Recipe, Size
-from calib.data.signature import TensorSpec, image_layout
-from calib.data.source import Request
+from calib.data.signature import PIXEL_MASK, TensorSpec, image_layout
+from calib.data.source import PICTURE, Request
 from calib.errors import InputError
 
 
-def image_encoder(subject: object, request: Request) -> Callable[[Path], dict[str, NDArray[Any]]]:
-    spec = request.only_input(subject, "images")
+def image_encoder(subject: object, request: Request) -> Callable[[Path], dict[str, Any]]:
+    mask = request.find_input(PIXEL_MASK)
+    spec = request.only_input(subject, "images", besides=mask)
     layout = image_layout(spec)
     if layout is None:
         cause = f"holds images, but the model takes {spec}, which is not an image with 1 or 3 channels"
@@ -35,13 +36,17 @@ def image_encoder(subject: object, request: Request) -> Callable[[Path], dict[st
     lookup = np.ascontiguousarray((levels / np.resize(recipe.std, layout.channels)).T, np.float32)
     order = range(layout.channels)[:: -1 if recipe.bgr else 1]
 
-    def encode(path: Path) -> dict[str, NDArray[Any]]:
+    def encode(path: Path) -> dict[str, Any]:
         image = open_image(path, "RGB" if layout.channels == 3 else "L", request)
-        planes = _resize(image, _for_image(recipe, image, layout.height, layout.width), path).split()
+        image, picture = _resize(image, _for_image(recipe, image, layout.height, layout.width), path)
+        planes = image.split()
         pixels = np.stack(
             [lookup[c].take(np.asarray(planes[c])) for c in order], axis=-1 if layout.channels_last else 0
         )
-        return {spec.name: pixels[None] if spec.shape is None else pixels}
+        arrays = {spec.name: pixels[None] if spec.shape is None else pixels, PICTURE: picture}
+        if mask:  # no pixel is a batch's padding. Some exports fix the mask at a size of its own
+            arrays[mask.name] = np.ones((1, mask.fixed(-2) or image.height, mask.fixed(-1) or image.width), mask.dtype)
+        return arrays
 
     return encode
 
@@ -72,20 +77,26 @@ def _for_image(recipe: Recipe, image: Image.Image, height: int | None, width: in
     return recipe.sized((max(1, round(image.height * ratio)), max(1, round(image.width * ratio))))
 
 
-def _resize(image: Image.Image, recipe: Recipe, path: Path) -> Image.Image:
+def _resize(image: Image.Image, recipe: Recipe, path: Path) -> tuple[Image.Image, Picture]:
+    original, before, after = image.size, (0, 0), (0, 0)
     if recipe.trim:
         height, width = (max(1, int(share * min(image.size))) for share in recipe.trim)
-        image = _centre(image, (height, width), recipe, path)
+        image, before = _centre(image, (height, width), recipe, path)
     height, width = recipe.resized(image.height, image.width)
     check_pixels((height, width), path)
+    scale = width / image.width, height / image.height
     image = image.resize((width, height), recipe.resample)
-    return _centre(image, recipe.size, recipe, path) if recipe.size and recipe.size != (height, width) else image
+    if recipe.size and recipe.size != (height, width):
+        image, after = _centre(image, recipe.size, recipe, path)
+    offset = before[0] * scale[0] + after[0], before[1] * scale[1] + after[1]
+    return image, Picture(path, original, image.size, scale, offset)
 
 
-def _centre(image: Image.Image, size: Size, recipe: Recipe, path: Path) -> Image.Image:
-    """Cut out, or pad to."""
+def _centre(image: Image.Image, size: Size, recipe: Recipe, path: Path) -> tuple[Image.Image, tuple[int, int]]:
+    """Cut out, or pad to. Also gives the x and y at which the old corner then lies."""
     check_pixels(size, path)
     canvas = Image.new(image.mode, size[::-1], (recipe.fill,) * len(image.getbands()))
     whole = math.ceil if recipe.rounds_down else int
-    canvas.paste(image, (whole((canvas.width - image.width) / 2), whole((canvas.height - image.height) / 2)))
-    return canvas
+    corner = whole((canvas.width - image.width) / 2), whole((canvas.height - image.height) / 2)
+    canvas.paste(image, corner)
+    return canvas, corner

@@ -1,4 +1,4 @@
-"""Samples from whatever recordings libsndfile reads, for models that take a waveform."""
+"""Samples from whatever recordings libsndfile reads."""
 
 import math
 import re
@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.data.preprocess.sound import Extractor, Floats, describes_audio, find_extractor
 from calib.data.readers.reader import Listing, Reader
-from calib.data.signature import TensorSpec
-from calib.data.source import Pieces, Request, Source, check_size, decoding, shared_cache
+from calib.data.signature import ATTENTION_MASK, TensorSpec
+from calib.data.source import PARTIAL, Pieces, Request, Source, check_size, decoding, shared_cache
 from calib.errors import InputError, import_extra
 
 # libsndfile reads what is left of a cut WAV file, and only notes the difference in its log.
@@ -19,48 +20,72 @@ _UNKNOWN_LENGTH = 0x7FFF0000  # programs that write to a pipe put about this muc
 
 
 def read_audio(listing: Listing, request: Request) -> Source:
-    options, spec = request.options, request.only_input(listing.folder, "audio")
-    time_axis, channels = _layout(spec)
-    rate = options.sample_rate
-    if rate is None:
-        fix = "Pass the rate that the model was trained on, such as --sample-rate 16000."
-        raise InputError(listing.folder, "holds audio, and the model does not say at what rate it listens", fix)
-    window = options.window or spec.fixed(time_axis)
+    options, mask = request.options, request.find_input(ATTENTION_MASK)
+    spec = request.only_input(listing.folder, "audio", besides=mask)
+    extractor = _extractor(listing.folder, request)
+    time_axis, channels = (-1, 1) if extractor.length else _layout(spec)
+    window = options.window or (None if extractor.length else spec.fixed(time_axis))
     if window is None and (options.state or options.hop):
         fix = "Pass --window with the number of audio samples in one step."
         raise InputError(listing.folder, f"{spec} does not say how long a step is", fix)
     paths = [listing.folder / file for file in listing.files]
 
-    def waveform(file: int) -> NDArray[np.float32]:
-        return _decode(paths[file], rate, channels)
+    def waveform(file: int) -> Floats:
+        return _decode(paths[file], extractor.rate, channels)
 
-    def arrays(wave: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
-        """From [time, channels] to the input's axes."""
-        shaped = (wave if time_axis == -2 else wave.T)[None]
-        shaped = shaped.reshape(shaped.shape[-(2 if spec.shape is None else len(spec.shape)) :])
-        return {spec.name: np.rint(shaped * 2**15).clip(-(2**15), 2**15 - 1) if spec.dtype == np.int16 else shaped}
+    def inputs(wave: Floats, silence: tuple[int, int], *, is_partial: bool) -> dict[str, Any]:
+        """From [time, channels], and the padding before and after it."""
+        found: dict[str, Any] = {spec.name: _tensor(wave, silence, extractor, spec)}
+        if mask:
+            heard = np.arange(found[spec.name].shape[time_axis]) * extractor.hop - silence[0]
+            found[mask.name] = ((heard >= 0) & (heard < len(wave))).astype(mask.dtype)[None]
+        if extractor.length and silence[0] + len(wave) > extractor.length:
+            request.warn(
+                f"The model hears {extractor.length / extractor.rate:g} seconds, so longer recordings were cut."
+            )
+            is_partial = True
+        return found | ({PARTIAL: True} if is_partial else {})
 
     if window is None:
-        return Source(listing.folder, listing.files, lambda file: arrays(waveform(file)))
+        return Source(listing.folder, listing.files, lambda file: inputs(waveform(file), (0, 0), is_partial=False))
 
     check_size("--window", 4 * window * channels)
     hop, counts = options.hop or window, [0] * len(paths)
     for file, path in enumerate(paths):
         with request.skipping():
-            counts[file] = math.ceil(_length(path, rate) / hop)
+            counts[file] = math.ceil(_length(path, extractor.rate) / hop)
     pieces = Pieces.indexed(listing.files, counts)
     kept_waveform = shared_cache(4)(waveform)
 
-    def read(index: int) -> dict[str, NDArray[Any]]:
+    def read(index: int) -> dict[str, Any]:
         # What a piece shares with the one before is its context, so the first piece starts with silence.
         file, step = pieces.locate(index)
-        start = step * hop - max(0, window - hop)
-        part = kept_waveform(file)[max(0, start) : start + window]
-        piece = np.zeros((window, channels), np.float32)
-        piece[max(0, -start) :][: len(part)] = part
-        return arrays(piece)
+        start, wave = step * hop - max(0, window - hop), kept_waveform(file)
+        part, before = wave[max(0, start) : start + window], max(0, -start)
+        return inputs(part, (before, window - before - len(part)), is_partial=len(part) < len(wave))
 
     return Source(listing.folder, pieces, read)
+
+
+def _extractor(subject: object, request: Request) -> Extractor:
+    if extractor := find_extractor(request.options):
+        return extractor
+    if request.options.sample_rate is None:
+        fix = (
+            "Pass the rate that the model was trained on, such as --sample-rate 16000, "
+            "or --preprocess with its preprocessor_config.json."
+        )
+        raise InputError(subject, "holds audio, and the model does not say at what rate it listens", fix)
+    return Extractor(request.options.sample_rate)
+
+
+def _tensor(wave: Floats, silence: tuple[int, int], extractor: Extractor, spec: TensorSpec) -> NDArray[Any]:
+    if extractor.length:
+        return extractor.features(np.pad(wave[:, 0], silence))[None]
+    padded = np.pad(extractor.features(wave) if len(wave) else wave, (silence, (0, 0)))
+    shaped = (padded if _layout(spec)[0] == -2 else padded.T)[None]
+    shaped = shaped.reshape(shaped.shape[-(2 if spec.shape is None else len(spec.shape)) :])
+    return np.rint(shaped * 2**15).clip(-(2**15), 2**15 - 1) if spec.dtype == np.int16 else shaped
 
 
 def _layout(spec: TensorSpec) -> tuple[int, int]:
@@ -72,7 +97,7 @@ def _layout(spec: TensorSpec) -> tuple[int, int]:
         for time_axis, channels in ((-1, spec.fixed(-2)), (-2, spec.fixed(-1))):
             if rank == 3 and channels in (1, 2):
                 return time_axis, channels
-    fix = "Compute its features, such as a spectrogram, in a --loader function."
+    fix = "Pass --preprocess with its preprocessor_config.json, or compute its features in a --loader function."
     raise InputError(spec.name, f"the model takes {spec}, which is not a waveform", fix)
 
 
@@ -117,7 +142,7 @@ READER = Reader(
     "audio",
     ("wav", "flac", "mp3", "ogg", "oga", "opus", "aiff", "aif", "aifc", "au", "caf"),
     read_audio,
-    asked_for=lambda options: options.sample_rate,
+    asked_for=lambda options: options.sample_rate or describes_audio(options),
     recognizes=_recognizes,
     may_be_listed=False,
 )

@@ -1,24 +1,28 @@
 """Finding the sample files in a folder, among whatever else is there, and the reader for them."""
 
-import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from calib.data.readers import armnn, arrays, audio, images, json_tables, lines, qualcomm, tables
+from calib.data.readers import armnn, arrays, audio, images, json_tables, lines, qualcomm, tables, ultralytics
+from calib.data.readers.folders import natural as natural
+from calib.data.readers.folders import walk
 from calib.data.readers.reader import Listing, ListReader, Rank, Reader
-from calib.data.source import Request, Source, counted, decoding, suffix
+from calib.data.source import Request, Source, counted, suffix
 from calib.errors import InputError
 
-READERS = (arrays.READER, images.READER, audio.READER, tables.READER, lines.READER, json_tables.READER)
+READERS = (
+    arrays.READER,
+    images.READER,
+    audio.READER,
+    tables.READER,
+    lines.READER,
+    json_tables.READER,
+    ultralytics.READER,
+)
 LIST_READERS = (armnn.READER, qualcomm.READER)
 
 _BY_SUFFIX = {ending: reader for reader in READERS for ending in reader.suffixes}
-_CLUTTER = re.compile(
-    r"\..*|~\$.*|__macosx|__pycache__|thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\.(txt|rst))?|.*\.(md|py|toml|ya?ml|onnx)",
-    re.IGNORECASE,
-)
-_DIGITS = re.compile(r"[0-9]+")
 _FORMATS = (
     "Give " + ", ".join(f"{reader.kind} (.{', .'.join(reader.suffixes[:3])})" for reader in READERS) + ", "
     "or read other files with --loader."
@@ -27,15 +31,15 @@ _FORMATS = (
 _PROBED_FILES = 8
 
 
-def natural(name: str) -> tuple[str, str]:
-    """A sort key that puts 2 before 10."""
-    return _DIGITS.sub(lambda digits: digits[0].zfill(20), name), name
-
-
-def read_files(path: Path, request: Request, settings: Iterable[Path]) -> Source:
+def read_files(path: Path, request: Request, settings: Iterable[Path], part: str | None = None) -> Source:
     """The samples at `path`. `settings` are files, such as the labels, that may lie among them."""
     reader, listing = list_files(path, request, settings)
-    return reader.read(listing, request)
+    return reader.read(replace(listing, part=part), request)
+
+
+def parts_of(path: Path) -> tuple[str, str | None] | None:
+    reader = _BY_SUFFIX.get(suffix(path.name))
+    return reader.parts(path) if reader and path.is_file() else None
 
 
 def list_files(path: Path, request: Request, settings: Iterable[Path]) -> tuple[Reader | ListReader, Listing]:
@@ -63,23 +67,7 @@ def _samples_in(folder: Path, settings: Iterable[Path]) -> list[str]:
     inside = folder.resolve()
     resolved = (file.parent.resolve() / file.name for file in settings)
     known = {file.relative_to(inside).as_posix() for file in resolved if file.is_relative_to(inside)}
-    return sorted(name for name in _walk(folder, "", {inside}) if name not in known)
-
-
-def _walk(folder: Path, prefix: str, ancestors: set[Path]) -> list[str]:
-    names = []
-    with decoding(folder, "a folder"), os.scandir(folder) as entries:
-        for entry in entries:
-            if _CLUTTER.fullmatch(entry.name):
-                continue
-            if entry.is_file():
-                names.append(prefix + entry.name)
-            elif entry.is_dir():
-                if (target := Path(entry).resolve()) not in ancestors:  # a link may lead back up
-                    names += _walk(Path(entry), f"{prefix}{entry.name}/", ancestors | {target})
-            elif not Path(entry).exists():  # a broken link is a missing sample, and reading it will say so
-                names.append(prefix + entry.name)
-    return names
+    return sorted(name for name in walk(folder) if name not in known)
 
 
 def _share_out(folder: Path, names: Sequence[str], request: Request) -> dict[Reader, list[str]]:

@@ -14,6 +14,8 @@ class Listing:
     folder: Path
     files: list[str]
     """Relative to the folder, with forward slashes, in natural order."""
+    part: str | None = None
+    """One that the reader's `parts` named. By default the first."""
 
 
 class Rank(IntEnum):
@@ -38,6 +40,8 @@ class Reader:
     """Whether it can read a file whose suffix belongs to no reader."""
     may_be_listed: bool = True
     """Whether a `ListReader` that finds its list among these files takes over."""
+    parts: Callable[[Path], tuple[str, str | None] | None] = lambda path: None
+    """For a file that divides its samples, the names of those to calibrate on and of any to gate on."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -56,9 +56,11 @@ def inspect(
     machine: Machine,
 ) -> None:
     """Show what a model needs and holds, or what a statistics file saw."""
+    from calib.jobs.inspect_any import graph_file, language_summary
+
     console, is_model, ctx = make_console(), not zipfile.is_zipfile(file), click.get_current_context()
     if target:
-        verdict = calib.check_target(file, target)
+        verdict = calib.check_target(graph_file(file), target)
         for breach in verdict.breaches:
             console.print(plain(f"{breach.node}: {breach.rule}"), soft_wrap=True)
         show_notes(console, verdict.notes)
@@ -78,6 +80,9 @@ def inspect(
     from calib.collect.summary import summarize
     from calib.jobs import inspect as job
 
+    file = graph_file(file)
+    if not is_model and (summary := language_summary(file, wants_tensors=bool(tensor or table or is_exact))):
+        return statistics_view.show_statistics(console, summary)
     if is_exact:
         if not is_model or tensor is None or bins is None or offset is None or width is None:
             raise click.UsageError("Exact counts need a model, --data, --tensor, --bins, --offset and --range.")
