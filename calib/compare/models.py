@@ -13,7 +13,7 @@ from calib.compare.reference import Reference
 from calib.compare.results import Comparison, ModelSummary
 from calib.compare.runner import Runner, is_huge
 from calib.compare.shipping import Shipping
-from calib.compare.timing import KernelRun, kernel_uses, profile_kernels, speedup, time_in_turns
+from calib.compare.timing import BusyWatch, KernelRun, kernel_uses, profile_kernels, speedup, time_in_turns
 from calib.compare.weights import count_weights
 from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError
@@ -23,8 +23,9 @@ from calib.objective.check import Check
 from calib.objective.resolve import Request
 from calib.objective.results import OutputComparison
 from calib.progress import Progress, silent
-from calib.runtime.machine import Machine
+from calib.runtime.machine import CPU_PROVIDER, Machine
 from calib.runtime.memory import release_memory
+from calib.runtime.providers import resolve_provider
 from calib.runtime.session import RuntimeRefusal
 
 _TIMED_SAMPLES = 5
@@ -63,7 +64,9 @@ def compare_models(
     shipping = Shipping(after, candidate)
     del before, after
     release_memory(total_size(float_files))
-    kernels, float_times, quantized_times = _time(timed[0], timed[1], _timed_samples(samples), timing_seconds)
+    kernels, float_times, quantized_times, was_busy = _time(timed[0], timed[1], _timed_samples(samples), timing_seconds)
+    # The ratio of turns taken side by side is steadier than either median, so the second latency follows from it.
+    float_ms, times_faster = statistics.median(float_times), speedup(float_times, quantized_times)
 
     found = measure_accuracy(
         request, reference, shipping.runner, samples, machine, progress, shares_ranges=shares_ranges
@@ -85,9 +88,9 @@ def compare_models(
         float_model, quantized, reference, candidate, probed, kernels, found.loss, request.options, machine, progress
     )
     comparison = Comparison(
-        float_model=_summary(float_model, float_files, float_times),
-        quantized_model=_summary(shown_path, quantized_files, quantized_times),
-        speedup=speedup(float_times, quantized_times),
+        float_model=_summary(float_model, float_files, float_ms),
+        quantized_model=_summary(shown_path, quantized_files, float_ms / times_faster),
+        speedup=times_faster,
         samples=found.samples,
         samples_sha256=found.samples_sha256,
         outputs=assessment.outputs,
@@ -102,6 +105,8 @@ def compare_models(
         oldest_runtime=shipping.oldest_runtime,
         weights=weights,
         batches=found.batches,
+        # On an accelerator, the processor waits anyway.
+        machine_was_busy=was_busy and resolve_provider(machine.provider) == CPU_PROVIDER,
     )
     return comparison, (*found.objective.checks(assessment), *runtime_checks)
 
@@ -115,18 +120,20 @@ def _timed_samples(samples: Dataset) -> list[Sample]:
 
 def _time(
     reference: Runner, candidate: Runner, samples: list[Sample], seconds: float
-) -> tuple[list[KernelRun], list[float], list[float]]:
+) -> tuple[list[KernelRun], list[float], list[float], bool]:
     if reference.frugal:
         kernels = profile_kernels(candidate, samples[0])
         (after,) = time_in_turns([candidate], samples, seconds)
         candidate.close()
         reference(samples[0])
+        watch = BusyWatch()
         (before,) = time_in_turns([reference], samples, seconds)
     else:
         reference(samples[0])
         kernels = profile_kernels(candidate, samples[0])
+        watch = BusyWatch()
         before, after = time_in_turns([reference, candidate], samples, seconds)
-    return kernels, before, after
+    return kernels, before, after, watch.was_busy()
 
 
 def _branch_warnings(path: Path, reference: Reference, samples: Dataset, machine: Machine) -> list[str]:
@@ -144,5 +151,5 @@ def _lost_first(samples: Dataset, outputs: Iterable[OutputComparison], count: in
     return samples.subset(list(dict.fromkeys([*chosen, *spread_order(len(samples))[:count]]))[:count])
 
 
-def _summary(path: Path, files: list[Path], times: list[float]) -> ModelSummary:
-    return ModelSummary(str(path), sha256(files), total_size(files), statistics.median(times))
+def _summary(path: Path, files: list[Path], latency_ms: float) -> ModelSummary:
+    return ModelSummary(str(path), sha256(files), total_size(files), latency_ms)

@@ -11,7 +11,7 @@ class ModelSummary:
     sha256: str
     bytes: int
     latency_ms: float
-    """The median for one sample on one thread."""
+    """The median for one sample on one thread. The two models' are in the ratio of `speedup`."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,8 @@ class Comparison:
     batches: BatchComparison | None = None
     oldest_runtime: str | None = None
     """The first release of ONNX Runtime that loads the quantized model, where that is known."""
+    machine_was_busy: bool = False
+    """Whether other work took the core during the timing, which makes the latencies unreliable."""
 
     @property
     def shrink(self) -> float:

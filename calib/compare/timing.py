@@ -15,6 +15,8 @@ from calib.graph.flow import multiplies
 from calib.scratch import Scratch
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 200
+# Some systems count processor time in steps of 10 ms, so a short wait shows nothing.
+_BUSY_SHARE, _LEAST_WAIT_SECONDS = 0.15, 0.03
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,17 @@ def time_in_turns(runners: Sequence[Runner], samples: Sequence[Sample], seconds:
         for runner, own_times in zip(runners, times, strict=True):
             own_times.append(1000 * runner.timed(samples[turn % len(samples)])[1])
     return times
+
+
+class BusyWatch:
+    """Tells whether this process had to wait for a core since the watch was made."""
+
+    def __init__(self) -> None:
+        self._clock, self._processor = time.perf_counter(), time.process_time()
+
+    def was_busy(self) -> bool:
+        passed = time.perf_counter() - self._clock
+        return passed - (time.process_time() - self._processor) > max(_BUSY_SHARE * passed, _LEAST_WAIT_SECONDS)
 
 
 def speedup(before: Sequence[float], after: Sequence[float]) -> float:

@@ -54,6 +54,7 @@ class Calibration:
         self._reference = reference
         self._topology = Topology(reference.pinned(prepared.path, prepared.model), every_tensor=options.integer_only)
         self._outliers: list[str] = []
+        self._ungated: tuple[str, ...] = ()
         check_has_layers(prepared.path, self._topology)
 
     def search(
@@ -102,6 +103,7 @@ class Calibration:
         if self.samples.measured_on == "held-back":
             self._outliers += held_outliers(self.samples.gated, evidence)
         if self.samples.measured_on != "evaluation":
+            self._ungated = tuple(name for name in self.samples.gated.names if name in self._outliers)
             self.samples = replace(self.samples, gated=without(self.samples.gated, self._outliers))
         return evidence
 
@@ -112,4 +114,5 @@ class Calibration:
 
     def _account(self, evidence: Evidence, found: Found, notes: list[str]) -> QuantizationRecord:
         record = account(evidence, found.plan, found.shortfall, notes)
-        return replace(record, outliers=(*self._outliers, *record.outliers))
+        outliers = (*self._outliers, *record.outliers)
+        return replace(record, outliers=outliers, candidates=found.candidates, left_out_of_gate=self._ungated)

@@ -23,7 +23,7 @@ from calib.objective.resolve import Request
 from calib.objective.thresholds import Thresholds
 from calib.progress import Progress, silent
 from calib.record import QuantizationRecord
-from calib.report.advice import advise
+from calib.report.advice import with_advice
 from calib.report.report import Report
 from calib.runtime.machine import Machine
 from calib.runtime.session import resolve_provider
@@ -119,9 +119,9 @@ def judged(
         remarks.insert(0, "This was measured on calibration data, so the model may do worse on other data.")
     if baseline and baseline.samples_sha256 != comparison.samples_sha256:
         remarks.append("The baseline was measured on other samples, so a difference may come from the data.")
-    return Report(
+    report = Report(
         checks=checks,
-        next_steps=advise(comparison, checks, record, measured_on),
+        next_steps=(),
         warnings=tuple(dict.fromkeys(remarks)),
         measured_on=measured_on,
         comparison=comparison,
@@ -131,6 +131,7 @@ def judged(
         settings=settings,
         environment=environment(machine),
     )
+    return with_advice(report)
 
 
 def _with_reasons(comparison: Comparison, record: QuantizationRecord) -> Comparison:

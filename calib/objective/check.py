@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 _UNCOMPUTABLE = "could not be computed"
+_EXCUSE = "but so few samples cannot rule out chance"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Check:
     @property
     def is_uncomputable(self) -> bool:
         return self.detail.startswith(_UNCOMPUTABLE)
+
+    @property
+    def is_excused(self) -> bool:
+        return self.detail.endswith(_EXCUSE)
 
 
 def named(kind: str, output: str | None = None) -> tuple[str, str, str | None]:
@@ -51,7 +56,7 @@ def excused(check: Check) -> Check:
     """Passed, although the measured value misses a limit that nobody chose."""
     if check.passed:
         return check
-    return replace(check, passed=True, detail=f"{check.detail}, but so few samples cannot rule out chance")
+    return replace(check, passed=True, detail=f"{check.detail}, {_EXCUSE}")
 
 
 def uncomputable(kind: str, output: str | None, limit: float | None, reason: str) -> Check:

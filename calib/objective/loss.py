@@ -38,6 +38,10 @@ class Loss:
         with np.errstate(all="ignore"):
             self._signals = [np.mean([task.signals(one) for one in expected], axis=0) for task, _ in terms]
 
+    def aim_at(self, decibels: float) -> None:
+        """The tasks keep their weights, so that a plan has the same loss whatever the aim."""
+        self.aim_db, self.is_default = decibels, False
+
     def errors(self, expected: Expected, got: Outputs) -> Errors:
         with np.errstate(all="ignore"):
             return [task.errors(expected, got) for task, _ in self._terms]

@@ -63,6 +63,7 @@ class Bench:
         machine: Machine,
         *,
         in_batches: bool,
+        aim_db: float | None = None,
     ) -> None:
         """`model` is the prepared one with its noise pinned. `in_batches` says that some plan may share ranges."""
         self._prepared, self._model, self.machine = prepared, model, machine
@@ -78,6 +79,10 @@ class Bench:
         self._metric = self._usable_metric(request)
         points = None if self._metric is None else metric_points(request.thresholds, self._metric[1])
         self.loss = Loss(self.objective, self.expected, points)
+        self.has_own_aim = aim_db is not None
+        """If so, the aim alone decides whether a plan is good enough."""
+        if aim_db is not None:
+            self.loss.aim_at(aim_db)
 
     def build(self, plan: Plan, part: ir.Model | None = None) -> Built:
         """The model, or a part of it, with float inputs and outputs whatever the plan says."""
@@ -90,7 +95,9 @@ class Bench:
         pairs = list(zip(expected, self._run(plan, batches), strict=True))
         noise = self.loss.worst(list(map_threads(lambda pair: self.loss.errors(*pair), pairs, self.machine.threads)))
         if decibels(1, noise) < self.loss.aim_db:
-            return Verdict(noise, f"a loss of {decibels(1, noise):.1f} dB, where the aim is {self.loss.aim_db:.0f} dB")
+            return Verdict(noise, f"the aim of {self.loss.aim_db:.3g} dB")
+        if self.has_own_aim:
+            return Verdict(noise, None)
         found = self.objective.assess(
             map_threads(lambda pair: self.objective.observe(*pair), pairs, self.machine.threads)
         )

@@ -7,9 +7,9 @@ the lowest price at which the cheapest plan meets the objective. It fails nothin
 import math
 from dataclasses import dataclass
 
-from calib.objective.intervals import decibels
 from calib.plan.model import Form, Plan
 from calib.plan.solver import Choices
+from calib.record import CandidateRecord
 from calib.search.limits import most_accurate_within
 from calib.search.trials import Trials
 
@@ -32,6 +32,7 @@ class Found:
     plan: Plan
     shortfall: str | None = None
     """Why no plan is likely to pass."""
+    candidates: tuple[CandidateRecord, ...] = ()
 
 
 class Search:
@@ -47,10 +48,10 @@ class Search:
             return Found(trials.finished(choices))
         if not self._is_comfortable(choices):
             self._choose_method()
-        if (limited := most_accurate_within(trials)) is not None:
-            return Found(trials.finished(limited, ", and the limits on size and speed leave room to avoid that"))
+        if not bench.has_own_aim and (limited := most_accurate_within(trials)) is not None:
+            return self._found(limited, reason=", and the limits on size and speed leave room to avoid that")
         if trials.judge(choices).missed:
-            stored = self._planner.solver.solve(lambda layer, choice: 1e3 * choice.form.is_integer)
+            stored = self._without_integers()
             trials.probe(
                 trials.integer_trials() + (trials.storage_trials(stored) if trials.judge(stored).missed else [])
             )
@@ -58,9 +59,21 @@ class Search:
             if met is None:
                 least = min(trials.judge(one).noise for one in missed)
                 best = next(one for one in missed if trials.judge(one).noise <= least * _NEAR_THE_BEST)
-                return Found(trials.finished(best), self._shortfall(best))
+                return self._found(best, self._shortfall(best))
             choices = met
-        return Found(trials.finished(self._polish(choices)))
+        return self._found(self._polish(choices))
+
+    def _found(self, choices: Choices, shortfall: str | None = None, reason: str = "") -> Found:
+        trials = self._trials
+        trials.judge(choices)
+        plan = trials.finished(choices, reason)
+        # A limit of the user's may yet fail on the gate's samples. The advice then needs a more accurate plan to offer.
+        if not trials.bench.loss.is_default and trials.is_useful(stored := self._without_integers()):
+            trials.judge(stored)
+        return Found(plan, shortfall, trials.records(choices))
+
+    def _without_integers(self) -> Choices:
+        return self._planner.solver.solve(lambda layer, choice: 1e3 * choice.form.is_integer)
 
     def _choose_method(self) -> None:
         """On the fastest plan, unless some layer there is so noisy that it would hide the difference."""
@@ -132,7 +145,6 @@ class Search:
     def _shortfall(self, choices: Choices) -> str:
         known = self._trials.sensitivities
         losses = {layer.name: loss for layer, choice in choices.items() if (loss := known.get((layer, choice)))}
-        worst = sorted(losses, key=losses.__getitem__, reverse=True)[:3]
-        blamed = ", ".join(f"{name} ({decibels(1, losses[name]):.0f} dB on its own)" for name in worst)
+        blamed = ", ".join(sorted(losses, key=losses.__getitem__, reverse=True)[:3])
         text = "No useful plan met the search's aim on the calibration samples"
         return f"{text}. The layers most at fault are {blamed}." if blamed else f"{text}."

@@ -20,6 +20,7 @@ from calib.plan.solver import Choices
 from calib.prepare.noise import all_seeded
 from calib.prepare.prepared import Prepared
 from calib.progress import Progress
+from calib.record import CandidateRecord
 from calib.runtime.machine import Machine
 from calib.runtime.stages import StagedModel
 from calib.search.bench import Bench, Verdict
@@ -88,6 +89,7 @@ class Trials:
             samples.subset(order[:judged]),
             machine,
             in_batches=may_share,
+            aim_db=planner.settings.options.aim,
         )
         if layers and len(fitted):
             fitted = all_seeded(fitted) if reference.noise_names else fitted
@@ -103,16 +105,27 @@ class Trials:
             verdict = self.verdicts[key] = self.bench.judge(self.planner.plan(choices, key[0]))
             forms = Counter(choice.form.value for choice in choices.values())
             logger.info(
-                "Candidate %d (%s; ranges by %s): loss %.1f dB, predicted speed %.2fx, weights %.2f MB; %s",
+                "Candidate %d (%s; ranges by %s): fidelity %.1f dB, predicted speed %.2fx, weights %.2f MB; %s",
                 len(self.verdicts),
                 ", ".join(f"{count} {form}" for form, count in forms.most_common()),
                 key[0],
                 verdict.db,
                 1 / self.time_share(choices),
                 self.size(choices) / 1e6,
-                f"missed with {verdict.missed}" if verdict.missed else "met",
+                f"missed {verdict.missed}" if verdict.missed else "met",
             )
         return self.verdicts[key]
+
+    def records(self, chosen: Choices) -> tuple[CandidateRecord, ...]:
+        """Every plan that was run, for the report."""
+        written, records = self.judge(chosen), []
+        for (method, forms), verdict in self.verdicts.items():
+            choices = dict(zip(self.planner.candidates, forms, strict=True))
+            if verdict is written or self.is_useful(choices):
+                counts = dict(Counter(choice.form.value for choice in forms).most_common())
+                time_share, size = self.time_share(choices), round(self.size(choices))
+                records.append(CandidateRecord(verdict.db, time_share, size, counts, method, verdict is written))
+        return tuple(records)
 
     def probe(self, trials: list[Trial]) -> None:
         if not (trials := [trial for trial in trials if trial not in self.sensitivities]):
@@ -166,11 +179,8 @@ class Trials:
 
     def finished(self, choices: Choices, reason: str = "") -> Plan:
         """With each layer's reason, and its rounding. `reason` is for layers that gave way for no fault of theirs."""
-        reasons = {
-            layer: f"it alone takes the outputs to {decibels(1, self.sensitivities[layer, choice]):.0f} dB{reason}"
-            for layer, choice in self.planner.fastest.items()
-            if (layer, choice) in self.sensitivities
-        }
+        probed = (layer for layer, choice in self.planner.fastest.items() if (layer, choice) in self.sensitivities)
+        reasons = dict.fromkeys(probed, f"it adds more error than it is worth{reason}")
         reasons = dict.fromkeys(choices, f"it would add noise{reason}") | reasons if reason else reasons
         plan = self.plan(choices)
         return replace(self.planner.explained(plan, choices, reasons), roundings=self.bench.build(plan).roundings)

@@ -34,7 +34,7 @@ def test_only_the_layer_at_fault_gives_way(tmp_path, fragile, effort):
     result = quantized(tmp_path, *fragile, effort=effort)
 
     assert result.forms == {"a": "static", "b": "weights", "c": "static"}
-    assert "it alone takes the outputs to" in result.reasons["b"]
+    assert "it adds more error than it is worth" in result.reasons["b"]
     result.assert_sound(30)
 
 
@@ -52,7 +52,7 @@ def test_a_limit_that_nothing_useful_meets_fails_and_names_layers(tmp_path, rng)
 
     assert not result.report.passed
     assert "No useful plan met" in result.report.quantization.failure
-    assert "_node (" in result.report.quantization.failure
+    assert "_node" in result.report.quantization.failure
     assert set(result.forms.values()) != {"float"}
 
 

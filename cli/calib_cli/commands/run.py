@@ -24,6 +24,7 @@ from calib_cli.verbose_flag import verbose_flag
     "--eval", "evaluation", type=PATH, metavar="PATH", help="Samples for the gate. [default: a fifth of --data]"
 )
 @choice("effort", "How long to search. fast decides from the statistics alone.", "default")
+@click.option("--aim", type=float, metavar="DB", help="The fastest plan of this fidelity, as a report lists it.")
 @plan_flags
 @gate_flags
 @batch_size_flag
