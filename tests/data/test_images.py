@@ -112,6 +112,7 @@ def test_hugging_face_configs(config, resized, box, resample, put, tensor, rng):
         (RGB, {"preprocess": "imagnet"}, "Did you mean 'imagenet'"),
         (RGB, {"preprocess": "unit", "size": (9, 9)}, "does not fit"),
         (RGB, {"preprocess": "unit", "std": (0,)}, "above zero"),
+        (RGB, {"preprocess": "unit", "std": (1e-45,)}, "infinite"),
         (RGB, {"preprocess": "imagenet", "mean": (123,)}, "both are needed"),
         ("float[1,1,8,8] x", {"preprocess": "imagenet"}, "grey images"),
         ("float[1,16] x", {"preprocess": "unit"}, "not an image"),

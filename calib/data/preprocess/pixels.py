@@ -33,7 +33,10 @@ def image_encoder(subject: object, request: Request) -> Callable[[Path], dict[st
         raise InputError("--preprocess", cause, "Give one --mean and one --std, or choose unit or symmetric.")
     # A pixel has 256 values, so normalizing is a look-up.
     levels = np.arange(256)[:, None] - np.resize(recipe.mean, layout.channels)
-    lookup = np.ascontiguousarray((levels / np.resize(recipe.std, layout.channels)).T, np.float32)
+    with np.errstate(over="ignore"):
+        lookup = np.ascontiguousarray((levels / np.resize(recipe.std, layout.channels)).T, np.float32)
+    if not np.isfinite(lookup).all():
+        raise InputError("--preprocess", "its mean and deviation make pixels infinite", "Give those of the model.")
     order = range(layout.channels)[:: -1 if recipe.bgr else 1]
 
     def encode(path: Path) -> dict[str, Any]:
