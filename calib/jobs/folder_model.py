@@ -12,7 +12,7 @@ import onnx_ir as ir
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.files import sha256, total_size
-from calib.folders.layout import folder_of, open_folder
+from calib.folders.layout import ModelFolder, folder_of, open_folder
 from calib.folders.output import FolderWriter
 from calib.folders.tokenizer import TOKENIZER
 from calib.graph.files import load_model, model_files
@@ -23,6 +23,16 @@ from calib.options import Options
 from calib.runtime.memory import release_memory
 
 _PREPROCESSOR = "preprocessor_config.json"
+
+
+def completed(folder: ModelFolder, options: DataOptions, data: DataSource) -> DataOptions:
+    """With the folder's own tokenizer or preprocessor config, where none was given."""
+    if options.loader or not isinstance(data, str | Path):
+        return options
+    tokenizer, preprocessor = folder.file(TOKENIZER), folder.file(_PREPROCESSOR)
+    if preprocessor:
+        return replace(options, preprocess=options.preprocess or preprocessor)
+    return replace(options, tokenizer=options.tokenizer or tokenizer)
 
 
 class FolderModel:
@@ -61,13 +71,7 @@ class FolderModel:
         return Source(self.path.name, sha256(self.files))
 
     def completed(self, options: DataOptions, data: DataSource) -> DataOptions:
-        """With the folder's own tokenizer or preprocessor config, where none was given."""
-        if options.loader or not isinstance(data, str | Path):
-            return options
-        tokenizer, preprocessor = self.folder.file(TOKENIZER), self.folder.file(_PREPROCESSOR)
-        if preprocessor:
-            return replace(options, preprocess=options.preprocess or preprocessor)
-        return replace(options, tokenizer=options.tokenizer or tokenizer)
+        return completed(self.folder, options, data)
 
     def command(self, for_graph: str, completed: DataOptions, given: DataOptions) -> str:
         """A command that was suggested for the graph's file, as one for the folder."""
