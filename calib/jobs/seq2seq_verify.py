@@ -1,0 +1,171 @@
+"""From two encoder-decoders and samples to a report with a verdict."""
+
+import hashlib
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from calib.compare.results import Comparison, LayerComparison, ModelSummary, WeightCount
+from calib.compare.timing import kernel_uses, speedup
+from calib.compare.weights import count_weights
+from calib.data.dataset import Dataset, Sample
+from calib.errors import InputError
+from calib.files import sha256, total_size
+from calib.folders.tokenizer import Tokenizer
+from calib.graph.files import load_model
+from calib.jobs.seq2seq_model import Seq2SeqModel
+from calib.jobs.verify import check_gate, judged
+from calib.objective.metric import Metric, Prediction
+from calib.objective.options import CompareOptions
+from calib.objective.results import MetricResult
+from calib.objective.score_checks import check_metric
+from calib.objective.thresholds import Thresholds
+from calib.objective.words import Texts, check_can_count
+from calib.progress import Progress
+from calib.record import QuantizationRecord
+from calib.report.report import Report
+from calib.runtime.cluster import check_reachable, map_job
+from calib.runtime.machine import Machine
+from calib.runtime.memory import release_memory
+from calib.runtime.providers import EXTRAS, resolve_provider
+from calib.runtime.session import pack
+from calib.seq2seq.generation import Generation
+from calib.seq2seq.measure import SystemPair, Written, profile
+from calib.seq2seq.system import System
+from calib.seq2seq.verdict import TEXT, assess, check_texts
+
+TIMED_SAMPLES = 5
+
+
+@dataclass(frozen=True)
+class TextGate:
+    source: Seq2SeqModel
+    generation: Generation
+    """The float folder's, like the tokenizer, so that only the graphs differ."""
+    tokenizer: Tokenizer
+    thresholds: Thresholds
+    options: CompareOptions
+    machine: Machine
+    progress: Progress
+
+    def preflight(self, samples: Dataset) -> None:
+        """Refuse, before any long work, a gate that could not be applied."""
+        check_can_count()
+        check_gate(samples, self.thresholds, self.options)
+        if resolve_provider(self.machine.provider) in EXTRAS:
+            cause = "an encoder-decoder runs only on ONNX Runtime's own providers"
+            raise InputError("--provider", cause, "Leave it out.")
+        check_reachable(self.machine)
+
+    def verify(
+        self,
+        quantized: Seq2SeqModel,
+        samples: Dataset,
+        record: QuantizationRecord | None,
+        measured_on: str,
+        notes: Sequence[str],
+        shown_path: Path,
+    ) -> Report:
+        """Load both folders as their user would, measure and judge."""
+        self.progress("Timing both models", 0, None)
+        weights = _count_weights(self.source, quantized)
+        release_memory(total_size(self.source.files))
+        pair = SystemPair(*(model.system(self.generation, self.machine.provider) for model in (self.source, quantized)))
+        timed = list(samples.spread(TIMED_SAMPLES)) or [sample for sample in [next(iter(samples), None)] if sample]
+        if not timed:
+            raise InputError("--data", "there is no sample to compare the models on", "Give a readable sample.")
+        kernels = profile(pair.candidate, timed[0])
+        before, after = pair.times(timed)
+        written = list(self._written(pair, samples, quantized))
+        texts = [Texts(one.sample, self._text(one.float_tokens), self._text(one.tokens), one.label) for one in written]
+        result, metric = assess(written, texts), self._metric(samples, texts)
+        checks = [*check_texts(written, result, self.thresholds, scored=metric is not None)]
+        checks += check_metric(metric, self.thresholds) if metric else []
+        layers = record.layers if record else ()
+        comparison = Comparison(
+            float_model=_summary(self.source.folder.root, self.source.files, before),
+            quantized_model=_summary(shown_path, quantized.files, after),
+            speedup=speedup(before, after),
+            samples=len(written),
+            samples_sha256=hashlib.sha256(b"".join(one.digest for one in written)).hexdigest(),
+            outputs=(),
+            accuracy=None,
+            metric=metric,
+            ports=(),
+            kernels=kernel_uses(kernels),
+            layers=tuple(LayerComparison(layer.name, layer.op_type, layer.form, layer.reason) for layer in layers),
+            layers_note="An encoder-decoder is judged by its texts, so its layers' errors are not traced.",
+            warnings=(*self.generation.notes, *self._warnings(quantized, written)),
+            tasks=(result,),
+            weights=weights,
+        )
+        return judged(
+            comparison,
+            checks,
+            self.thresholds,
+            self.options,
+            machine=self.machine,
+            record=record,
+            measured_on=measured_on,
+            settings={},
+            warnings=[*notes, *samples.warnings],
+        )
+
+    def _written(self, pair: SystemPair, samples: Dataset, quantized: Seq2SeqModel) -> Iterator[Written]:
+        if self.machine.scheduler is not None:
+            pair = SystemPair(self._portable(self.source), self._portable(quantized))
+        for done, written in enumerate(map_job(pair, samples, self.machine), 1):
+            self.progress("Comparing", done, len(samples))
+            yield written
+
+    def _portable(self, model: Seq2SeqModel) -> System:
+        """A worker may not see this machine's files."""
+        packed = {path: pack(load_model(path)) for path in model.graphs.paths}
+        return model.system(self.generation, self.machine.provider, packed)
+
+    def _text(self, tokens: list[int]) -> str:
+        written = [token for token in tokens if token not in self.generation.stops]
+        return self.tokenizer.decode(written, special=False).strip()
+
+    def _metric(self, samples: Dataset, texts: Sequence[Texts]) -> MetricResult | None:
+        if not self.options.metric:
+            return None
+
+        def prediction(sample: Sample, one: Texts, *, quantized: bool) -> Prediction:
+            before, after = ({TEXT: np.array(text, object)} for text in (one.float_text, one.quantized_text))
+            return Prediction.of(sample, after if quantized else before, partial(dict, before))
+
+        metric = Metric(self.options.metric)
+        scores = (metric.score(map(partial(prediction, quantized=side), samples, texts)) for side in (False, True))
+        return MetricResult(metric.name, *scores)
+
+    def _warnings(self, quantized: Seq2SeqModel, written: Sequence[Written]) -> Iterator[str]:
+        for ours, theirs in zip(self.source.files_of.values(), quantized.files_of.values(), strict=False):
+            if total_size(ours) == total_size(theirs) and sha256(ours) == sha256(theirs):
+                yield f"{theirs[0].name} is the same file in both folders, so nothing quantized was measured in it."
+        if cut := [one.sample for one in written if self.generation.stops.isdisjoint(one.float_tokens)]:
+            most = self.generation.most_tokens
+            yield f"The float model's text was cut at {most} tokens for {len(cut):,} samples, first {cut[0]}."
+        if all(len(one.float_tokens) == 1 for one in written):
+            yield "Every text ended at its first token, so no later step was measured."
+        if self.options.layers not in (None, "off"):
+            yield "--layers has no effect on an encoder-decoder."
+        if any(not isinstance(one.label, str | None) for one in written):
+            yield "Some labels are not texts, so they were left out of the error rates."
+
+
+def _count_weights(source: Seq2SeqModel, quantized: Seq2SeqModel) -> WeightCount | None:
+    before, after = source.take(), quantized.take()
+    if len(before) != len(after):
+        return None
+    counts = list(map(count_weights, before.values(), after.values()))
+    in_float = sorted((held for count in counts for held in count.in_float), key=lambda held: -held.count)
+    return replace(counts[0], total=sum(count.total for count in counts), in_float=tuple(in_float))
+
+
+def _summary(path: Path, files: list[Path], times: list[float]) -> ModelSummary:
+    return ModelSummary(str(path), sha256(files), total_size(files), statistics.median(times))

@@ -1,0 +1,1 @@
+"""Encoder-decoders, which write a text for a recording, a picture or another text."""

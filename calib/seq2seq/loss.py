@@ -1,0 +1,70 @@
+"""What the search aims for: the joined model must keep each token's lead over its rivals."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from calib.objective.clues import Clues
+from calib.objective.decisions import LOGITS, Choice
+from calib.objective.expected import Array, Expected, Outputs, error_in, real
+from calib.objective.objective import Objective
+from calib.objective.options import CompareOptions
+from calib.objective.resolve import Request
+from calib.objective.results import KL, TaskFigure
+from calib.objective.tasks.task import AIM_DB, Readings, Task, mean_figure
+from calib.objective.thresholds import OutputThresholds, Thresholds
+from calib.objective.words import WORDS_STANDARD
+from calib.seq2seq.joined import SCORES
+
+# The noise in a lead, in logits, that is aimed for. It swaps about one token in a hundred for a rival, and with the
+# words that follow from a swap, changes a healthy share of the text.
+_AIM_NOISE = 0.1
+# A rival counts less the further it is behind, but slowly enough that one short text gives a steady loss.
+_REACH = 2.0
+# About one changed word in four costs a point of the word error rate. The others were wrong before, or are mended.
+_CHANGES_PER_POINT = 4.0
+
+
+class Leads(Task):
+    """A changed token is too rare an event to steer by, and happens in step with the noise in the leads."""
+
+    name = "leads"
+    by_value = False
+
+    def signals(self, expected: Expected) -> Sequence[float]:
+        return [float(_weights(expected).sum()) * _AIM_NOISE**2 * 10 ** (AIM_DB / 10)]
+
+    def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        errors = error_in(expected.outputs[SCORES], got[SCORES])
+        return [float(np.sum(_weights(expected) * np.square(errors[..., 1:] - errors[..., :1])))]
+
+    def note(self, expected: Expected, got: Outputs) -> tuple[float, int]:
+        return Choice(-1, scores=LOGITS).divergence(real(expected.outputs[SCORES]), real(got[SCORES]))
+
+    def figures(self, readings: Readings) -> list[TaskFigure]:
+        return [mean_figure(KL, readings.notes)]
+
+
+def _weights(expected: Expected) -> Array:
+    scores = expected.numbers(SCORES)
+    return np.asarray(np.exp((scores[..., 1:] - scores[..., :1]) / _REACH))
+
+
+@dataclass(frozen=True)
+class TextRequest(Request):
+    """The limits on a text, as limits on the joined model."""
+
+    @classmethod
+    def for_text(cls, thresholds: Thresholds) -> "TextRequest":
+        return cls(thresholds, CompareOptions(batches=False), {SCORES: ""}, {}, {})
+
+    def objective(self, expected: Sequence[Expected]) -> Objective:
+        asked, task = self.thresholds, Leads(Clues(SCORES, expected, self.options, "", {}, {}), "")
+        changes = [] if asked.min_agreement is None else [100 - asked.min_agreement]
+        changes += [] if asked.max_drop is None else [asked.max_drop * _CHANGES_PER_POINT]
+        if changes:
+            task.aim_db = AIM_DB + 20 * math.log10(WORDS_STANDARD.healthy / max(min(changes), 1))
+        kept = Thresholds(min_speedup=asked.min_speedup, max_size=asked.max_size, max_kl=asked.max_kl)
+        return Objective((task,), {SCORES: OutputThresholds()}, {SCORES: None}, {}, kept)

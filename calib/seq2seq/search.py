@@ -1,0 +1,104 @@
+"""Where the search must know that the joined model's decoder really takes one token at a time."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.graph.edit import Editor, tidy
+from calib.graph.layers import Kind, Layer
+from calib.graph.walk import graph_of, name_of, op_of, operand
+from calib.plan.candidates import Candidates
+from calib.plan.costs import Costs
+from calib.plan.evidence import Evidence
+from calib.plan.model import Form, Plan
+from calib.plan.planner import Planner
+from calib.plan.settings import Settings
+from calib.rewrite.build import Built
+from calib.runtime.session import pack
+from calib.search.bench import Bench
+from calib.seq2seq.rewrite import Rewriter
+
+
+class SteppedCosts(Costs):
+    """A layer that runs once for each token reads all its weights each time."""
+
+    def __init__(self, evidence: Evidence, settings: Settings, stepped: Collection[str]) -> None:
+        super().__init__(evidence, settings.target.rates)
+        self._stepped = stepped
+
+    def _kernel(self, layer: Layer, *, integer: bool) -> float:
+        once = super()._kernel(layer, integer=integer)
+        if layer.name not in self._stepped or layer.kind is not Kind.LINEAR:
+            return once
+        steps = self.elements[layer.inputs[0]] / layer.input_channels
+        kernel = self._rates.integer_dense if integer else self._rates.float_dense
+        return once + max(steps - 1, 0) * self._rates.time(kernel, 0, 0, layer.weights[0].size)
+
+
+class SystemPlanner(Planner):
+    def __init__(self, rewriter: Rewriter, settings: Settings, evidence: Evidence) -> None:
+        super().__init__(settings, evidence)
+        self._joined_seconds = super().run_seconds
+        for layer, offered in self.candidates.items():
+            if layer.name in rewriter.joined.decoder_nodes:
+                self.candidates[layer] = _in_decoder(layer, offered, is_stepped=layer.name in rewriter.stepped)
+        self.costs = SteppedCosts(evidence, settings, rewriter.stepped)
+        self.solver = self._solver()
+
+    @property
+    def run_seconds(self) -> float:
+        return self._joined_seconds
+
+
+def _in_decoder(layer: Layer, offered: Candidates, *, is_stepped: bool) -> Candidates:
+    if not layer.weights:
+        return Candidates(offered.choices[-1:], "it would have to quantize its whole cache again for each token")
+    is_free = not (offered.insists or offered.prefers_static)
+    if is_stepped and is_free and any(choice.form is Form.DYNAMIC for choice in offered.choices):
+        # The range of one token costs next to nothing to find, and fits it better than any fixed one.
+        return replace(offered, choices=tuple(choice for choice in offered.choices if choice.form is not Form.STATIC))
+    return offered
+
+
+class SystemBench(Bench):
+    def __init__(
+        self, rewriter: Rewriter, speedup: Callable[[dict[Any, ir.Model]], float], *arguments: Any, **named: Any
+    ) -> None:
+        """`speedup` times the graphs that the rewriter gives. The other arguments are those of `Bench`."""
+        super().__init__(*arguments, **named)
+        self._rewriter, self._timed = rewriter, speedup
+
+    def build(self, plan: Plan, part: ir.Model | None = None) -> Built:
+        built = super().build(plan, part)
+        range_for_each_token(built.model, self._rewriter.stepped)
+        return built
+
+    def size(self, plan: Plan) -> int:
+        packed = map(pack, self._rewriter.build(plan, self.quantizer).values())
+        return sum(len(one.graph) + sum(array.nbytes for array in one.weights.values()) for one in packed)
+
+    def speedup(self, plan: Plan) -> float:
+        return self._timed(self._rewriter.build(plan, self.quantizer))
+
+
+def range_for_each_token(model: ir.Model, stepped: Collection[str]) -> None:
+    """A cached step finds the range of its one token. No integer op does that for many, so floats stand in."""
+    editor = Editor(model)
+    for product in [node for node in model.graph if op_of(node) == "MatMulInteger" and name_of(node) in stepped]:
+        graph, quantizer = graph_of(product), operand(product, 0).producer()
+        if quantizer is None or op_of(quantizer) != "DynamicQuantizeLinear":
+            continue
+        values, zero = operand(quantizer, 0), editor.scalar("zero", np.float32(0))
+        low = editor.op(graph, "Min", editor.reduce(graph, "ReduceMin", values, [-1]), zero)
+        high = editor.op(graph, "Max", editor.reduce(graph, "ReduceMax", values, [-1]), zero)
+        width = editor.op(graph, "Max", editor.op(graph, "Sub", high, low), editor.scalar("least", np.float32(1e-30)))
+        step = editor.op(graph, "Div", width, editor.scalar("top", np.float32(255)))
+        rounded = editor.op(graph, "Mul", editor.op(graph, "Round", editor.op(graph, "Div", values, step)), step)
+        # What follows the product multiplies it by the range of all tokens.
+        rescaled = editor.op(graph, "Div", rounded, quantizer.outputs[1])
+        weights = editor.op(graph, "Cast", operand(product, 1), to=ir.DataType.FLOAT)
+        editor.replace(product, editor.op(graph, "MatMul", rescaled, weights))
+    tidy(model)
