@@ -22,7 +22,8 @@ VALUES = [None, True, 0, 1, -1, 3, 2**31, 2**64, 10**400, 0.5, 1e-45, 3e38, floa
 VALUES += [[], {}, [0, 0], [-3e38, 3e38], [0, 1e-44], [[]], "1 2 3 4", "255 0 0 9", "6e4 -6e4 0 0", "../x", "c1_node"]
 VALUES += ["float", "dynamic", "per-sample", "weights", "int4", "float16", "qsymm16", "qnn", "tensorrt", "quantized"]
 KEYS = ["x", "steps", "for_range", "balanced_range", "file", "block_size", "per_tensor", "float_type", "integer_only"]
-PIECES = [*(bytes([byte]) for byte in b',;\t \n\r"#[]{}:./-e0\0\xff'), b"9" * 5000, b"[" * 3000, b"1e999", b"nan", b"null"]
+PIECES = [*(bytes([byte]) for byte in b',;\t \n\r"#[]{}:./-e0\0\xff'), b"9" * 5000, b"[" * 3000]
+PIECES += [b"1e999", b"nan", b"null"]
 PIECES += ["²".encode(), "٣".encode(), b"\\ud800", b"Total", b"label", b":=", b"x" * 300, b"# ", b"[[1],2]", b"true"]
 TEXTS = {
     "t.csv": b"a,b,c,label\n1,2.5,-3,0\n4,5e-1,6,2\n",
@@ -69,7 +70,8 @@ def changed_array(array, pick):
             return array.astype([np.uint8, np.int64, np.float32, np.float64, "U2"][pick(5)])
     values = [0, 1, -1, 2**15, 2**55, 2**63 - 1, np.nan, np.inf, 3e38, 1e-45]
     array, start = array.copy(), pick(array.size)
-    array.ravel()[start : start + (1, 1, 2, array.size)[pick(4)]] = np.array(values[pick(len(values))]).astype(array.dtype)
+    end = start + (1, 1, 2, array.size)[pick(4)]
+    array.ravel()[start:end] = np.array(values[pick(len(values))]).astype(array.dtype)
     return array
 
 
