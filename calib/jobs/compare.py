@@ -9,6 +9,7 @@ from calib.data.options import DataOptions
 from calib.files import Outputs, check_outputs
 from calib.graph.files import load_model, model_files
 from calib.jobs.float_model import given_paths
+from calib.jobs.samples import gated_part
 from calib.jobs.verify import preflight, verify
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
@@ -44,7 +45,7 @@ def compare_files(
     others = [source, thresholds.baseline, data_options.labels, data_options.tokenizer, data_options.preprocess]
     inputs = [*model_files(float_model, graph), *model_files(quantized), *given_paths(*others)]
     check_outputs(paths, inputs)
-    samples = open_dataset(data, float_model, data_options, graph=graph, progress=progress)
+    samples = open_dataset(gated_part(data), float_model, data_options, graph=graph, progress=progress)
     request = preflight(float_model, graph, samples, thresholds, options)
     check_reachable(machine)
     del graph

@@ -7,7 +7,7 @@ import numpy as np
 from calib.collect.outliers import GAP, MOST_SHARE
 from calib.data.checks import likely_mistakes
 from calib.data.dataset import Dataset, Sample
-from calib.data.open import DataSource, open_dataset
+from calib.data.open import DataSource, open_dataset, split_source
 from calib.data.options import DataOptions
 from calib.jobs.float_model import FloatModel
 from calib.options import DEFAULT_LIMIT
@@ -30,6 +30,8 @@ class Samples:
 def open_samples(
     source: FloatModel, data: DataSource, evaluation: DataSource, options: DataOptions, progress: Progress
 ) -> Samples:
+    data, set_aside = split_source(data)
+    evaluation = set_aside if evaluation is None else gated_part(evaluation)
     limited = replace(options, limit=DEFAULT_LIMIT if options.limit is None else options.limit)
     samples = open_dataset(data, source.path, limited, graph=source.graph, labels=evaluation is None, progress=progress)
     if evaluation is not None:
@@ -39,6 +41,12 @@ def open_samples(
         return Samples(samples, gated, "evaluation", likely_mistakes(samples, gated))
     calibration, held = _hold_back(samples)
     return Samples(calibration, held or samples, "held-back" if held else "calibration", likely_mistakes(samples))
+
+
+def gated_part(data: DataSource) -> DataSource:
+    """The part that a data set keeps for validation, or else all of it."""
+    whole, gated = split_source(data)
+    return whole if gated is None else gated
 
 
 def _hold_back(samples: Dataset) -> tuple[Dataset, Dataset | None]:

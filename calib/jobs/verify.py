@@ -11,8 +11,8 @@ import onnxruntime as ort
 
 from calib.compare.models import compare_models
 from calib.compare.results import Comparison
-from calib.data.dataset import Dataset
-from calib.errors import InputError, flag_of
+from calib.data.dataset import Dataset, Objects
+from calib.errors import InputError, flag_of, import_extra
 from calib.gate.baseline import read_baseline
 from calib.gate.verdict import run_gate
 from calib.graph.walk import name_of
@@ -53,6 +53,8 @@ def check_gate(samples: Dataset, thresholds: Thresholds, options: CompareOptions
     if thresholds.max_drop is not None and not samples.labelled:
         fix = "Give them with --labels, a label column or class folders, or gate with --min-agreement."
         raise InputError("--max-drop", "the samples to measure on have no labels", fix)
+    if samples.labelled and any(isinstance(sample.label, Objects) for sample in samples.spread(1)):
+        import_extra("pycocotools", "detection")
     if options.metric:
         Metric(options.metric)
     for limit in ("metric_bound", "max_metric_loss"):

@@ -1,9 +1,10 @@
 """What the graph, the data and a `config.json` say about an output's task."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ class Clues:
     """The outputs that depend on a choice of rows, each with the ops that choose."""
     folder: Path | None = None
     """Where the model's configs and vocabulary are."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
     def of(self, name: str) -> "Clues":
         """The same for another output, whose last op is left unknown."""
@@ -104,6 +106,15 @@ def last_op(value: ir.Value) -> str:
     while node is not None and op_of(node) in _PACKING and (source := input_of(node, 0)) is not None:
         node = source.producer()
     return op_of(node)
+
+
+def class_names(config: Mapping[str, Any], metadata: Mapping[str, str]) -> dict[int, str]:
+    """From Ultralytics' metadata or from config.json. They are only shown, so any that cannot be read are left out."""
+    try:
+        names = ast.literal_eval(metadata["names"]) if "names" in metadata else config.get("id2label", {})
+        return {int(index): str(name) for index, name in names.items()}
+    except (AttributeError, MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+        return {}
 
 
 def config_folder(model: Path) -> Path:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,6 +39,7 @@ class Request:
     config: Mapping[str, Any]
     folder: Path | None = None
     """Where the model's configs and vocabulary are."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, path: Path, model: ir.Model, thresholds: Thresholds, options: CompareOptions) -> "Request":
@@ -48,14 +49,16 @@ class Request:
         if all(thresholds.outputs.get(name, OutputThresholds()).ignore for name in last_ops):
             raise InputError("--ignore-output", "it names every output", "Leave at least one in the gate.")
         folder = config_folder(path)
-        return cls(thresholds, options, last_ops, row_choosers(model), read_config(folder), folder)
+        return cls(
+            thresholds, options, last_ops, row_choosers(model), read_config(folder), folder, {**model.metadata_props}
+        )
 
     def objective(self, expected: Sequence[Expected]) -> Objective:
         """`expected` are a few samples, spread over those that the objective will measure."""
         own = {name: self.thresholds.outputs.get(name, OutputThresholds()) for name in self.last_ops}
         selected = {name: ops for name, ops in self.selected.items() if not own[name].ignore}
         clues = {
-            name: Clues(name, expected, self.options, op, self.config, selected, self.folder)
+            name: Clues(name, expected, self.options, op, self.config, selected, self.folder, self.metadata)
             for name, op in self.last_ops.items()
         }
         with np.errstate(all="ignore"):

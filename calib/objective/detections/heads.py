@@ -10,8 +10,8 @@ from calib.objective.detections.picked import sigmoid
 from calib.objective.detections.rows import Rows, corners, suppressed
 from calib.objective.expected import Array, Outputs, real
 
-# Ultralytics validates with these, and COCO scores no more boxes than this in a picture.
-_LEAST_SCORE, _OVERLAP, _MOST_BOXES = 0.001, 0.7, 100
+# Ultralytics validates with these.
+_LEAST_SCORE, _OVERLAP, _MOST_BOXES = 0.001, 0.7, 300
 # Suppression rarely looks further down the list before it has enough.
 _MOST_CANDIDATES = 3000
 # Most queries find nothing, so a last class that wins this often stands for "no object".
@@ -27,6 +27,7 @@ class Queries:
     logits: str
     boxes: str
     has_no_object: bool
+    classes: int
     reason = "it holds a class and a box for each query, as in DETR"
 
     @property
@@ -46,7 +47,8 @@ class Queries:
         last_wins = np.mean([np.mean(array.argmax(2) == array.shape[2] - 1) for array in logits.arrays])
         # Under a sigmoid, a query that finds nothing has no positive logit at all.
         is_softmax = logits.shape[2] > 1 and np.mean([np.mean(a.max(2) > 0) for a in logits.arrays]) > 1 / 2
-        return cls(logits.name, boxes.name, bool(is_softmax and last_wins > _NO_OBJECT_SHARE))
+        has_no_object = bool(is_softmax and last_wins > _NO_OBJECT_SHARE)
+        return cls(logits.name, boxes.name, has_no_object, logits.shape[2] - has_no_object)
 
     def read(self, outputs: Outputs) -> Rows | None:
         logits, boxes = real(outputs[self.logits]), real(outputs[self.boxes])
@@ -63,6 +65,7 @@ class Anchors:
 
     output: str
     anchors_last: bool
+    classes: int
     reason = "it holds a box and scores for each anchor, as in YOLO"
 
     @property
@@ -73,7 +76,8 @@ class Anchors:
     def find(cls, clues: Clues) -> "Anchors | None":
         if not clues.is_real or len(clues.shape) != 3 or clues.name in clues.selected:
             return None
-        head = cls(clues.name, clues.shape[2] > clues.shape[1])
+        anchors_last = clues.shape[2] > clues.shape[1]
+        head = cls(clues.name, anchors_last, max(min(clues.shape[1:]) - (4 if anchors_last else 5), 1))
         if (
             min(clues.shape[1:]) < 5
             or max(clues.shape[1:]) < _LEAST_ANCHORS

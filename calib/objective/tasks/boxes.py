@@ -1,16 +1,22 @@
 """Rows that the model picks as it runs, such as boxes after suppression. Their number and order may change."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
-from calib.objective.clues import Clues
+from calib.data.dataset import Objects, Picture, Sample
+from calib.errors import InputError
+from calib.objective.clues import Clues, class_names
+from calib.objective.detections.drawing import described, drawn
 from calib.objective.detections.picked import PickedRows, is_count, row_axes
+from calib.objective.detections.precision import AveragePrecision
 from calib.objective.detections.rows import Indices, Rows, match
 from calib.objective.expected import Array, Expected, Outputs
-from calib.objective.results import TaskFigure
-from calib.objective.tasks.task import Readings, Standard, Task, share_figure
+from calib.objective.results import Example, TaskFigure
+from calib.objective.tasks.task import Readings, Standard, Task, points_lost, share_figure
 
 MATCHED, OVERLAP = "Boxes matched", "Their overlap"
 # Each of these counts as much as noise at 20 dB: five rows in a hundred without a partner, or an overlap of 93%.
@@ -19,6 +25,22 @@ _NOISE_PER_UNMATCHED, _NOISE_PER_OVERLAP = 0.2, 2.0
 _WIDEST = 64
 # The usual cut-offs for showing a box are from 0.25 to 0.5.
 _CUT_OFFS = 0.25, 0.5
+# Boxes that are given as shares of the picture may reach past its edge, but not this far.
+_LARGEST_SHARE = 3.0
+# Ultralytics' own limit for a picture.
+_MOST_KEPT = 300
+_EXAMPLES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Shown:
+    """Both models' boxes, in the pixels of the picture's file."""
+
+    name: str
+    path: Path
+    wanted: Rows
+    got: Rows
+    truth: Objects | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,11 +52,15 @@ class Note:
     lacking: float
     """The overlap that the pairs lack."""
     paired: float
+    shown: Shown | None
+    """For a sample that was read from a picture."""
 
 
 class Boxes(Task):
     name = "boxes"
     by_value = False
+    has_score = True
+    _classes: float = math.inf
     standards = (
         # Of the boxes that come and go, about half are for the better, and most of the rest were doubtful.
         Standard("matched boxes", MATCHED, limit=90.0, healthy=95.0, broken=90.0),
@@ -51,6 +77,8 @@ class Boxes(Task):
         self._cut_off = float(np.clip(scores[scores > 0].min(initial=1), *_CUT_OFFS))
         if not (scores > self._cut_off).any():
             self._cut_off = float(scores.max(initial=0)) / 2
+        self._in_pixels = any(rows.boxes is not None and rows.boxes.max(initial=0) > _LARGEST_SHARE for rows in found)
+        self._names = class_names(clues.config, clues.metadata)
 
     def _set_up(self, clues: Clues) -> None:
         self._picked = PickedRows(clues)
@@ -110,7 +138,8 @@ class Boxes(Task):
         ours, theirs, alike = self._match(wanted, actual)
         weights = self._weights(wanted)[ours] * (wanted.boxes is not None)
         total = float(self._weights(wanted).sum() + self._weights(actual).sum())
-        return Note(self._unmatched(wanted, actual, ours, theirs), total, float(weights @ (1 - alike)), weights.sum())
+        unmatched, shown = self._unmatched(wanted, actual, ours, theirs), self._shown(expected.sample, wanted, actual)
+        return Note(unmatched, total, float(weights @ (1 - alike)), float(weights.sum()), shown)
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
         counts = np.array([(one.unmatched, one.total, one.lacking, one.paired) for one in readings.notes]).reshape(
@@ -118,7 +147,20 @@ class Boxes(Task):
         )
         unmatched, total, lacking, paired = counts.T
         figures = [share_figure(MATCHED, unmatched, total, rest=True)]
-        return [*figures, share_figure(OVERLAP, lacking, paired, rest=True)] if paired.any() else figures
+        figures += [share_figure(OVERLAP, lacking, paired, rest=True)] if paired.any() else []
+        labelled = [one.shown for one in readings.notes if one.shown and one.shown.truth is not None]
+        return [*_precisions(labelled), *figures] if labelled else figures
+
+    def examples(self, readings: Readings) -> list[Example]:
+        notes = sorted(readings.notes, key=lambda one: -(one.unmatched + one.lacking))
+        examples = []
+        for shown in [one.shown for one in notes[:_EXAMPLES] if one.shown and one.unmatched + one.lacking]:
+            before, after = (rows.take(rows.scores >= self._cut_off) for rows in (shown.wanted, shown.got))
+            texts = described(before, self._names), described(after, self._names)
+            examples.append(
+                Example(shown.name, *texts, *(drawn(shown.path, rows, self._names) for rows in (before, after)))
+            )
+        return examples
 
     def aligned(self, wanted: Outputs, got: Outputs) -> tuple[Outputs, Outputs]:
         """Only the rows that have a partner. A NaN is left where it is, to be found."""
@@ -130,6 +172,24 @@ class Boxes(Task):
             for outputs, rows in zip((wanted, got), self._match(ours, theirs), strict=False)
         )
         return before, after
+
+    def _shown(self, sample: Sample, wanted: Rows, got: Rows) -> Shown | None:
+        truth = sample.label if isinstance(sample.label, Objects) else None
+        if truth is not None and truth.classes.max(initial=0) >= self._classes:
+            cause = f"it names class {truth.classes.max()}, but the model has only {self._classes} classes"
+            raise InputError(truth.file, cause, "Number the classes as the model does, from 0.")
+        if sample.picture is None or wanted.boxes is None:
+            return None
+        before, after = self._in_file(wanted, sample.picture), self._in_file(got, sample.picture)
+        return Shown(sample.name, sample.picture.path, before, after, truth)
+
+    def _in_file(self, rows: Rows, picture: Picture) -> Rows:
+        """Back through the resize. A box in pixels may reach into the padding, and is cut off there."""
+        rows = rows.take(rows.best(_MOST_KEPT))
+        assert rows.boxes is not None
+        boxes = np.nan_to_num(rows.boxes) * (1 if self._in_pixels else picture.fed * 2)
+        boxes = (boxes - picture.offset * 2) / (picture.scale * 2)
+        return replace(rows, boxes=np.clip(boxes, 0, picture.size * 2) if self._in_pixels else boxes)
 
     def _match(self, wanted: Rows, got: Rows) -> tuple[Indices, Indices, Array]:
         # A row far under the cut-off could only be the partner of one that has leapt over it.
@@ -143,3 +203,14 @@ class Boxes(Task):
         before, after = self._weights(wanted), self._weights(got)
         faded = np.abs(before[ours] - after[theirs]) * (np.minimum(before[ours], after[theirs]) == 0)
         return float(np.delete(before, ours).sum() + np.delete(after, theirs).sum() + faded.sum())
+
+
+def _precisions(pictures: Sequence[Shown]) -> list[TaskFigure]:
+    truths, every = [one.truth for one in pictures if one.truth is not None], np.arange(len(pictures))
+    before, after = (
+        AveragePrecision(truths, [one.wanted for one in pictures]),
+        AveragePrecision(truths, [one.got for one in pictures]),
+    )
+    scores = zip(("mAP50-95", "mAP50"), after.of(every), before.of(every), strict=True)
+    figures = [TaskFigure(name, value, "", float_value) for name, value, float_value in scores if math.isfinite(value)]
+    return [*figures, points_lost(len(pictures), lambda some: before.of(some)[0] - after.of(some)[0])]

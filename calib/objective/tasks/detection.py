@@ -17,7 +17,7 @@ class Detection(Boxes):
     def _set_up(self, clues: Clues) -> None:
         head = _head(clues)
         assert head is not None
-        self._head, self.outputs = head, head.outputs
+        self._head, self.outputs, self._classes = head, head.outputs, head.classes
 
     def read(self, outputs: Outputs) -> Rows | None:
         return self._head.read(outputs)

@@ -54,7 +54,9 @@ class Regression(Task):
         """The label, and what each model says."""
         label = expected.sample.label
         sides = (
-            [] if label is None else [np.ravel(label), *(real(s[self.output]).ravel() for s in (expected.outputs, got))]
+            []
+            if not isinstance(label, int | float | tuple)
+            else [np.ravel(label), *(real(s[self.output]).ravel() for s in (expected.outputs, got))]
         )
         return np.array(sides, np.float64) if sides and all(len(side) == self._width for side in sides) else None
 
