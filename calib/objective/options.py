@@ -7,7 +7,7 @@ from calib.errors import InputError, suggest
 
 LAYER_DEPTHS = ("off", "quick", "default", "thorough")
 TASK_NAMES = (
-    *("classes", "tokens", "yes-no", "embeddings", "ranking", "regression"),
+    *("classes", "tokens", "transcript", "yes-no", "embeddings", "ranking", "regression"),
     *("image", "audio", "segmentation", "detection", "boxes", "shortlist", "discrete", "tensor"),
 )
 

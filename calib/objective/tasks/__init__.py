@@ -13,10 +13,12 @@ from calib.objective.tasks.segmentation import Segmentation
 from calib.objective.tasks.shortlist import Shortlist
 from calib.objective.tasks.task import Task
 from calib.objective.tasks.tensor import Tensor
+from calib.objective.tasks.transcript import Transcript
 from calib.objective.tasks.yes_no import YesNo
 
 # In the order in which they are asked: those with the most telling signs first, and the two that take anything last.
 _ORDER = (
+    Transcript,
     Detection,
     Boxes,
     Segmentation,
