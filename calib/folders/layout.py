@@ -52,9 +52,6 @@ class ModelFolder:
 
     def only_graph(self) -> Path:
         """The float graph of a model that has just one."""
-        if self.is_encoder_decoder:
-            cause = "it holds an encoder and a decoder, and calib cannot yet run them together"
-            raise InputError(self.root, cause, "Give one of its .onnx files, with samples of that graph's inputs.")
         if self.graphs.keys() == set(_HALVES):
             cause = "its decoder is in two files, one for the prompt and one for later steps"
             raise InputError(self.root, cause, _EXPORT)

@@ -1,4 +1,4 @@
-"""Each command, for a model folder. A language model has jobs of its own, and any other graph the usual ones."""
+"""Each command, for a model folder. Language models and encoder-decoders have jobs of their own."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -9,8 +9,8 @@ from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.errors import InputError
 from calib.files import Outputs, check_outputs
-from calib.folders.layout import quantized_graph
-from calib.jobs import language, language_statistics
+from calib.folders.layout import open_folder, quantized_graph
+from calib.jobs import language, language_statistics, seq2seq
 from calib.jobs.collect import collect_statistics
 from calib.jobs.compare import compare_files
 from calib.jobs.float_model import given_paths
@@ -19,6 +19,7 @@ from calib.jobs.language_verify import Gate
 from calib.jobs.overview import Overview, overview
 from calib.jobs.quantize import Quantized, quantize
 from calib.jobs.run import run
+from calib.jobs.seq2seq_model import Seq2SeqModel
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.options import Options
@@ -27,6 +28,7 @@ from calib.progress import Progress
 from calib.report.files import check_report_paths, write_report
 from calib.report.report import Report
 from calib.runtime.machine import Machine
+from calib.seq2seq.graphs import is_seq2seq
 
 
 def run_folder(
@@ -49,7 +51,7 @@ def run_folder(
 ) -> Report:
     report_paths = [Path(path) for path in reports]
     check_report_paths(report_paths)
-    source = FolderModel(model)
+    source = _open(model)
     writer = source.writer(output, options)
     inputs = [*given_paths(data, evaluation, plan, thresholds.baseline, data_options.labels, data_options.tokenizer)]
     writer.check(inputs)
@@ -57,7 +59,11 @@ def run_folder(
     with Outputs() as outputs:
         draft = outputs.folder(writer.path)
         plan_draft = None if save_plan is None else _draft_of(Path(save_plan), writer.path, draft, outputs)
-        if source.is_decoder:
+        if isinstance(source, Seq2SeqModel):
+            texts = seq2seq.open_gate(source, thresholds, compare_options, data_options, machine, progress)
+            system = seq2seq.Run(texts, writer, options, data_options, batch_size, notes)
+            report = system.run(data, evaluation, None if plan is None else Path(plan), draft, plan_draft)
+        elif source.is_decoder:
             gate = Gate(thresholds, compare_options, machine, progress, notes)
             job = language.Run(source, writer, options, data_options, gate, batch_size)
             report = job.run(data, evaluation, None if plan is None else Path(plan), draft, plan_draft)
@@ -102,10 +108,16 @@ def compare_folders(
     """Either may also be the .onnx file of a graph in its folder."""
     paths = [Path(path) for path in reports]
     check_report_paths(paths)
-    source, (folder, graph) = FolderModel(float_model), quantized_graph(quantized)
+    source = _open(float_model)
+    folder, graph = (
+        seq2seq.quantized_folder(quantized) if isinstance(source, Seq2SeqModel) else quantized_graph(quantized)
+    )
     inputs = given_paths(data, thresholds.baseline, data_options.labels, data_options.tokenizer)
     check_outputs(paths, [*source.all_files(), *folder.own_files(), *inputs])
-    if source.is_decoder:
+    if isinstance(source, Seq2SeqModel):
+        texts = seq2seq.open_gate(source, thresholds, options, data_options, machine, progress)
+        report = seq2seq.compare(texts, folder, data, data_options, notes)
+    elif source.is_decoder:
         report = language.compare(
             source, folder, graph, data, data_options, Gate(thresholds, options, machine, progress, notes)
         )
@@ -140,8 +152,10 @@ def collect_folder(
     resume: bool,
     progress: Progress,
 ) -> Summary:
-    source = FolderModel(model)
+    source = _open(model)
     check_outputs([output], [*source.all_files(), *given_paths(data, data_options.tokenizer)])
+    if isinstance(source, Seq2SeqModel):
+        return seq2seq.collect(source, data, output, data_options, machine, batch_size, shard, resume, progress)
     if source.is_decoder:
         notes = language.unused(batch_size=batch_size > 1, resume=resume)
         return language_statistics.collect(source, data, output, data_options, machine, shard, notes, progress)
@@ -169,17 +183,19 @@ def quantize_folder(
     save_plan: str | Path | None,
     max_size: int | None,
 ) -> Quantized:
-    source = FolderModel(model)
+    source = _open(model)
     writer, inputs = source.writer(output, options), [*given_paths(statistics, plan)]
     writer.check(inputs)
     _check_files(_plan_files(save_plan), writer.path, [*source.all_files(), *inputs])
     with Outputs() as outputs:
         draft = outputs.folder(writer.path)
         plan_draft = None if save_plan is None else _draft_of(Path(save_plan), writer.path, draft, outputs)
-        if source.is_decoder:
+        if isinstance(source, FolderModel) and source.is_decoder:
             return language_statistics.quantize(source, writer, options, max_size, statistics, plan, draft, plan_draft)
         if max_size is not None:
             raise InputError("--max-size", "only a language model can be fitted to a size here", "Leave it out.")
+        if isinstance(source, Seq2SeqModel):
+            return seq2seq.quantize(source, writer, options, statistics, plan, draft, plan_draft)
         with source.ordinary_output(writer, draft, options) as file:
             options = replace(options, file_names="same")
             result = quantize(source.path, statistics, file, options=options, plan=plan, save_plan=plan_draft)
@@ -187,13 +203,19 @@ def quantize_folder(
 
 
 def folder_overview(model: Path, data: Path | None, options: DataOptions) -> Overview:
-    source = FolderModel(model)
+    source = _open(model)
+    if isinstance(source, Seq2SeqModel):
+        return seq2seq.overview_of(source, data, options)
     source.unload()
     if source.is_decoder:
         return language.overview_of(source, data, options)
     completed = source.completed(options, data)
     found = overview(source.path, data, completed)
     return replace(found, command=source.command(found.command, completed, options))
+
+
+def _open(model: Path) -> FolderModel | Seq2SeqModel:
+    return Seq2SeqModel(folder) if model.is_dir() and is_seq2seq(folder := open_folder(model)) else FolderModel(model)
 
 
 def _plan_files(plan: str | Path | None) -> list[Path]:

@@ -66,4 +66,5 @@ def profile(system: System, sample: Sample) -> list[KernelRun]:
     calls: list[tuple[Runner, Sample]] = []
     list(islice(replace(system, calls=calls).steps(sample), 2))
     asked_language = system.generation.prompt.count(None)
-    return [run for call in (calls[0], *calls[1 + asked_language :]) for run in profile_kernels(*call)]
+    runs = (run for call in (calls[0], *calls[1 + asked_language :]) for run in profile_kernels(*call))
+    return [run for run in runs if run.op_type != "If"]  # its time is that of the kernels within it

@@ -308,7 +308,6 @@ def renamed(old, new):
         (lambda model, text: (model / "tokenizer.json").write_text("{}"), "is not a tokenizer"),
         (lambda model, text: (model / "config.json").write_text("{"), "config.json: is not JSON"),
         (lambda model, text: (model / "model.onnx").unlink(), "there is no .onnx file"),
-        (lambda model, text: shutil.copy(model / "model.onnx", model / "encoder_model.onnx"), "encoder and a decoder"),
         (lambda model, text: text.write_text(words(CONTEXT + 5)), "too short: it has 38 tokens"),
         (lambda model, text: text.write_text(""), "too short: it has 0 tokens"),
         (renamed("present.1", "memory.1"), "layout that calib does not know: there is no output 'present.1.key'"),
