@@ -23,8 +23,8 @@ from calib.objective.metric import Metric, Prediction
 from calib.objective.options import CompareOptions
 from calib.objective.results import MetricResult
 from calib.objective.score_checks import check_metric
+from calib.objective.tasks.words import Texts, check_can_count
 from calib.objective.thresholds import Thresholds
-from calib.objective.words import Texts, check_can_count
 from calib.progress import Progress
 from calib.record import QuantizationRecord
 from calib.report.report import Report

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from calib.data.dataset import Sample
 from calib.errors import InputError
 from calib.graph.edit import Editor, Names, tidy
+from calib.graph.types import infer_types
 from calib.graph.walk import all_values, name_of
 from calib.numerics.weights import Floats
+from calib.prepare.normalize import forget_inner_shapes
 from calib.prepare.prepared import Prepared
 from calib.runtime.session import RuntimeRefusal, Session, session_options
 from calib.seq2seq.graphs import EXPORT
@@ -102,6 +104,11 @@ def join(parts: Parts, wiring: Wiring) -> Joined:
     )
     model = ir.Model(view.clone(), ir_version=max(encoder.ir_version, decoder.ir_version))
     _keep_rivals(model)
+    # Two graphs may have one name for two sizes, which ONNX Runtime would then take to be equal.
+    for value in model.graph.inputs[len(encoder.graph.inputs) :]:
+        value.shape = value.shape and ir.Shape([size if isinstance(size, int) else None for size in value.shape])
+    forget_inner_shapes(model)
+    infer_types(model)
     prepared = replace(parts.first, path=parts.first.path.parent, model=model)
     inputs = {name: name_of(value) for name, value in own.items()}
     return Joined(prepared, frozenset(map(name_of, decoder.graph.all_nodes())), wiring, inputs)

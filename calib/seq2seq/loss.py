@@ -14,8 +14,8 @@ from calib.objective.options import CompareOptions
 from calib.objective.resolve import Request
 from calib.objective.results import KL, TaskFigure
 from calib.objective.tasks.task import AIM_DB, Readings, Task, mean_figure
+from calib.objective.tasks.words import WORDS_STANDARD
 from calib.objective.thresholds import OutputThresholds, Thresholds
-from calib.objective.words import WORDS_STANDARD
 from calib.seq2seq.joined import SCORES
 
 # The noise in a lead, in logits, that is aimed for. It swaps about one token in a hundred for a rival, and with the

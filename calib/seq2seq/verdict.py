@@ -8,8 +8,8 @@ from calib.objective.results import KL, POINTS_LOST, TaskFigure, TaskResult
 from calib.objective.score_checks import check_figure, check_points_lost, check_standard
 from calib.objective.tasks.classes import KL_STANDARD
 from calib.objective.tasks.task import mean_figure
+from calib.objective.tasks.words import CHANGED, WORDS_STANDARD, Texts, text_examples, text_figures
 from calib.objective.thresholds import Thresholds
-from calib.objective.words import CHANGED, WORDS_STANDARD, Texts, text_examples, text_figures
 from calib.seq2seq.measure import Written
 
 TEXT = "text"

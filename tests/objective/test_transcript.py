@@ -6,7 +6,7 @@ import pytest
 
 import calib
 from calib.data.dataset import Dataset, Sample
-from calib.objective.words import Texts, text_examples, text_figures, words
+from calib.objective.tasks.words import Texts, text_examples, text_figures, words
 
 LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDE"]
 

@@ -8,7 +8,7 @@ from calib.objective.expected import Expected, Outputs, real
 from calib.objective.results import KL, Example, TaskFigure
 from calib.objective.tasks.classes import Tokens
 from calib.objective.tasks.task import Readings, mean_figure
-from calib.objective.words import WORDS_STANDARD, Texts, check_can_count, text_examples, text_figures, words
+from calib.objective.tasks.words import WORDS_STANDARD, Texts, check_can_count, text_examples, text_figures, words
 
 
 def _alphabet(clues: Clues) -> Alphabet:
