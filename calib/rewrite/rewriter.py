@@ -13,7 +13,7 @@ from calib.rewrite.activations import ActivationWriter
 from calib.rewrite.half import to_half
 from calib.rewrite.weights import WeightWriter
 from calib.targets.cpu import CPU
-from calib.targets.ort_fusions import keep_in_float
+from calib.targets.ort_fusions import keep_in_float, unshare_weights
 from calib.targets.target import METADATA_KEY
 
 
@@ -41,6 +41,7 @@ def apply_plan(placement: Placement, encoding: Encoding) -> None:
     target.work_around(model)
     if target.name != CPU.name:
         model.metadata_props[METADATA_KEY] = target.name
+        unshare_weights(model, only_zero_points=True)
     tidy(model)
     forget_inner_shapes(model)
     _sink_constants(model)

@@ -15,12 +15,16 @@ from numpy.typing import NDArray
 
 from calib.errors import InputError
 from calib.graph.detached import attach_weights, detach_weights
-from calib.graph.files import loadable
+from calib.graph.files import load_model, loadable
 from calib.runtime.machine import CPU_PROVIDER
 from calib.runtime.providers import resolve_provider as resolve_provider
 from calib.runtime.providers import working_provider
+from calib.targets.ort_fusions import unshare_weights
 from calib.targets.table import marked_target
+from calib.targets.target import METADATA_KEY
 
+# Metadata stands at the end of a model file, and calib's entry is the last.
+_TAIL_BYTES = 1 << 20
 _libraries: list[str] = []
 
 
@@ -102,6 +106,8 @@ class Session:
     ) -> None:
         options, provider = options or session_options(), provider and working_provider(provider)
         model = loadable(model) if isinstance(model, Path) else model
+        if provider == CPU_PROVIDER:
+            model = _as_on_its_target(model, options)
         source = pack(model, keep_files=True) if isinstance(model, ir.Model) else model
         if isinstance(model, ir.Model) and (folder := _data_folder(model)):
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
@@ -114,23 +120,12 @@ class Session:
                 if values:
                     options.add_external_initializers(list(source.weights), values)
             given = source.graph if isinstance(source, PackedModel) else source
-            self._load(given, options, provider, model.metadata_props if isinstance(model, ir.Model) else None)
+            self.native = ort.InferenceSession(given, options, providers=provider and [provider], enable_fallback=False)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise RuntimeRefusal(_plain(error)) from error
         if provider and provider not in self.native.get_providers():
             raise InputError("--provider", f"{provider} did not start", "Check its drivers and libraries.")
         self.outputs: list[str] = [output.name for output in self.native.get_outputs()]
-
-    def _load(
-        self, given: Path | bytes, options: ort.SessionOptions, provider: str | None, metadata: Mapping[str, str] | None
-    ) -> None:
-        """A file's metadata is known only once it is loaded, so one for another target is loaded twice."""
-        for key, value in _cpu_settings(metadata or {}, provider).items():
-            options.add_session_config_entry(key, value)
-        self.native = ort.InferenceSession(given, options, providers=provider and [provider], enable_fallback=False)
-        if metadata is None and _cpu_settings(metadata := self.native.get_modelmeta().custom_metadata_map, provider):
-            del self.native
-            self._load(given, options, provider, metadata)
 
     def run(self, feed: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
         names = list(outputs or self.outputs)
@@ -140,9 +135,29 @@ class Session:
             raise RuntimeRefusal(_plain(error)) from error
 
 
-def _cpu_settings(metadata: Mapping[str, str], provider: str | None) -> Mapping[str, str]:
-    target = marked_target(metadata)
-    return target.cpu_settings if target and provider == CPU_PROVIDER else {}
+def _as_on_its_target(
+    model: Path | ir.Model | PackedModel, options: ort.SessionOptions
+) -> Path | ir.Model | PackedModel:
+    """Add the settings of the target that a model is marked for, and give the model in a form that loads with them."""
+    if not isinstance(model, ir.Model) and METADATA_KEY.encode() not in _tail(model):
+        return model
+    graph = model if isinstance(model, ir.Model) else load_model(model) if isinstance(model, Path) else unpack(model)
+    target = marked_target(graph.metadata_props)
+    if target is None or not target.cpu_settings:
+        return model
+    for key, value in target.cpu_settings.items():
+        options.add_session_config_entry(key, value)
+    graph = graph.clone()
+    unshare_weights(graph, only_zero_points=False)
+    return graph
+
+
+def _tail(model: Path | PackedModel) -> bytes:
+    if isinstance(model, PackedModel):
+        return model.graph[-_TAIL_BYTES:]
+    with model.open("rb") as file:
+        file.seek(max(0, model.stat().st_size - _TAIL_BYTES))
+        return file.read()
 
 
 def _data_folder(model: ir.Model) -> str | None:

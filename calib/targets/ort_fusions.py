@@ -12,8 +12,9 @@ import onnx_ir as ir
 from calib.graph.edit import Editor
 from calib.graph.layers import Kind, Layer
 from calib.graph.ops import Role, data_inputs, role_of
-from calib.graph.walk import constant, graph_of, input_of, op_of, operand, other_operand, sole_reader, stored
+from calib.graph.walk import constant, graph_of, input_of, name_of, op_of, operand, other_operand, sole_reader, stored
 from calib.numerics.schemes import Scheme
+from calib.targets.qdq import is_weight
 
 
 def one_input_sum(editor: Editor, graph: ir.Graph, value: ir.Value) -> ir.Value:
@@ -89,3 +90,18 @@ def _gets_quantized(value: ir.Value) -> bool:
             if folds or role_of(reader) in (Role.CLAMP, Role.PASS_THROUGH):
                 pending += reader.outputs
     return False
+
+
+def unshare_weights(model: ir.Model, *, only_zero_points: bool) -> None:
+    """Under `session.x64quantprecision`, a model does not load if two nodes read the same int8 weight or zero point."""
+    editor, seen = Editor(model), set()
+    for node in model.graph.all_nodes():
+        weight, zero_point = {"DequantizeLinear": (0, 2), "MatMulInteger": (1, 3)}.get(op_of(node), (None, None))
+        if weight is None or zero_point is None or not is_weight(operand(node, weight)):
+            continue
+        for index in (zero_point,) if only_zero_points else (weight, zero_point):
+            value = input_of(node, index)
+            if value is not None and (tensor := stored(value)) is not None and tensor.dtype == ir.DataType.INT8:
+                if value in seen:
+                    node.replace_input_with(index, editor.constant(name_of(value), tensor.numpy()))
+                seen.add(value)

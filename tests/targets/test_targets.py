@@ -195,3 +195,19 @@ def test_a_table_is_stored_in_eight_bits_and_read_by_a_quantizer(tmp_path, rng, 
     assert result.path.stat().st_size < result.source.stat().st_size / 3.3
     assert "Cast" not in {node.op_type for node in result.model.graph.node}
     assert breaches(result.path, target) == []
+
+
+@pytest.mark.parametrize(("target", "activations"), [("arm", "dynamic"), ("web", "static"), ("qnn", "static")])
+@pytest.mark.parametrize("second", ["w1", "w2"], ids=["shared", "apart"])
+def test_many_tables_and_layers_load_with_the_cure_for_saturation(tmp_path, rng, target, activations, second):
+    text = f"""g (int64[1,9] x) => (float[1,9,32] y) {{
+        a = Gather(t1, x)  b = Gather(t2, x)  c = Add(a, b)  h = MatMul(c, w1)  y = MatMul(h, {second})
+    }}"""
+    model = parse(text, t1=normal(rng, 99, 32), t2=normal(rng, 99, 32), w1=matrix(rng, 32, 32), w2=matrix(rng, 32, 32))
+    feeds = [{"x": rng.integers(0, 99, (1, 9))} for _ in range(24)]
+
+    result = quantized(tmp_path, model, feeds, target=target, activations=activations, effort="fast")
+
+    assert result.report.comparison.outputs[0].sqnr_db > 28
+    if second == "w2":
+        assert result.sqnr() > 28
