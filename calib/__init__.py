@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from calib.options import Rule as Rule
     from calib.report.report import Report as Report
     from calib.runtime.machine import Machine as Machine
+    from calib.runtime.session import custom_ops as custom_ops
 
 _MODULES = {
     "CompareOptions": "objective.options",
@@ -37,6 +38,7 @@ _MODULES = {
     "check_target": "jobs.target_check",
     "collect_statistics": "jobs.api",
     "compare_files": "jobs.api",
+    "custom_ops": "runtime.session",
     "histogram": "numerics.fixed_range",
     "merge_statistics": "jobs.merge",
     "quantize": "jobs.api",

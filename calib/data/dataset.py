@@ -31,7 +31,7 @@ class Objects:
         return f"{len(self.boxes)} object{'' if len(self.boxes) == 1 else 's'}"
 
 
-Label = int | float | tuple[float, ...] | str | Any | None
+Label = int | float | tuple[float, ...] | str | Objects | None
 """A class index, what a regression or ranking output should be, the text to produce, or the objects to find."""
 
 
