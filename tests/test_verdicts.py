@@ -173,7 +173,7 @@ def test_an_open_axis_along_which_the_model_mixes_is_not_a_batch(rng):
 
 
 def test_weights_that_calib_cannot_reach_are_counted_and_named(tmp_path, rng):
-    text = 'g (float[N,32] x) => (float[N,8] y) { h = Einsum<equation="ab,bc->ac">(x, w1)  y = MatMul(h, w2) }'
+    text = """g (float[N,32] x) => (float[N,32,8] y) { h = Einsum<equation="ab,bc->abc">(x, w1)  y = MatMul(h, w2) }"""
     model, feeds = parse(text, w1=matrix(rng, 32, 64), w2=matrix(rng, 64, 8)), noise(rng, 4, 32)
 
     result = quantized(tmp_path, model, feeds)

@@ -53,7 +53,9 @@ class Origin:
     simplified: bool
     """Whether the float graph was simplified when it was prepared."""
     keeps_doubles: bool = False
-    """Whether double precision arithmetic before the first layers and after the last was left as it is."""
+    """Whether the double precision arithmetic around the layers was left as it is."""
+    unfused: bool = False
+    """Whether layers were taken out of Einsum or fused ops."""
 
     def stored(self) -> dict[str, object]:
         """Without the fields that are at their defaults, which an earlier release may not know."""

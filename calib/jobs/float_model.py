@@ -26,14 +26,16 @@ class FloatModel:
             raise InputError("--data", "no sample could be read", "Run without --skip-bad to see why.")
         digest = start(partial(sha256, self.files), self._threads)
         prepared = prepare_checked(self.path, self.graph, first)
-        return prepared, Origin(self.path.name, digest(), prepared.simplified, prepared.keeps_doubles)
+        return prepared, Origin(self.path.name, digest(), prepared.simplified, prepared.keeps_doubles, prepared.unfused)
 
     def prepared_as(self, origin: Origin, stored_in: Path) -> Prepared:
         """In the form that a statistics file or a plan was made for."""
         if sha256(self.files) != origin.sha256:
             cause = f"it was made for another model ({origin.file}), or another version of {self.path.name}"
             raise InputError(stored_in, cause, "Make it again from this model.")
-        return prepare(self.path, self.graph, simplify=origin.simplified, keep_doubles=origin.keeps_doubles)
+        return prepare(
+            self.path, self.graph, simplify=origin.simplified, keep_doubles=origin.keeps_doubles, unfuse=origin.unfused
+        )
 
 
 def check_has_layers(path: Path, topology: Topology) -> None:

@@ -18,6 +18,7 @@ from calib.prepare.constants import fold_constants, is_random
 from calib.prepare.normalize import forget_inner_shapes, normalize
 from calib.prepare.patterns import join_hard_sigmoids, plain_attributes
 from calib.prepare.precision import compute_in_float32, compute_layers_in_float32, other_precisions
+from calib.prepare.unfuse import unfuse_layers
 from calib.runtime.session import RuntimeRefusal, Session, session_options
 from calib.runtime.values import as_array
 
@@ -37,9 +38,13 @@ class Prepared:
     changed_precision: bool
     keeps_doubles: bool
     """Whether it has double precision layers, around which the arithmetic was left as it is."""
+    unfused: bool = False
+    """Whether layers were taken out of Einsum or fused ops."""
 
 
-def prepare(path: Path, loaded: ir.Model, *, simplify: bool = True, keep_doubles: bool = True) -> Prepared:
+def prepare(
+    path: Path, loaded: ir.Model, *, simplify: bool = True, keep_doubles: bool = True, unfuse: bool = True
+) -> Prepared:
     """Bring the model into normal form. `loaded` is only put in order."""
     loaded.graph.sort()
     model = loaded.clone()
@@ -48,6 +53,7 @@ def prepare(path: Path, loaded: ir.Model, *, simplify: bool = True, keep_doubles
         model = at_opset(path, model, PER_CHANNEL_OPSET)
     editor = Editor(model)
     fold_constants(editor)
+    unfused = unfuse and unfuse_layers(editor)
     precisions = other_precisions(model)
     keeps_doubles = keep_doubles and precisions == {ir.DataType.DOUBLE}
     if keeps_doubles:
@@ -62,14 +68,14 @@ def prepare(path: Path, loaded: ir.Model, *, simplify: bool = True, keep_doubles
         join_hard_sigmoids(editor)
         fold_affine(editor)
         tidy(model)
-    return Prepared(path, model, simplify, len(model_files(path, loaded)) > 1, bool(precisions), keeps_doubles)
+    return Prepared(path, model, simplify, len(model_files(path, loaded)) > 1, bool(precisions), keeps_doubles, unfused)
 
 
 def prepare_checked(path: Path, loaded: ir.Model, sample: Sample) -> Prepared:
     """Prepare, as far as leaves the outputs for `sample` unchanged."""
     expected = _float_outputs(path, sample)
-    for simplify in (True, False):
-        prepared = prepare(path, loaded, simplify=simplify)
+    for simplify, unfuse in ((True, True), (True, False), (False, False)):
+        prepared = prepare(path, loaded, simplify=simplify, unfuse=unfuse)
         least_db = _SAME_DB_AT_HALF_PRECISION if prepared.changed_precision else _SAME_DB
         try:
             actual = Session(prepared.model, _one_run_options()).run(sample.feed)
