@@ -80,10 +80,9 @@ class Run:
             tokens = effort.calibration_tokens // (1 if planner.may_use_4_bits else 2)
             passages = within(passages, tokens, self.data_options.limit)
             with Scratch(draft) as scratch:
-                moments, sensitivity = gather(
-                    output.decoder, passages, planner.probed, effort, scratch, machine, progress
-                )
-                plan = planner.plan(identity, moments, sensitivity, machine.threads, progress)
+                blocked, probed = planner.blocked, planner.undecided
+                evidence = gather(output.decoder, passages, blocked, probed, effort, scratch, machine, progress)
+                plan = planner.plan(identity, evidence, machine.threads, progress)
         progress("Writing the model", 0, None)
         file = output.write(plan, save)
         return (

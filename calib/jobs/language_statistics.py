@@ -1,6 +1,6 @@
 """`collect`, `merge` and `quantize` for a language model, and the steps that `run` shares with them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,16 +16,16 @@ from calib.graph.files import model_files, weight_bytes
 from calib.jobs.folder_model import FolderModel
 from calib.jobs.output import PLAN_WINS
 from calib.jobs.quantize import Quantized
-from calib.language.encode import Moments, Weights
+from calib.language.encode import Weights, worth_rotating
+from calib.language.matrices import Matrix
 from calib.language.moments import second_moments
 from calib.language.passages import Passage, PassageReader, shuffled, within
 from calib.language.plan import Plan, load_plan, save_plan
-from calib.language.planner import Planner, describe, probe_formats
+from calib.language.planner import Evidence, Planner, describe
 from calib.language.prepared import PreparedDecoder
-from calib.language.recipe import EFFORTS, Effort, check_honoured
+from calib.language.recipe import EFFORTS, USUAL_BLOCK, Effort, check_honoured, in_blocks
 from calib.language.rewrite import rewrite
-from calib.language.rounding import Format
-from calib.language.sensitivity import Sensitivity, measure_sensitivity
+from calib.language.sensitivity import measure_sensitivity
 from calib.language.statistics import (
     Statistics,
     digests,
@@ -39,7 +39,7 @@ from calib.options import Options
 from calib.plan.model import LayerPlan
 from calib.progress import Progress, silent
 from calib.runtime.cluster import check_reachable
-from calib.runtime.machine import Machine
+from calib.runtime.machine import Machine, usable_cores
 from calib.runtime.memory import release_memory
 from calib.scratch import Scratch
 
@@ -71,21 +71,23 @@ class LanguageOutput:
 def gather(
     decoder: PreparedDecoder,
     passages: Sequence[Passage],
-    probed: Mapping[str, Format],
+    blocked: list[Matrix],
+    probed: list[Matrix],
     effort: Effort,
     scratch: Path,
     machine: Machine,
     progress: Progress,
-) -> tuple[Moments, Sensitivity | None]:
+) -> Evidence:
+    """`blocked` are the matrices to try a rotation for, and `probed` those to measure the sensitivity of."""
     tokens, sensitivity = sum(len(passage.tokens) for passage in passages), None
     with threadpool_limits(1):
         moments = keep_moments(second_moments(decoder, passages, machine, progress), tokens, scratch)
+        worth = worth_rotating(blocked, moments, machine.threads, progress)
         if probed:
-            sensitivity = measure_sensitivity(
-                decoder, probed, moments, passages, effort.probed_tokens, machine, progress
-            )
+            formats, tokens = {m.name: in_blocks(m, 4, USUAL_BLOCK) for m in probed}, effort.probed_tokens
+            sensitivity = measure_sensitivity(decoder, formats, worth, moments, passages, tokens, machine, progress)
     release_memory(weight_bytes(decoder.model))
-    return moments, sensitivity
+    return Evidence(moments, worth, sensitivity)
 
 
 def collect(
@@ -108,10 +110,11 @@ def collect(
     progress("Preparing the model", 0, None)
     decoder = source.prepared()
     with Scratch(output.parent) as scratch:
-        probed = probe_formats(decoder.matrices)
-        moments, sensitivity = gather(decoder, passages, probed, effort, scratch, machine, progress)
-        assert sensitivity is not None
-        statistics = Statistics(source.identity(), digests(passages), _widths(decoder), moments, sensitivity)
+        found = gather(decoder, passages, decoder.matrices, decoder.matrices, effort, scratch, machine, progress)
+        assert found.sensitivity is not None
+        statistics = Statistics(
+            source.identity(), digests(passages), _widths(decoder), found.moments, found.sensitivity
+        )
         save_statistics(statistics, output)
         return summarize(statistics, [*reader.warnings, *notes])
 
@@ -146,7 +149,9 @@ def quantize(
                 statistics, "it lacks tensors that this model needs", "Make it again with `calib collect`."
             )
         planner = Planner(output.decoder.matrices, options, max_size, output.size_with)
-        plan = planner.plan(identity, collected.moments, collected.sensitivity, Machine().threads, silent)
+        with threadpool_limits(1):
+            worth = worth_rotating(planner.blocked, collected.moments, usable_cores(), silent)
+        plan = planner.plan(identity, Evidence(collected.moments, worth, collected.sensitivity), usable_cores(), silent)
     else:
         raise InputError("quantize", "it needs statistics or a plan", "Give --stats FILE or --plan FILE.")
     file = output.write(plan, plan_file)

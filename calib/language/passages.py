@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from calib.data.options import DataOptions
-from calib.data.readers.listing import natural
+from calib.data.readers.folders import natural
 from calib.data.source import counted, read_text
 from calib.errors import InputError
 from calib.folders.chat import ChatTemplate

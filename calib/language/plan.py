@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from calib.archive import DamagedArchive, read_archive, write_archive
 from calib.errors import InputError, unreadable
 from calib.language.encode import Weights
-from calib.language.matrices import Matrix
+from calib.language.matrices import Matrix, by_source
 from calib.language.recipe import USUAL_BLOCK, in_blocks
 from calib.language.rotation import Rotation, choose_rotation
 from calib.language.rounding import Format, Rounded, round_matrix
@@ -89,13 +89,14 @@ def load_plan(path: Path, model: Source, matrices: list[Matrix]) -> Plan:
     """A layer whose format was edited is rounded anew, with no data to compensate by."""
     layers = _read_layers(path, model, matrices)
     stored, edited = _read_weights(rounding_path(path), model, matrices), []
-    rounded, rotations = {}, {}
+    rounded, rotations = {}, dict(stored.rotations)
+    for source, group in by_source(matrices).items():
+        if group[0].product and not any(matrix.name in stored.rounded for matrix in group):
+            flat = np.ones(group[0].shape[1], np.float32)
+            rotations[source] = choose_rotation((matrix.rows() for matrix in group), flat)
     for matrix in matrices:
         if (form := layers[matrix.name].format_for(matrix)) is None:
             continue
-        if matrix.product and matrix.source not in rotations:
-            flat = np.ones(matrix.shape[1], np.float32)
-            rotations[matrix.source] = stored.rotations.get(matrix.source) or choose_rotation([matrix.rows()], flat)
         known = stored.rounded.get(matrix.name)
         if known is None or known.format != form:
             rotation = rotations.get(matrix.source)
@@ -150,4 +151,7 @@ def _fits(weights: Weights, matrix: Matrix) -> bool:
     rounded, rotation = weights.rounded.get(matrix.name), weights.rotations.get(matrix.source)
     if rotation and rotation.gains.shape != matrix.shape[1:]:
         return False
-    return rounded is None or (rounded.codes.shape == matrix.shape and bool(rotation) == bool(matrix.product))
+    if rounded is None:
+        return True
+    blank = Rounded.blank(rounded.format, *matrix.shape)
+    return all(getattr(rounded, part).shape == getattr(blank, part).shape for part in ("codes", "scales", "picks"))

@@ -1,16 +1,18 @@
 """From a recipe and statistics to a plan."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from calib.language.encode import Moments, Weights, encode
+from calib.language.encode import Moments, Weights, encode, rotated_sources
 from calib.language.matrices import Matrix
 from calib.language.mix import fit
 from calib.language.plan import Choice, Plan
-from calib.language.recipe import USUAL_BLOCK, Recipe, in_blocks, recipe_for
+from calib.language.recipe import Recipe, recipe_for
 from calib.language.rotation import Rotation
 from calib.language.rounding import Format, Rounded
 from calib.language.sensitivity import Sensitivity
@@ -22,6 +24,13 @@ from calib.progress import Progress
 _ENOUGH_TOKENS = 4096
 
 
+@dataclass(frozen=True)
+class Evidence:
+    moments: Moments
+    worth_rotating: frozenset[str]
+    sensitivity: Sensitivity | None
+
+
 class Planner:
     """`size_of` gives the bytes that the model takes on disk with some weights."""
 
@@ -30,7 +39,8 @@ class Planner:
     ) -> None:
         self._matrices, self._most_bytes, self._size_of = matrices, most_bytes, size_of
         self._recipe: Recipe = recipe_for(matrices, options, mixed=False)
-        if most_bytes is not None and self._size(self._recipe.largest) > most_bytes:
+        every_source = {matrix.source for matrix in matrices}
+        if most_bytes is not None and self._size(every_source, self._recipe.largest) > most_bytes:
             self._recipe = recipe_for(matrices, options, mixed=True)
 
     @property
@@ -38,16 +48,20 @@ class Planner:
         return any(ladder[0].bits == 4 for ladder in self._recipe.ladders.values())
 
     @property
-    def probed(self) -> dict[str, Format]:
-        """The matrices whose sensitivity the plan needs."""
-        return probe_formats([m for m in self._matrices if len(self._recipe.ladders.get(m.name, ())) > 1])
+    def blocked(self) -> list[Matrix]:
+        """The matrices that may have blocks."""
+        return [m for m in self._matrices if any(form.block for form in self._recipe.ladders.get(m.name, ()))]
 
-    def plan(
-        self, model: Source, moments: Moments, sensitivity: Sensitivity | None, threads: int, progress: Progress
-    ) -> Plan:
-        formats, ladders = self._recipe.largest, self._recipe.ladders
-        if self.probed and sensitivity and self._most_bytes is not None:
-            formats = fit(self._matrices, ladders, sensitivity, self._most_bytes, self._size)
+    @property
+    def undecided(self) -> list[Matrix]:
+        """Those whose sensitivity the plan needs."""
+        return [matrix for matrix in self._matrices if len(self._recipe.ladders.get(matrix.name, ())) > 1]
+
+    def plan(self, model: Source, evidence: Evidence, threads: int, progress: Progress) -> Plan:
+        formats, ladders, worth = self._recipe.largest, self._recipe.ladders, evidence.worth_rotating
+        moments, sensitivity = evidence.moments, evidence.sensitivity
+        if self.undecided and sensitivity and self._most_bytes is not None:
+            formats = fit(self._matrices, ladders, sensitivity, self._most_bytes, partial(self._size, worth))
         layers = {}
         for name in (matrix.name for matrix in self._matrices):
             reason = self._recipe.reasons.get(name, "")
@@ -58,21 +72,15 @@ class Planner:
         notes = (few,) if moments.tokens < _ENOUGH_TOKENS and any(f.bits == 4 for f in formats.values()) else ()
         # The threads are ours, and one BLAS thread gives the same sums on any number of cores.
         with threadpool_limits(1):
-            return Plan(model, layers, encode(self._matrices, formats, moments, threads, progress), notes)
+            return Plan(model, layers, encode(self._matrices, formats, worth, moments, threads, progress), notes)
 
-    def _size(self, formats: Mapping[str, Format]) -> int:
+    def _size(self, worth_rotating: Collection[str], formats: Mapping[str, Format]) -> int:
         """With blank weights, which take the room of real ones."""
-        rounded, rotations, generator = {}, {}, np.random.default_rng(0)
-        for matrix in self._matrices:
-            if form := formats.get(matrix.name):
-                rounded[matrix.name] = Rounded.blank(form, *matrix.shape)
-                if matrix.product:
-                    rotations[matrix.source] = Rotation(generator.random(matrix.shape[1], np.float32))
+        generator, sources = np.random.default_rng(0), rotated_sources(self._matrices, formats, worth_rotating)
+        rounded = {m.name: Rounded.blank(formats[m.name], *m.shape) for m in self._matrices if m.name in formats}
+        widths = {matrix.source: matrix.shape[1] for matrix in self._matrices if matrix.source in sources}
+        rotations = {source: Rotation(generator.random(width, np.float32)) for source, width in widths.items()}
         return self._size_of(Weights(rounded, rotations))
-
-
-def probe_formats(matrices: list[Matrix]) -> dict[str, Format]:
-    return {matrix.name: in_blocks(matrix, 4, USUAL_BLOCK) for matrix in matrices}
 
 
 def describe(plan: Plan) -> list[str]:

@@ -16,6 +16,7 @@ _ROWS = Format(8, None)
 USUAL_BLOCK = 32
 # Blocks of 16 would be more accurate still, but decode no faster than 8 bits do.
 _MIXED_BLOCKS = (64, USUAL_BLOCK)
+_WIDE_BLOCK = 128
 _TARGETS = ("cpu", "arm", "web")
 _HONOURED = Honoured(
     "a language model",
@@ -82,7 +83,8 @@ def recipe_for(matrices: list[Matrix], options: Options, *, mixed: bool) -> Reci
             recipe.reasons[matrix.name] = "excluded"
         elif mixed and not weights:
             narrow = (in_blocks(matrix, 4, size) for size in ([block] if block else _MIXED_BLOCKS))
-            wide = [_ROWS] if is_table or options.weights == "int8" else []
+            # Whole rows need several more nodes, which only a large product makes up for in a decoding step.
+            wide = [_ROWS] if is_table else [in_blocks(matrix, 8, _WIDE_BLOCK)] * (options.weights == "int8")
             recipe.ladders[matrix.name] = tuple(dict.fromkeys([*narrow, *wide]))
         else:
             # The head's errors reach the predictions undamped, so --weights int4 passes it by.

@@ -1,7 +1,7 @@
 """How much each matrix harms the model's predictions when it alone is rounded to 4 bits."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,7 @@ class Sensitivity:
 def measure_sensitivity(
     decoder: PreparedDecoder,
     formats: Mapping[str, Format],
+    worth_rotating: Collection[str],
     moments: Moments,
     passages: Sequence[Passage],
     tokens: int,
@@ -67,7 +68,7 @@ def measure_sensitivity(
     staged = _staged(model, sources, machine.provider)
     expected = [_Prediction(staged.finish(feed)[interface.logits]) for feed in feeds]
     job = _Probe(staged if machine.scheduler is None else pack(model), sources, machine.provider, expected)
-    trials = _Trials(staged, feeds, heads, inlets, formats, moments).of(matrices)
+    trials = _Trials(staged, feeds, heads, inlets, formats, worth_rotating, moments).of(matrices)
     divergences: dict[str, float] = {}
     for name, divergence in map_job(job, trials, machine):
         divergences[name] = divergence
@@ -137,6 +138,7 @@ class _Trials:
     tokens: list[Any]
     inlets: Mapping[str, str]
     formats: Mapping[str, Format]
+    worth_rotating: Collection[str]
     moments: Moments
 
     def of(self, matrices: list[Matrix]) -> Iterator[Trial]:
@@ -154,7 +156,7 @@ class _Trials:
             yield from self._of_group(groups[source], len(self.staged.stages) - 1, states, inputs)
 
     def _of_group(self, group: list[Matrix], start: int, states: list[Values], inputs: list[Floats]) -> Iterator[Trial]:
-        weights = encode_group(group, self.formats, self.moments)
+        weights = encode_group(group, self.formats, self.worth_rotating, self.moments)
         for matrix in group:
             error, rotation = weights.rounded[matrix.name].decoded(), weights.rotations.get(matrix.source)
             error = rotation.undone(error) if rotation else error

@@ -192,7 +192,7 @@ def test_each_limit_binds(model, text, tmp_path):
 def test_the_bytes_to_spare_go_to_the_layers_that_matter(layout, tmp_path, text):
     source = write_folder(tmp_path / "model", layout, decoder(fused=layout == "genai", loud_layer="0/down"))
     least = calib.run(source, text, tmp_path / "least", thresholds=Thresholds(max_size=1))
-    most_bytes = least.comparison.quantized_model.bytes + 20_000
+    most_bytes = least.comparison.quantized_model.bytes + 36_000
 
     report = calib.run(source, text, tmp_path / "out", thresholds=Thresholds(max_size=most_bytes))
 
@@ -287,6 +287,13 @@ def test_conversations_calibrate_and_gate(model, tmp_path):
 
     assert report.passed and report.comparison.samples == 4
     assert report.comparison.tasks[0].examples[0].title.endswith("</s> <assistant>")
+
+
+def test_inspect_shows_the_caches_as_one_and_the_tokens(model, text):
+    result = CliRunner().invoke(cli, ["inspect", str(model), "--data", str(text)])
+
+    assert result.exit_code == 0, result.output
+    assert "past_key_values.1" not in result.output and "chunk 1" in result.output
 
 
 def renamed(old, new):
