@@ -19,7 +19,10 @@ from decoders import WORDS, words, write_tokenizer
     [
         (["model.onnx", "model_quantized.onnx", "model_qint8_avx512.onnx"], "model.onnx"),
         (["onnx/model_fp16.onnx", "onnx/model.onnx", "onnx/decoder_model_merged.onnx"], "onnx/model.onnx"),
-        (["decoder_model.onnx", "decoder_with_past_model.onnx", "decoder_model_merged.onnx"], "decoder_model_merged.onnx"),
+        (
+            ["decoder_model.onnx", "decoder_with_past_model.onnx", "decoder_model_merged.onnx"],
+            "decoder_model_merged.onnx",
+        ),
         (["net.onnx", "._net.onnx"], "net.onnx"),
     ],
 )
@@ -49,8 +52,13 @@ def test_no_graph_is_picked_by_chance(names, message, tmp_path):
 
 def encoder(rng):
     shapes = {"table": (len(WORDS), 64), "weights": (64, 64)}
-    constants = [numpy_helper.from_array(rng.standard_normal(shape, np.float32), name) for name, shape in shapes.items()]
-    nodes = [helper.make_node("Gather", ["table", "input_ids"], ["rows"]), helper.make_node("MatMul", ["rows", "weights"], ["hidden"])]
+    constants = [
+        numpy_helper.from_array(rng.standard_normal(shape, np.float32), name) for name, shape in shapes.items()
+    ]
+    nodes = [
+        helper.make_node("Gather", ["table", "input_ids"], ["rows"]),
+        helper.make_node("MatMul", ["rows", "weights"], ["hidden"]),
+    ]
     tokens = helper.make_tensor_value_info("input_ids", TensorProto.INT64, ["batch", "length"])
     hidden = helper.make_tensor_value_info("hidden", TensorProto.FLOAT, ["batch", "length", 64])
     graph = helper.make_graph(nodes, "encoder", [tokens], [hidden], constants)
