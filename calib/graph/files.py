@@ -11,7 +11,7 @@ from calib.graph.external import VettedTensor, blob_folders, stored_tensors, vet
 from calib.graph.map_types import hide_map_types, restore_map_types
 
 # Protobuf holds 2 GiB; the rest is room for the nodes.
-_INLINE_LIMIT = 2**31 - 2**27
+INLINE_LIMIT = 2**31 - 2**27
 # Shape inference reads small constants, such as a Reshape's, only from the model's own file.
 _LEAST_EXTERNAL = 1024
 
@@ -50,14 +50,14 @@ def weight_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for tensor, _ in stored_tensors(model))
 
 
-def save_model(model: ir.Model, path: Path, *, external: bool) -> None:
-    """Write the model, with its weights in `path.data` if asked to or if they would not fit.
+def save_model(model: ir.Model, path: Path, *, external: bool, data_name: str | None = None) -> None:
+    """Write the model, with its weights in `data_name` or `path.data` if asked to or if they would not fit.
 
     The model then refers to that file.
     """
-    if external or weight_bytes(model) > _INLINE_LIMIT:
+    if external or weight_bytes(model) > INLINE_LIMIT:
         ir.external_data.unload_from_model(
-            model, path.parent, f"{path.name}.data", size_threshold_bytes=_LEAST_EXTERNAL
+            model, path.parent, data_name or f"{path.name}.data", size_threshold_bytes=_LEAST_EXTERNAL
         )
     proto = ir.to_proto(model)
     restore_map_types(proto)
