@@ -181,7 +181,7 @@ def test_weights_that_calib_cannot_reach_are_counted_and_named(tmp_path, rng):
     comparison, (check,) = result.report.comparison, result.report.failures
     assert (comparison.weights.total, comparison.integer_layers) == (2560, (1, 2))
     assert comparison.weights.quantized_share == pytest.approx(0.2)
-    assert check.detail.startswith("80% stay in float, because calib cannot quantize Einsum (h_node)")
+    assert check.detail.startswith("80% stay in float, inside Einsum (h_node)")
     assert failed(calib.compare_files(result.source, result.path, feeds, **QUICK)) == ["weights"]
     assert quantized(tmp_path, model, feeds, thresholds=calib.Thresholds(max_size=10**4)).report.passed
 

@@ -16,6 +16,7 @@ from calib.objective.objective import Objective
 from calib.prepare.prepared import same_values
 from calib.runtime.workers import map_threads
 
+# A usual size for a server. By then a batch has met the loudest kind of sample.
 _MOST_ROWS = 32
 # Activations grow with the input. This is four photographs of the usual size.
 _MOST_BYTES = 5 * 2**19

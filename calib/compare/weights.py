@@ -55,5 +55,5 @@ def _described(model: ir.Model, node: ir.Node, count: int) -> FloatWeights:
     if role_of(node) is Role.LAYER or node.op_identifier() in model.functions:
         return FloatWeights(name, op, count, "the quantizer left it in float")
     if node.domain or multiplies(op):
-        return FloatWeights(name, op, count, f"calib cannot quantize {op}", unsupported=True)
+        return FloatWeights(name, op, count, f"it is inside {op}, which has no quantized form", unsupported=True)
     return FloatWeights(name, op, count, f"it is a constant of {op}, and no layer's weight")

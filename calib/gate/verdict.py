@@ -47,5 +47,5 @@ def _weights(weights: WeightCount) -> Iterator[Check]:
     nodes = ", ".join(held.node for held in unsupported[:_NAMED_NODES])
     nodes += f" and {len(unsupported) - _NAMED_NODES} more" if len(unsupported) > _NAMED_NODES else ""
     ops = ", ".join(dict.fromkeys(held.op_type for held in unsupported))
-    detail = f"{share:.0%} stay in float, because calib cannot quantize {ops} ({nodes}); half may"
+    detail = f"{share:.0%} stay in float, inside {ops} ({nodes}); at most half may"
     yield Check(*named("weights"), share <= _MOST_UNSUPPORTED, detail, 100 * share, 100 * _MOST_UNSUPPORTED)

@@ -16,6 +16,7 @@ from calib.progress import Progress
 
 LEAST_SAMPLES = 16
 """With fewer, all are needed for calibration."""
+# A fifth, as usual. Four still show a broken model, and 256 show a loss of two points.
 _SHARE, _LEAST_HELD, _MOST_HELD = 0.2, 4, 256
 
 

@@ -28,6 +28,7 @@ from calib.report.report import Report
 from calib.runtime.machine import Machine
 from calib.runtime.session import resolve_provider
 
+# A figure that is only shown may be rough. One that decides the verdict is timed for longer.
 _TIMING_SECONDS, _GATED_TIMING_SECONDS = 0.25, 2.0
 
 

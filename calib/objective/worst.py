@@ -13,6 +13,7 @@ _LISTED = 5
 _MANY = 8
 # How far under the median a healthy model's hardest samples fall, and how much further by chance with few values.
 _SPREAD_DB, _CHANCE_DB = 14.0, 60.0
+# 80 dB under the typical sample, a signal is rounding.
 _SILENT = 1e-8
 
 

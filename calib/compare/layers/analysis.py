@@ -33,6 +33,7 @@ from calib.runtime.session import RuntimeRefusal, pack, unpack
 from calib.runtime.stages import Values
 from calib.runtime.workers import map_threads
 
+# Float kernels differ by this much among themselves.
 _NEGLIGIBLE_DB = 100.0
 _STAGE = "Tracing the error"
 

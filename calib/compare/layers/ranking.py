@@ -8,6 +8,7 @@ from calib.compare.layers.matching import Match
 from calib.compare.results import LayerComparison
 from calib.graph.walk import graph_of, subgraphs
 
+# A sound 8-bit layer keeps over 25 dB. One with four times the noise of the better layers stands out from them.
 _GROSS_DB, _FAR_BELOW_DB = 20.0, 6.0
 
 

@@ -18,6 +18,7 @@ from calib.runtime.stages import StagedModel, Values
 
 Array = NDArray[Any]
 
+# Four times the noise is no chance, and a sound 8-bit layer keeps over 25 dB of its own result.
 _TELLING_DB, _SOUND_DB = 6.0, 25.0
 _VALUES_TO_FIT = 8
 

@@ -11,6 +11,7 @@ from calib.objective.results import KL, TaskFigure
 from calib.objective.tasks.task import AIM_DB, Readings, Standard, Task, mean_figure
 from calib.objective.variation import Level
 
+# From each sample: enough to tell what the values are, without a softmax over a whole vocabulary of positions.
 _SAMPLED_ROWS = 64
 # Pixel coordinates, read as logits, give the winner a longer lead than this.
 _LONGEST_LEAD = 50.0

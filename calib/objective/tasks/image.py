@@ -11,6 +11,7 @@ from calib.objective.results import TaskFigure
 from calib.objective.tasks.task import Readings
 from calib.objective.tasks.tensor import Tensor
 
+# A smaller map is a grid of features.
 LEAST_SIDE = 16
 # White noise has a share of 2. Neighbouring pixels of a photograph differ by far less than its pixels do overall.
 _MOST_ROUGHNESS = 1.0
