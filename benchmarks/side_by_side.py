@@ -4,6 +4,7 @@
 
 ZOO has a folder for each model, with model.onnx and data/*.npz. SCORER is a script that, given such a folder and a
 quantized model, prints one JSON object with float, quantized, agreement, speedup and shrink.
+own_model.py needs neither.
 """
 
 import argparse

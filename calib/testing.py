@@ -9,7 +9,7 @@ from calib.jobs.api import compare_files
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.report.report import Report
-from calib.report.wording import basis, layer_row, printable
+from calib.report.wording import basis, layer_rows, printable
 
 
 def assert_faithful(
@@ -36,6 +36,6 @@ def assert_passed(report: Report) -> None:
         return
     lines = [f"{report.comparison.quantized_model.path} failed {basis(report)}:"]
     lines += [f"  {check.name}: {check.detail}" for check in report.failures]
-    lines += [f"  harm: {row[0]}, {row[-1]}" for row in map(layer_row, report.comparison.ranked_layers[:3])]
+    lines += [f"  harm: {row[0]}, {row[-1]} of the error" for row in layer_rows(report.comparison, 3)]
     lines += [f"  next: {step.text} {step.command}".rstrip() for step in report.next_steps]
     raise AssertionError("\n".join(map(printable, lines)))

@@ -7,7 +7,6 @@ from dataclasses import replace
 from calib.errors import flag_of
 from calib.objective.check import Check
 from calib.report import forecast, harm, wording
-from calib.report.earlier_advice import advise as advise
 from calib.report.invocation import beside
 from calib.report.report import PLACEHOLDER, NextStep, Report
 from calib.report.trades import Trade, aim_flags, best_trades
@@ -17,8 +16,6 @@ from calib.targets.table import TARGETS
 _COSTS = ("speed-up", "size", "baseline size")
 _NOT_ACCURACY = (*_COSTS, "weights", "batches")
 _HEAVY_CLIPPING = 0.01
-# A longer search tries more range methods on more samples, which seldom gains more than this.
-_GAIN_FROM_EFFORT_DB = 2.0
 # Options that cost accuracy and that the search may not overrule, each with its flag and its default.
 _BINDING = {
     "weights": ("--weights", "int8"),
@@ -46,6 +43,8 @@ def _steps(report: Report) -> Iterator[NextStep]:
         yield from _out_of_reach(report, costs)
     elif accuracy or costs:
         yield from _without_a_search(report, costs)
+    if report.comparison.machine_was_busy and any(check.kind == "speed-up" for check in costs):
+        yield NextStep("The machine was busy while the models were timed. Time them again on a quiet one.")
     if accuracy:
         yield from _binding_options(report)
         yield from () if trades else _exclusion(report)
@@ -93,8 +92,6 @@ def _for_accuracy(report: Report, trades: list[Trade], accuracy: list[Check], co
         if binding:
             text = f"To learn what that accuracy costs, leave out {' and '.join(binding)}."
             yield NextStep(text, without=tuple(binding))
-        elif needed <= _GAIN_FROM_EFFORT_DB and report.option("effort") != "max":
-            yield NextStep("The gap is small, so a longer search may close it.", ("--effort", "max"))
 
 
 def _promise(check: Check, trade: Trade, gain_db: float) -> str:

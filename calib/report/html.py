@@ -8,10 +8,13 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from calib.record import QuantizationRecord, TensorRecord
+from calib.record import TensorRecord
 from calib.report import wording
+from calib.report.figures import all_figures, headline
+from calib.report.harm import harm_shares
 from calib.report.json_file import plain_data
-from calib.report.report import Report
+from calib.report.report import NextStep, Report
+from calib.report.trades import aim_flags, all_trades, best_trades
 
 # These keep the page under 3 MB for any model. The JSON report has no such limits.
 _PLOTTED_OUTPUTS, _LAYERS, _TENSORS, _BATCH_POINTS = 8, 1500, 500, 60_000
@@ -23,14 +26,26 @@ def to_html(report: Report) -> str:
     by_harm = sorted(enumerate(comparison.layers, 1), key=lambda entry: (not entry[1].rank, entry[1].rank))
     layers = sorted(by_harm[:_LAYERS], key=lambda entry: entry[0])
     tensors = _shown_tensors(record.tensors) if record else []
+    trades = best_trades(report)
+    numbers = {id(trade.candidate): number for number, trade in enumerate(trades, 1)}
     charts = {
+        "trades": [
+            {
+                "fidelity": trade.candidate.fidelity_db,
+                "speed": trade.speedup,
+                "size": trade.bytes,
+                "number": numbers.get(id(trade.candidate)),
+                "chosen": trade.candidate.chosen,
+            }
+            for trade in all_trades(report)
+        ],
         "outputs": [[_rounded(point) for point in output.points] for output in outputs[:_PLOTTED_OUTPUTS]],
         "layers": [
             [wording.printable(layer.name), *_rounded([layer.own_sqnr_db, layer.accumulated_sqnr_db]), layer.rank]
             for _, layer in layers
             if layer.own_sqnr_db is not None
         ],
-        "tensors": [_tensor_chart(tensor, record, _BATCH_POINTS // len(tensors)) for tensor in tensors if record],
+        "tensors": [_tensor_chart(tensor, report, _BATCH_POINTS // len(tensors)) for tensor in tensors],
         "firstTensor": max(range(len(tensors)), key=lambda index: _interest(tensors[index]), default=0),
         "batches": {batch: wording.printable(name) for batch, name in record.batch_names.items()} if record else {},
     }
@@ -50,7 +65,14 @@ def to_html(report: Report) -> str:
         title=PurePath(comparison.quantized_model.path).name,
         other_outputs=[wording.output_row(output) for output in outputs[_PLOTTED_OUTPUTS:]],
         plotted=outputs[:_PLOTTED_OUTPUTS],
+        headline=headline(report),
+        figures=all_figures(report),
+        trades=[
+            (trade, wording.command(report, NextStep("", aim_flags(trade.candidate.fidelity_db)))) for trade in trades
+        ],
+        examples=[example for task in comparison.tasks for example in task.examples],
         layers=layers,
+        shares=harm_shares(comparison),
         tensors=tensors,
         charts=plain_data(charts),
         settings=_settings(report),
@@ -68,7 +90,7 @@ def _interest(tensor: TensorRecord) -> tuple[bool, float]:
     return tensor.quantized, tensor.static_cost_db
 
 
-def _tensor_chart(tensor: TensorRecord, record: QuantizationRecord, most: int) -> dict[str, Any]:
+def _tensor_chart(tensor: TensorRecord, report: Report, most: int) -> dict[str, Any]:
     batches, step = tensor.batches, -(-len(tensor.batches.batch) // most) or 1
     parameters = f"{tensor.dtype}, scale {tensor.scale:.6g}, zero point {tensor.zero_point}"
     if not tensor.quantized:
@@ -77,7 +99,7 @@ def _tensor_chart(tensor: TensorRecord, record: QuantizationRecord, most: int) -
         parameters += ", before its channels were rescaled"
     return {
         "name": wording.printable(tensor.name),
-        "parameters": f"Range by {record.method}: {parameters}.",
+        "parameters": f"{_origin(tensor, report)}: {parameters}.",
         "range": _rounded(tensor.range),
         "observed": _rounded(tensor.observed),
         "histogram": tensor.histogram,
@@ -85,6 +107,17 @@ def _tensor_chart(tensor: TensorRecord, record: QuantizationRecord, most: int) -
         "min": _rounded(batches.min[::step]),
         "max": _rounded(batches.max[::step]),
     }
+
+
+def _origin(tensor: TensorRecord, report: Report) -> str:
+    """Who chose the range. One that was given also holds for the tensors that only move the same values."""
+    assert report.quantization is not None
+    if report.settings.get("plan"):
+        return "Range from the plan"
+    if list(tensor.range) in map(list, (report.option("ranges") or {}).values()):
+        return "Range given with --range"
+    is_ruled = any(rule["method"] for rule in report.option("rules") or ())
+    return f"Range by {report.quantization.method}" + ", or by a rule's method where one matches" * is_ruled
 
 
 def _rounded(values: Iterable[float | None]) -> list[float | None]:
@@ -97,12 +130,10 @@ def _settings(report: Report) -> dict[str, str]:
 
     def gather(table: dict[str, Any]) -> None:
         for name, value in table.items():
-            if isinstance(value, dict) and name != "outputs":
+            if name in ("options", "data_options"):
                 gather(value)
             elif value is not None and value is not False and value not in ([], {}):
-                found[name.replace("_", " ")] = (
-                    value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-                )
+                found[name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     for part in (report.settings, report.thresholds, report.options):
         gather(plain_data(part))

@@ -3,6 +3,7 @@
 from xml.etree import ElementTree
 
 from calib.report import wording
+from calib.report.figures import all_figures
 from calib.report.report import Report
 
 
@@ -12,14 +13,14 @@ def to_junit(report: Report) -> str:
     root = ElementTree.Element("testsuites", counts, name="calib")
     suite = ElementTree.SubElement(root, "testsuite", counts, name=model, skipped="0")
     properties = ElementTree.SubElement(suite, "properties")
-    for figure in wording.figures(report):
+    for figure in all_figures(report):
         label = wording.printable(figure.label)
         ElementTree.SubElement(properties, "property", name=label, value=f"{figure.value}: {figure.detail}")
     for check in report.checks:
         case = ElementTree.SubElement(suite, "testcase", classname=model, name=wording.printable(check.name), time="0")
         detail = wording.printable(check.detail)
         if not check.passed:
-            steps = [wording.printable(f"{step.text} {step.command}") for step in report.next_steps]
+            steps = [wording.printable(f"{step.text} {wording.command(report, step)}") for step in report.next_steps]
             ElementTree.SubElement(case, "failure", message=detail, type=check.kind).text = "\n".join([detail, *steps])
         ElementTree.SubElement(case, "system-out").text = f"{detail}. {check.caveat or ''}".rstrip()
     ElementTree.SubElement(suite, "system-out").text = "\n".join(map(wording.printable, wording.remarks(report)))

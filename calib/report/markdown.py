@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 
 from calib.report import wording
+from calib.report.figures import all_figures, headline
 from calib.report.report import Report
 
-_ROWS, _LAYERS, _REMARKS, _LONGEST = 10, 5, 6, 400
+_ROWS, _FIGURES, _LAYERS, _REMARKS, _LONGEST = 10, 20, 5, 6, 1000
 
 
 def to_markdown(report: Report) -> str:
@@ -15,33 +16,34 @@ def to_markdown(report: Report) -> str:
     checks = sorted(report.checks, key=lambda check: check.passed)
     blocks = [
         f"## {'✅' if report.passed else '❌'} calib: {wording.verdict(report)} {wording.basis(report)}",
+        _text(headline(report)),
+        _text(f"{wording.left_out(report)} {wording.doubt(report)}".strip()),
         models,
-        " ".join(map(_text, wording.task_choices(report)[:_ROWS])),
-        _table(
-            ("Figure", "Change", "Float to quantized"), [(f.label, f.value, f.detail) for f in wording.figures(report)]
-        ),
+        " ".join(map(_text, [*wording.task_choices(report)[:_ROWS], wording.runtime_needed(comparison)])).strip(),
+        _table(("Figure", "Result", "Detail"), [(f.label, f.value, f.detail) for f in all_figures(report)], _FIGURES),
         _table(wording.OUTPUT_COLUMNS, [wording.output_row(output) for output in wording.outputs_by_concern(report)]),
         _table(("Check", "Result", "Detail"), [(c.name, "pass" if c.passed else "FAIL", c.detail) for c in checks]),
         _table(wording.EXAMPLE_COLUMNS, wording.example_rows(report)),
+        _table(wording.OFF_KERNEL_COLUMNS, wording.off_kernel_rows(comparison)),
         _table(wording.FLOAT_WEIGHT_COLUMNS, wording.float_weight_rows(report)),
         _table(("Integer port", "Parameters"), [(p.name, wording.encoding(p.encoding)) for p in comparison.ports]),
-        _table(wording.LAYER_COLUMNS, [wording.layer_row(layer) for layer in comparison.ranked_layers[:_LAYERS]]),
+        _table(wording.LAYER_COLUMNS, wording.layer_rows(comparison, _LAYERS)),
         _text(comparison.layers_note),
     ]
     if remarks := wording.remarks(report):
         blocks += ["### Notes", "\n".join(f"- {_text(remark)}" for remark in remarks[:_REMARKS])]
         blocks += [f"And {len(remarks) - _REMARKS} more."] * (len(remarks) > _REMARKS)
     if report.next_steps:
-        steps = (f"- {_text(step.text)} {_code(step.command)}".rstrip() for step in report.next_steps)
+        steps = (f"- {_text(step.text)} {_code(wording.command(report, step))}".rstrip() for step in report.next_steps)
         blocks += ["### Next steps", "\n".join(steps)]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def _table(columns: Sequence[str], rows: Sequence[Sequence[str]], most: int = _ROWS) -> str:
     if not rows:
         return ""
-    lines = [columns, ["---"] * len(columns), *([_text(cell) for cell in row] for row in rows[:_ROWS])]
-    more = f"\n\nAnd {len(rows) - _ROWS} more." if len(rows) > _ROWS else ""
+    lines = [columns, ["---"] * len(columns), *([_text(cell) for cell in row] for row in rows[:most])]
+    more = f"\n\nAnd {len(rows) - most} more." if len(rows) > most else ""
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + more
 
 

@@ -1,31 +1,25 @@
-"""Figures as words, the same in every format."""
+"""A report in words, the same in every format."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from calib.compare.results import Encoding, LayerComparison
+from calib.compare.results import Comparison, Encoding
 from calib.objective.check import Check
-from calib.objective.results import EXACT_DB, OutputComparison, Rate, TaskFigure
+from calib.objective.results import EXACT_DB, OutputComparison, Rate
 from calib.record import QuantizationRecord
-from calib.report.report import Report
+from calib.report.harm import harm_shares
+from calib.report.report import NextStep, Report
 
 _OUTLIERS = 10
 # Past this share, the weights that stay in float are listed in the reports only.
 _WELL_COVERED = 0.95
-# More tasks than this are left to the table of outputs.
-_HEADLINE_TASKS, _HEADLINE_FIGURES = 2, 6
+_PRODUCTS, _INTEGER_FORMS = ("Conv", "ConvTranspose", "MatMul", "Gemm"), ("static", "dynamic", "per-sample")
 MISSING = "-"
 OUTPUT_COLUMNS = ("Output", "SQNR", "Cosine", "Max error", "Agreement (95% CI)")
-LAYER_COLUMNS = ("Most harmful layers", "Form", "Kernel", "Own error", "Harm")
+LAYER_COLUMNS = ("Most harmful layers", "Form", "Kernel", "Share of error")
+OFF_KERNEL_COLUMNS = ("Layers off integer kernels", "Count", "Why")
 FLOAT_WEIGHT_COLUMNS = ("Left in float", "Op", "Share of weights", "Why")
 EXAMPLE_COLUMNS = ("Example", "Float", "Quantized")
-
-
-@dataclass(frozen=True)
-class Figure:
-    label: str
-    value: str
-    detail: str
 
 
 def printable(text: object) -> str:
@@ -45,50 +39,40 @@ def basis(report: Report) -> str:
     return f"{checks}, on {count:,} {report.measured_on} sample{'s' * (count != 1)}"
 
 
+def left_out(report: Report) -> str:
+    names = report.quantization.left_out_of_gate if report.quantization else ()
+    why = "an outlier" if len(names) == 1 else "outliers"
+    return f"Left out of the gate as {why}: {some_of(names, _OUTLIERS)}." if names else ""
+
+
+def doubt(report: Report) -> str:
+    """What to do about a verdict that the samples are too few to be sure of."""
+    deciding = report.failures or report.checks
+    unsure = [check for check in deciding if check.caveat or check.is_excused]
+    if not unsure or (report.failures and len(unsure) < len(deciding)):
+        return ""
+    needed = max(check.samples_needed or 0 for check in unsure)
+    more = f"about {needed:,} samples" if needed else "more samples"
+    more += " with --eval" if report.quantization else ""
+    if not report.passed:
+        return f"On so few samples, the failure may be chance. To be sure, gate it on {more}."
+    if excused := [check_name(check) for check in unsure if check.is_excused]:
+        return f"Do not ship it yet: {some_of(excused)} missed its limit, which may be chance. Gate it on {more}."
+    return f"No fault was found, but so few samples could hide one. Before you ship, gate it on {more}."
+
+
+def command(report: Report, step: NextStep) -> str:
+    """The whole command if there is one, or else the flags to add."""
+    whole = report.command_for(step)
+    return whole.line if whole else step.command
+
+
+def kind_name(check: Check) -> str:
+    return check.kind.replace("sqnr", "SQNR").replace("kl", "KL divergence")
+
+
 def check_name(check: Check) -> str:
-    kind = check.kind.replace("sqnr", "SQNR").replace("kl", "KL divergence")
-    return kind if check.output is None else f"{kind} of {check.output}"
-
-
-def figures(report: Report) -> list[Figure]:
-    """The headline figures, float first."""
-    comparison = report.comparison
-    before, after = comparison.float_model, comparison.quantized_model
-    integer, total = comparison.integer_layers
-    times = f"{significant(before.latency_ms)} ms to {significant(after.latency_ms)} ms on one thread"
-    found = [
-        *(
-            task_figure(figure)
-            for task in comparison.tasks[:_HEADLINE_TASKS]
-            for figure in task.figures[:_HEADLINE_FIGURES]
-        ),
-        Figure("Size", ratio(comparison.shrink, "smaller", "larger"), f"{size(before.bytes)} to {size(after.bytes)}"),
-        Figure("Latency", ratio(comparison.speedup, "faster", "slower"), times),
-        Figure("Integer kernels", f"{integer} of {total}", "convolutions and matrix products"),
-    ]
-    if (weights := comparison.weights) and weights.total:
-        found.append(Figure("Weights", f"{weights.quantized_share:.1%} quantized", f"of {weights.total:,}"))
-    if accuracy := comparison.accuracy:
-        detail = f"{accuracy.float_top1.percent:.1f}% to {rate(accuracy.quantized_top1)}"
-        found.append(Figure("Top-1", f"{-accuracy.drop:+z.2f} points", detail))
-        if (top5 := accuracy.float_top5) and (new := accuracy.quantized_top5):
-            change = f"{new.percent - top5.percent:+.2f} points"
-            found.append(Figure("Top-5", change, f"{top5.percent:.1f}% to {rate(new)}"))
-    if metric := comparison.metric:
-        detail = f"against {significant(metric.float_value, 5)} in float"
-        found.append(Figure(metric.name, significant(metric.quantized_value, 5), detail))
-    return found
-
-
-def task_figure(figure: TaskFigure) -> Figure:
-    def shown(value: float | None) -> str:
-        if figure.unit == " dB":
-            return decibels(value)
-        return MISSING if value is None else f"{significant(value, 4)}{figure.unit}"
-
-    details = [] if figure.float_value is None else [f"against {shown(figure.float_value)} in float"]
-    details += [] if figure.low is None else [f"95% interval {shown(figure.low)} to {shown(figure.high)}"]
-    return Figure(figure.name, shown(figure.value), ", ".join(details))
+    return kind_name(check) if check.output is None else f"{kind_name(check)} of {check.output}"
 
 
 def task_choices(report: Report) -> list[str]:
@@ -97,6 +81,10 @@ def task_choices(report: Report) -> list[str]:
     for task in report.comparison.tasks:
         outputs.setdefault((task.task, task.reason), []).extend(task.outputs)
     return [f"Task of {some_of(names)}: {task}, because {reason}." for (task, reason), names in outputs.items()]
+
+
+def runtime_needed(comparison: Comparison) -> str:
+    return f"It loads in ONNX Runtime {comparison.oldest_runtime} or later." if comparison.oldest_runtime else ""
 
 
 def some_of(names: Sequence[str], most: int = 3) -> str:
@@ -120,8 +108,23 @@ def output_row(output: OutputComparison) -> tuple[str, ...]:
     return output.name, decibels(output.sqnr_db), cosine, significant(output.max_error), rate(output.agreement)
 
 
-def layer_row(layer: LayerComparison) -> tuple[str, ...]:
-    return layer.name, layer.form, layer.kernel or MISSING, decibels(layer.own_sqnr_db), decibels(layer.harm_sqnr_db)
+def layer_rows(comparison: Comparison, most: int) -> list[tuple[str, ...]]:
+    shares = harm_shares(comparison)
+    layers = [layer for layer in comparison.ranked_layers if layer.name in shares][:most]
+    return [(layer.name, layer.form, layer.kernel or MISSING, percent(shares[layer.name])) for layer in layers]
+
+
+def off_kernel_rows(comparison: Comparison) -> list[tuple[str, ...]]:
+    """The convolutions and matrix products that ran in float, by reason. The commonest is first."""
+    reasons = {
+        layer.name: "the runtime ran its quantized form in float" if layer.form in _INTEGER_FORMS else layer.reason
+        for layer in comparison.layers
+        if layer.op_type in _PRODUCTS and not layer.integer and (layer.kernel or layer.form not in _INTEGER_FORMS)
+    }
+    return [
+        (some_of([name for name, own in reasons.items() if own == reason]), str(count), reason)
+        for reason, count in Counter(reasons.values()).most_common()
+    ]
 
 
 def outputs_by_concern(report: Report) -> list[OutputComparison]:
@@ -130,14 +133,9 @@ def outputs_by_concern(report: Report) -> list[OutputComparison]:
 
 
 def remarks(report: Report) -> list[str]:
-    """Warnings, then doubts about checks, then what the quantizer noted."""
-    doubts = [f"Few samples for {check.name}: {check.caveat}" for check in report.checks if check.caveat]
-    return [
-        *report.warnings,
-        *float_weights_note(report),
-        *doubts,
-        *(quantizer_notes(report.quantization) if report.quantization else []),
-    ]
+    """Warnings, then what the quantizer noted."""
+    notes = quantizer_notes(report.quantization) if report.quantization else []
+    return [*report.warnings, *notes, *float_weights_note(report)]
 
 
 def float_weights_note(report: Report) -> list[str]:
@@ -153,7 +151,7 @@ def float_weights_note(report: Report) -> list[str]:
 
 def quantizer_notes(record: QuantizationRecord) -> list[str]:
     outliers = f"Outliers, kept from setting the ranges: {some_of(record.outliers, _OUTLIERS)}."
-    return [*filter(None, [record.failure, outliers if record.outliers else None]), *record.notes]
+    return [*[outliers] * bool(record.outliers), *record.notes, *filter(None, [record.failure])]
 
 
 def encoding(found: Encoding) -> str:

@@ -1,120 +1,157 @@
-"""A report on one screen."""
+"""A report on one screen. What does not fit is left out whole, and no sentence is cut."""
 
 import shlex
 from collections.abc import Sequence
 from pathlib import PurePath
+from typing import NamedTuple
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from calib.report import wording
-from calib.report.report import Report
+from calib.report.figures import Figure, accuracy_figures, gains, headline
+from calib.report.invocation import in_pairs
+from calib.report.report import NextStep, Report
 from calib_cli.terminal import plain
 
-_LINES = 21
-_WIDEST = 100
-# The most table rows, remarks and next steps, and the lines between sections. The first that fits is used.
-_LAYOUTS = ((5, 3, 3, 1), (3, 2, 2, 1), (3, 2, 2, 0), (3, 2, 1, 0), (3, 1, 1, 0), (2, 1, 1, 0), (1, 1, 1, 0))
+_LINES, _WIDEST = 23, 100
+_LABEL_WIDTH, _VALUE_WIDTH = 16, 14
+
+
+class _Layout(NamedTuple):
+    """The most of each part to show."""
+
+    failures: int
+    figures: int
+    rows: int
+    remarks: int
+    steps: int
+    gaps: int
+
+
+# The first that fits is used.
+_LAYOUTS = (
+    _Layout(5, 8, 3, 3, 3, 1),
+    _Layout(3, 6, 2, 2, 2, 1),
+    _Layout(3, 6, 1, 2, 2, 0),
+    _Layout(3, 4, 0, 2, 2, 0),
+    _Layout(2, 2, 0, 1, 2, 0),
+    _Layout(2, 2, 0, 1, 1, 0),
+    _Layout(1, 0, 0, 1, 1, 0),
+)
 
 
 def show_report(console: Console, report: Report) -> None:
-    """Can it ship, where did it lose accuracy, and what to try next."""
-    width = min(console.width, _WIDEST)
-    for rows, remarks, steps, gaps in _LAYOUTS:
-        sections = [
-            _verdict(console, report, width, rows),
-            [*_tasks(console, report, width, remarks), *_figures(report, width)],
-            _table(wording.OUTPUT_COLUMNS, [*map(wording.output_row, wording.outputs_by_concern(report))], rows, width),
-            _layers(report, min(rows, 3), width),
-            [*_remarks(console, report, width, remarks), *_steps(console, report, width, steps)],
-        ]
-        gap = [Text()] * gaps
-        lines = [line for section in sections if section for line in (*gap, *section)][len(gap) :]
-        if len(lines) <= _LINES:
+    """Can it ship, where did it lose accuracy, and what to do next."""
+    screen = _Screen(console, report)
+    for layout in _LAYOUTS:
+        if len(lines := screen.lines(layout)) <= _LINES:
             break
     for line in lines:
         console.print(line, soft_wrap=True)
 
 
-def _verdict(console: Console, report: Report, width: int, most: int) -> list[Text]:
-    verdict = Text.assemble((wording.verdict(report), "bold green" if report.passed else "bold red"), " ")
-    name = PurePath(report.comparison.quantized_model.path).name
-    lines = _wrapped(console, verdict + plain(f"{wording.basis(report)}: {name}"), width, 1)
-    for check in report.failures[:most]:
-        lines += _wrapped(console, plain(f"x {check.name}: ", "red") + plain(check.detail), width, 2)
-    return lines + _more(len(report.failures) - most)
+class _Screen:
+    def __init__(self, console: Console, report: Report) -> None:
+        self._console, self._report, self._width = console, report, min(console.width, _WIDEST)
 
+    def lines(self, most: _Layout) -> list[Text]:
+        report, gap = self._report, [Text()] * most.gaps
+        outputs = [wording.output_row(output) for output in wording.outputs_by_concern(report)]
+        sections = [
+            self._verdict(most.failures),
+            [*self._figures(most.figures), *self._tasks(most.remarks)],
+            self._table(wording.OUTPUT_COLUMNS, outputs, most.rows),
+            self._table(wording.LAYER_COLUMNS, wording.layer_rows(report.comparison, most.rows), most.rows),
+            [*self._remarks(most.remarks), *self._steps(most.steps)],
+        ]
+        return [line for section in sections if section for line in (*gap, *section)][len(gap) :]
 
-def _tasks(console: Console, report: Report, width: int, most: int) -> list[Text]:
-    return [line for text in wording.task_choices(report)[:most] for line in _wrapped(console, plain(text), width, 2)]
+    def _verdict(self, most: int) -> list[Text]:
+        report = self._report
+        word, name = wording.verdict(report), PurePath(report.comparison.quantized_model.path).name
+        lines = self._wrapped(
+            Text(f"{word}  ", "bold green" if report.passed else "bold red") + plain(headline(report))
+        )
+        lines += self._wrapped(plain(f"{name} {word.lower()} {wording.basis(report)}. {wording.left_out(report)}"))
+        for check in report.failures[:most]:
+            lines += self._wrapped(plain(f"x {check.name}: ", "red") + plain(check.detail))
+        lines += _more(len(report.failures) - most)
+        return lines + (self._wrapped(plain(doubt, "yellow")) if (doubt := wording.doubt(report)) else [])
 
+    def _figures(self, most: int) -> list[Text]:
+        """The first one is the headline."""
+        comparison = self._report.comparison
+        figures = [*accuracy_figures(comparison)[1 : most + 1], *gains(comparison)]
+        figures += [
+            Figure(f"{port.direction.title()} {port.name}", "integer", wording.encoding(port.encoding))
+            for port in comparison.ports[:2]
+        ]
+        lines = []
+        for figure in figures:
+            start = plain(f"{figure.label:<{_LABEL_WIDTH}} ") + plain(f"{figure.value:<{_VALUE_WIDTH}} ", "bold")
+            indent = _LABEL_WIDTH + _VALUE_WIDTH + 2
+            if start.cell_len > indent or self._width < 2 * indent:
+                lines += self._wrapped(start + plain(figure.detail))
+                continue
+            first, *rest = plain(figure.detail).wrap(self._console, self._width - indent)
+            lines += [start + first, *(Text(" " * indent) + line for line in rest)]
+        for line in lines:
+            line.rstrip()
+        return lines
 
-def _figures(report: Report, width: int) -> list[Text]:
-    rows = [(figure.label, figure.value, figure.detail) for figure in wording.figures(report)]
-    lines = [plain(f"{label:<16} ") + plain(f"{value:<15} ", "bold") + plain(detail) for label, value, detail in rows]
-    for port in report.comparison.ports[:2]:
-        lines.append(plain(f"{port.direction.title() + ' ' + port.name:<16} {wording.encoding(port.encoding)}"))
-    for line in lines:
-        line.truncate(width, overflow="crop")
-    return lines
+    def _tasks(self, most: int) -> list[Text]:
+        texts = [*wording.task_choices(self._report)[:most], wording.runtime_needed(self._report.comparison)]
+        return self._wrapped(plain(" ".join(texts))) if any(texts) else []
 
+    def _remarks(self, most: int) -> list[Text]:
+        remarks = wording.remarks(self._report)
+        notes = (plain("Note: ", "yellow") + plain(remark) for remark in remarks[:most])
+        return [line for note in notes for line in self._wrapped(note)] + _more(len(remarks) - most)
 
-def _layers(report: Report, most: int, width: int) -> list[Text]:
-    rows = [wording.layer_row(layer) for layer in report.comparison.ranked_layers[:most]]
-    return _table(wording.LAYER_COLUMNS, rows, most, width)
+    def _steps(self, most: int) -> list[Text]:
+        lines = []
+        for number, step in enumerate(self._report.next_steps[:most]):
+            lines += self._wrapped(plain("Also: " if number else "Next: ", "cyan") + plain(step.text))
+            lines += self._command(step)
+        return lines + _more(len(self._report.next_steps) - most)
 
-
-def _remarks(console: Console, report: Report, width: int, most: int) -> list[Text]:
-    remarks = wording.remarks(report)
-    notes = (plain("Note: ", "yellow") + plain(remark) for remark in remarks[:most])
-    return [line for note in notes for line in _wrapped(console, note, width, 2)] + _more(len(remarks) - most)
-
-
-def _steps(console: Console, report: Report, width: int, most: int) -> list[Text]:
-    lines = []
-    for step in report.next_steps[:most]:
-        lines += _wrapped(console, plain("Next: ", "cyan") + plain(step.text), width, 2)
-        # Never cut, and broken only between flags with a backslash, so that they can be pasted.
-        pieces: list[str] = []
-        for start in range(0, len(step.flags), 2):
-            piece = shlex.join(step.flags[start : start + 2])
-            if pieces and cell_len(f"  {pieces[-1]} {piece} \\") <= width:
-                pieces[-1] += f" {piece}"
+    def _command(self, step: NextStep) -> list[Text]:
+        """Broken only between flags, with a backslash, so that it can be pasted."""
+        whole, lines = self._report.command_for(step), list[str]()
+        for piece in whole.pieces if whole else map(shlex.join, in_pairs(step.flags)):
+            if lines and cell_len(f"  {lines[-1]} {piece} \\") <= self._width:
+                lines[-1] += f" {piece}"
             else:
-                pieces.append(piece)
-        lines += [plain(f"  {piece}" + " \\" * (i < len(pieces)), "bold") for i, piece in enumerate(pieces, 1)]
-    return lines
+                lines.append(piece)
+        return [plain(f"  {line}" + " \\" * (i < len(lines)), "bold") for i, line in enumerate(lines, 1)]
 
+    def _table(self, columns: Sequence[str], rows: Sequence[Sequence[str]], most: int) -> list[Text]:
+        """Names are cut at their start, since layers in one block differ at the end."""
+        if not rows or not most:
+            return []
+        cells = [[wording.printable(cell) for cell in row] for row in (columns, *rows[:most])]
+        first, *widths = (max(map(cell_len, column)) for column in zip(*cells, strict=True))
+        first = max(8, min(first, self._width - sum(widths) - 2 * len(widths)))
+        lines: list[Text] = []
+        for name, *others in cells:
+            if cell_len(name) > first:
+                name = name[-first:]
+                while cell_len(name) > first - 3:
+                    name = name[1:]
+                name = f"...{name}"
+            padded = [cell.rjust(size) for cell, size in zip(others, widths, strict=True)]
+            lines.append(Text("  ".join([name + " " * (first - cell_len(name)), *padded]), "" if lines else "dim"))
+        return lines + _more(len(rows) - most)
 
-def _table(columns: Sequence[str], rows: Sequence[Sequence[str]], most: int, width: int) -> list[Text]:
-    """Names are cut at their start, since layers in one block differ at the end."""
-    if not rows:
-        return []
-    cells = [[wording.printable(cell) for cell in row] for row in (columns, *rows[:most])]
-    first, *widths = (max(map(cell_len, column)) for column in zip(*cells, strict=True))
-    first = max(8, min(first, width - sum(widths) - 2 * len(widths)))
-    lines: list[Text] = []
-    for name, *others in cells:
-        if cell_len(name) > first:
-            name = name[-first:]
-            while cell_len(name) > first - 3:
-                name = name[1:]
-            name = f"...{name}"
-        padded = [cell.rjust(size) for cell, size in zip(others, widths, strict=True)]
-        lines.append(Text("  ".join([name + " " * (first - cell_len(name)), *padded]), "" if lines else "dim"))
-    return lines + _more(len(rows) - most)
-
-
-def _wrapped(console: Console, text: Text, width: int, most: int) -> list[Text]:
-    first, *rest = text.wrap(console, width - 2)
-    lines = [first, *(Text("  ") + line for line in rest)]
-    if len(lines) > most:
-        lines[most - 1].truncate(width - 3, overflow="crop")
-        lines[most - 1].append("...")
-    for line in lines:
-        line.rstrip()
-    return lines[:most]
+    def _wrapped(self, text: Text) -> list[Text]:
+        text.rstrip()
+        first, *rest = text.wrap(self._console, self._width - 2)
+        lines = [first, *(Text("  ") + line for line in rest)]
+        for line in lines:
+            line.rstrip()
+        return lines
 
 
 def _more(count: int) -> list[Text]:

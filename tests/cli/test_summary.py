@@ -6,6 +6,8 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
+from calib.objective.check import bounded, doubted, excused
+from calib.report.invocation import Invocation
 from calib.report.report import NextStep
 from calib_cli.summary import show_report
 from report.examples import CULPRIT, OUTPUT, example_report
@@ -24,7 +26,7 @@ def crowded():
         outputs=tuple(replace(report.comparison.outputs[0], name=f"{long}{i}") for i in range(30)),
         layers=tuple(replace(layer, name=long, kernel="MatMulIntegerToFloat") for layer in report.comparison.layers),
     )
-    return replace(report, comparison=comparison, checks=report.checks * 10, warnings=(long * 3,) * 9)
+    return replace(report, comparison=comparison, checks=report.checks * 10, warnings=(long,) * 9)
 
 
 @pytest.mark.parametrize("make", [example_report, lambda: example_report(broken=False), crowded])
@@ -36,15 +38,64 @@ def test_the_summary_fits_one_screen(make):
 
 def test_it_answers_the_three_questions_in_order_with_names_as_written():
     text = shown(example_report())
-    places = [text.index(part) for part in ("FAILED", f"x sqnr of {OUTPUT}", f"\n{CULPRIT} ", f"--exclude '{CULPRIT}'")]
+    places = [text.index(part) for part in ("FAILED", f"x sqnr of {OUTPUT}", "Size", f"--exclude '{CULPRIT}'")]
     assert places == sorted(places)
     assert "\a" not in text
 
 
-def test_flags_can_be_pasted_even_when_they_take_several_lines():
+def test_a_command_can_be_pasted_even_when_it_takes_several_lines():
     flags = tuple(word for i in range(3) for word in ("--exclude", f"[red] {'block/' * 7}{i}"))
-    text = shown(replace(example_report(broken=False), next_steps=(NextStep("Try:", flags),)))
-    assert tuple(shlex.split(text.partition("Try:\n")[2].replace("\\\n", ""))) == flags
+    typed = Invocation("run", ("my model.onnx",), (("--bgr",), ("--data", "photos")))
+    text = shown(replace(example_report(broken=False), next_steps=(NextStep("Try:", flags),), invocation=typed))
+    words = shlex.split(text.partition("Try:\n")[2].replace("\\\n", ""))
+    assert words == ["calib", "run", "my model.onnx", "--bgr", "--data", "photos", *flags]
+
+
+def as_one_line(report):
+    return " ".join(shown(report).split())
+
+
+def test_the_first_line_is_the_task_s_figure_with_float_beside_it():
+    accuracy = example_report().comparison.accuracy
+    before, after = accuracy.float_top1.percent, accuracy.quantized_top1.percent
+    assert shown(example_report()).startswith(f"FAILED  Top-1: {before:.1f}% in float, {after:.1f}% quantized\n")
+
+
+def test_a_long_reason_is_given_whole():
+    reason = "its weights are shared with a layer that " + "is far away, and " * 12 + "cannot be reached"
+    assert reason in as_one_line(replace(example_report(broken=False), warnings=(reason,)))
+
+
+@pytest.mark.parametrize(
+    ("measured", "is_excused", "said"),
+    [(0, False, "Before you ship, gate it on"), (3, True, "Do not ship it yet"), (3, False, "may be chance")],
+)
+def test_a_verdict_in_doubt_says_whether_to_ship(measured, is_excused, said):
+    check = doubted(bounded("estimated drop", "y", measured, 2, " points", upper=True), 0, 24.2, " points", 189)
+    text = as_one_line(replace(example_report(broken=False), checks=(excused(check) if is_excused else check,)))
+    assert said in text
+    assert "about 189 samples" in text
+
+
+def test_it_says_what_the_figures_would_hide():
+    report = example_report(broken=False)
+    layers = tuple(replace(one, form="weights", integer=False, reason="it is slow") for one in report.comparison.layers)
+    kernels = tuple(replace(use, integer=False) for use in report.comparison.kernels)
+    comparison = replace(report.comparison, layers=layers, kernels=kernels, machine_was_busy=True)
+    record = replace(report.quantization, left_out_of_gate=("loud.npz",))
+
+    text = as_one_line(replace(report, comparison=comparison, quantization=record))
+
+    assert "4 in float: it is slow" in text
+    assert "unreliable: busy machine" in text
+    assert "Left out of the gate as an outlier: loud.npz" in text
+
+
+def test_the_two_latencies_are_in_the_ratio_that_is_shown():
+    comparison = example_report().comparison
+    assert comparison.float_model.latency_ms / comparison.quantized_model.latency_ms == pytest.approx(
+        comparison.speedup
+    )
 
 
 def test_no_color_is_respected(monkeypatch):

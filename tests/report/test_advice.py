@@ -1,20 +1,144 @@
-import click
+"""Advice is tested by following it: the command that a failed run prints is run as it stands."""
+
+import json
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
 import onnx
+import pytest
+from click.testing import CliRunner
 
 import calib
+from calib.objective.check import bounded
+from calib.report import forecast
+from calib.report.advice import with_advice
+from calib.report.invocation import Invocation
 from calib_cli.main import cli
-from compare.pairs import CNN_TENSORS, cnn, noise, parse, qdq, report_on, weights
+from compare import pairs
+from graphs import matrix, noise, parse, residual_cnn, save, save_feeds
+from report.examples import example_report
+
+RUN = "calib run model.onnx --data data --report 'the report.json' --threads 1"
 
 
-def test_following_the_advice_turns_a_failed_gate_into_a_pass(tmp_path, rng):
+@pytest.fixture
+def here(tmp_path, rng, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(residual_cnn(rng), tmp_path)
+    save_feeds(noise(rng, 1, 3, 8, 8, count=40), tmp_path / "data")
+    return tmp_path
+
+
+def pasted(command):
+    result = CliRunner().invoke(cli, shlex.split(command)[1:])
+    assert result.exit_code in (0, 1), result.output
+    return json.loads(Path("the report.json").read_text(encoding="utf-8"))
+
+
+def followed(command, step=0):
+    """The advice of a run that fails, and the report of the run that it advises."""
+    failed = pasted(command)
+    assert not failed["passed"]
+    advice = failed["next_steps"][step]
+    return advice, pasted(advice["command_line"])
+
+
+def sqnr(report):
+    return report["comparison"]["outputs"][0]["sqnr_db"]
+
+
+def test_a_plan_that_the_search_ran_passes_with_the_figures_promised(here):
+    limit = round(sqnr(pasted(f"{RUN} --aim 5")) + 3)
+
+    advice, after = followed(f"{RUN} --aim 5 --min-sqnr {limit}")
+
+    promised = re.search(r"near ([\d.]+) dB, about ([\d.]+) kB", advice["text"])
+    assert after["passed"]
+    assert advice["command_line"].count("--aim") == 1
+    assert sqnr(after) > float(promised[1]) - 2
+    assert after["comparison"]["quantized_model"]["bytes"] < 1100 * float(promised[2])
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        "--min-sqnr 90",
+        "--min-sqnr y=90",
+        "--min-sqnr 90 --effort max",
+        "--min-sqnr 90 --target tensorrt",
+        "--min-cosine 0.99999999",
+        "--max-kl 1e-12",
+        "--max-size 1kB",
+        "--max-size 1kB --min-sqnr 90",
+    ],
+)
+def test_a_limit_out_of_reach_is_said_to_be_and_the_one_offered_is_met(here, limit):
+    failed = pasted(f"{RUN} --task classes {limit}")
+    after = pasted(failed["next_steps"][0]["command_line"])
+
+    assert (failed["passed"], after["passed"], after["next_steps"]) == (False, True, [])
+    assert "out of reach" in failed["next_steps"][0]["text"]
+    assert sqnr(after) > sqnr(failed) - 1
+    advised = {word for step in failed["next_steps"] for word in step["flags"]}
+    assert not advised & {"max", "dynamic", "per-sample"}
+
+
+def test_a_speed_out_of_reach_is_answered_with_one_under_that_measured(here):
+    failed = pasted(f"{RUN} --min-speedup 500")
+
+    flag, speed = failed["next_steps"][0]["flags"]
+    assert flag == "--min-speedup"
+    assert 0.7 < float(speed) / failed["comparison"]["speedup"] < 0.9
+
+
+@pytest.mark.parametrize("first", ["--effort fast", "--plan plan.json"])
+def test_without_a_search_the_advice_is_to_search(here, first):
+    limit = round(sqnr(pasted(f"{RUN} --effort fast --save-plan plan.json")) + 3)
+
+    assert followed(f"{RUN} {first} --min-sqnr {limit}")[1]["passed"]
+
+
+def test_another_tool_s_model_is_replaced_by_calib_s_and_left_as_it_is(tmp_path, rng, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, feeds = pairs.cnn(rng, 24)
+    onnx.save(model, "model.onnx")
+    onnx.save(pairs.qdq(model, feeds, pairs.CNN_TENSORS, {"flat": 0.1}), "model.int8.onnx")
+    save_feeds(feeds, tmp_path / "data")
+    theirs = (tmp_path / "model.int8.onnx").read_bytes()
+
+    failed = pasted("calib compare model.onnx model.int8.onnx --data data --report 'the report.json'")
+
+    search, exclude, calibrate = failed["next_steps"]
+    assert exclude["flags"] == ["--exclude", "y_node"]
+    assert "fall outside its range" in calibrate["text"]
+    assert pasted(search["command_line"])["passed"]
+    assert pasted(exclude["command_line"])["passed"]
+    assert (tmp_path / "model.int8.onnx").read_bytes() == theirs
+
+
+def test_an_option_that_binds_the_search_is_named_and_dropping_it_passes(tmp_path, rng, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(parse("g (float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", w=matrix(rng, 64, 64)), tmp_path)
+    save_feeds(noise(rng, 4, 64, count=40), tmp_path / "data")
+
+    advice, after = followed(f"{RUN} --weights int4 --block-size 64 --min-sqnr 30")
+
+    assert after["passed"]
+    assert "int4" not in advice["command_line"]
+
+
+def test_excluding_the_harmful_layer_turns_a_failed_gate_into_a_pass(tmp_path, rng):
     text = """g (float[16,32] x) => (float[16,32] y) {
         a = MatMul(x, w1)  t = Tanh(a)  b = MatMul(t, w2)  s = Sigmoid(b)  y = MatMul(s, w3)
     }"""
-    stored = weights(rng, w1=(32, 32), w2=(32, 32), w3=(32, 32))
+    stored = pairs.weights(rng, w1=(32, 32), w2=(32, 32), w3=(32, 32))
     # One huge weight that meets only zeros leaves no steps for the others.
     stored["w1"][:, 0], stored["w2"][0, 0] = 0, 200
-    onnx.save(parse(text, **stored), tmp_path / "model.onnx")
-    feeds = noise(rng, 40, 16, 32)
+    onnx.save(pairs.parse(text, **stored), tmp_path / "model.onnx")
+    feeds = pairs.noise(rng, 40, 16, 32)
 
     def run(*exclude):
         options = calib.Options(exclude=exclude, effort="fast", per_tensor=True, activations="dynamic")
@@ -22,20 +146,58 @@ def test_following_the_advice_turns_a_failed_gate_into_a_pass(tmp_path, rng):
         return calib.run(tmp_path / "model.onnx", feeds, tmp_path / "out.onnx", options=options, thresholds=limits)
 
     before = run()
-    flag, layer = before.next_steps[0].flags
-    after = run(layer)
+    flag, layer = before.next_steps[2].flags
 
-    assert (before.passed, flag, layer, after.passed) == (False, "--exclude", "b_node", True)
-    assert after.comparison.outputs[0].sqnr_db > before.comparison.outputs[0].sqnr_db + 15
+    assert (before.passed, flag, layer, run(layer).passed) == (False, "--exclude", "b_node", True)
+    assert before.command_for(before.next_steps[1]) is None  # nothing was typed
 
 
-def test_clipping_is_answered_with_a_wider_range_and_every_flag_is_one_that_run_takes(tmp_path, rng):
-    model, feeds = cnn(rng, 4)
-    limits = calib.Thresholds(min_speedup=1e6, max_size=1)
-    report = report_on(tmp_path, model, qdq(model, feeds, CNN_TENSORS, {"flat": 0.1}), feeds, thresholds=limits)
+def test_every_candidate_on_offer_is_reached_by_its_aim(here):
+    candidates = pasted(f"{RUN} --min-sqnr 90")["quantization"]["candidates"]
+    method = next(one["method"] for one in candidates if one["chosen"])
+    offered = [one for one in candidates if one["method"] == method]
 
-    offered = [step.flags for step in report.next_steps]
-    assert offered[:3] == [("--exclude", "y_node"), ("--method", "minmax"), ("--activations", "dynamic")]
-    for flags in offered:
-        arguments = [str(tmp_path / "float.onnx"), "--data", str(tmp_path / "data"), *flags]
-        cli.commands["run"].make_context("run", arguments, parent=click.Context(cli))
+    assert len(offered) > 2
+    for wanted in offered:
+        again = pasted(f"{RUN} --min-sqnr 90 --aim {np.floor(wanted['fidelity_db'] * 10) / 10}")
+        (got,) = (one for one in again["quantization"]["candidates"] if one["chosen"])
+        assert got["fidelity_db"] > wanted["fidelity_db"] - 0.1
+        assert got["weight_bytes"] <= wanted["weight_bytes"] * 1.1
+
+
+def test_a_layer_in_an_if_is_never_answered_by_excluding_the_if():
+    report = example_report()
+    harmful = report.comparison.ranked_layers[0]
+    inside = [replace(harmful, name=f"inner{i}", rank=None, measured_with="branch") for i in range(20)]
+    layers = (*inside, replace(harmful, name="branch", op_type="If", form="float"))
+
+    steps = with_advice(replace(report, comparison=replace(report.comparison, layers=layers))).next_steps
+
+    assert not any("--exclude" in step.flags for step in steps)
+
+
+@pytest.mark.parametrize(
+    ("kind", "measured", "limit", "needed", "expected"),
+    [
+        ("sqnr", 27, 30, 3, "30.0 dB"),
+        ("baseline sqnr", 27, 30, 3, "30.0 dB"),
+        ("kl", 0.1, 0.01, 10, "0.01"),
+        ("cosine", 0.99, 0.999, 10, "0.999"),
+        ("agreement", 90, 99, 20, "99%"),
+        ("top-1 drop", 4, 0.4, 20, "0.4 points"),
+    ],
+)
+def test_a_figure_follows_the_error_s_energy_or_its_amplitude(kind, measured, limit, needed, expected):
+    check = bounded(kind, None, measured, limit, "")
+
+    assert forecast.shortfall_db(check, 1000) == pytest.approx(needed)
+    assert forecast.expected_figure(check, needed) == expected
+
+
+def test_a_change_replaces_only_what_it_overrules():
+    flags = ("--min-sqnr", "a=30"), ("--min-sqnr", "20"), ("--exclude", "x"), ("--per-tensor",)
+    typed = Invocation("run", ("my model.onnx",), flags)
+
+    changed = typed.changed(("--min-sqnr", "a=25", "--exclude", "y"), without=("--per-tensor",))
+
+    assert changed.line == "calib run 'my model.onnx' --min-sqnr 20 --exclude x --min-sqnr a=25 --exclude y"

@@ -2,7 +2,7 @@
 const data = JSON.parse(document.getElementById("charts").textContent);
 const MARGIN = { left: 52, right: 12, top: 14, bottom: 36 };
 // Layers that add no error would otherwise flatten the rest of the chart.
-const HIGHEST_DB = 70;
+const [LOWEST_DB, HIGHEST_DB] = [-20, 70];
 
 function extent(values) {
   const finite = values.filter(Number.isFinite);
@@ -28,8 +28,8 @@ function short(value) {
 function frame(host, across, up) {
   const { clientWidth: width, clientHeight: height } = host;
   const svg = document.createElementNS("http://www.w3.org/2000/svg", "svg");
-  svg.setAttribute("width", width);
-  svg.setAttribute("height", height);
+  // So that it shrinks to the paper's width.
+  svg.setAttribute("viewBox", `0 0 ${width} ${height}`);
   host.replaceChildren(svg);
   const add = (tag, attributes, text) => {
     const shape = svg.appendChild(document.createElementNS(svg.namespaceURI, tag));
@@ -61,14 +61,39 @@ function drawOutput(host) {
   for (const [wanted, got] of points) add("circle", { class: "point", cx: x(wanted), cy: y(got), r: 2.2 });
 }
 
+function drawTrades(host) {
+  const bySize = host.dataset.trade === "size";
+  const largest = Math.max(...data.trades.map((trade) => trade.size));
+  const [unit, name] = largest >= 1e6 ? [1e6, "MB"] : [1e3, "kB"];
+  const place = (trade) => (bySize ? trade.size / unit : trade.speed);
+  const places = data.trades.map(place);
+  // A margin of a tenth keeps sizes that hardly differ from looking far apart.
+  const range = extent([Math.min(...places) * 0.9, Math.max(...places) * 1.1]);
+  const across = { range, title: bySize ? `size in ${name}` : "times the float model's speed" };
+  const fidelities = data.trades.flatMap((trade) => [trade.fidelity - 1, trade.fidelity + 1]);
+  const { add, x, y } = frame(host, across, { range: extent(fidelities), title: "fidelity in dB (higher is better)" });
+  const rank = (trade) => (trade.chosen ? 2 : trade.number ? 1 : 0);
+  for (const trade of data.trades.toSorted((a, b) => rank(a) - rank(b))) {
+    const [cx, cy, kind] = [x(place(trade)), y(trade.fidelity), ["own", "kept", "top"][rank(trade)]];
+    add("circle", { class: kind, cx, cy, r: trade.number ? 8 : 3 });
+    if (trade.number) add("text", { class: "number", x: cx, y: cy + 4, "text-anchor": "middle" }, trade.number);
+  }
+}
+
 let layerShown = -1;
 
 function drawDepth(host) {
-  const capped = (decibels) => Math.max(-20, Math.min(HIGHEST_DB, decibels));
+  const capped = (decibels) => Math.max(LOWEST_DB, Math.min(HIGHEST_DB, decibels));
   const layers = data.layers.map(([name, own, accumulated, rank]) => ({ name, own, accumulated, rank }));
   const range = extent(layers.flatMap((layer) => [capped(layer.own), capped(layer.accumulated)]));
   const across = { range: [0.5, layers.length + 0.5], least: 1, title: "measured layers, first to last" };
   const { add, x, y, left, right, top, bottom } = frame(host, across, { range, title: "SQNR in dB (higher is better)" });
+  const all = layers.flatMap((layer) => [layer.own, layer.accumulated]);
+  for (const [cap, words] of [[HIGHEST_DB, "or more"], [LOWEST_DB, "or less"]]) {
+    if (!all.some((decibels) => decibels !== cap && capped(decibels) === cap)) continue;
+    add("line", { class: "guide", x1: left, x2: right, y1: y(cap), y2: y(cap) });
+    add("text", { class: "cap", x: left + 4, y: y(cap) - 7 }, `${cap} dB ${words}`);
+  }
   const cursor = add("line", { class: "guide", y1: top, y2: bottom, visibility: "hidden" });
   add("polyline", { class: "trace", points: layers.map((layer, i) => `${x(i + 1)},${y(capped(layer.accumulated))}`).join(" ") });
   layers.forEach(({ own, rank }, index) => {
@@ -82,7 +107,7 @@ function drawDepth(host) {
     const words = (decibels) => (decibels >= 200 ? "exact" : `${decibels.toFixed(1)} dB`);
     for (const end of ["x1", "x2"]) cursor.setAttribute(end, x(layerShown + 1));
     cursor.removeAttribute("visibility");
-    document.getElementById("depth-readout").textContent = `${name}: own ${words(own)}, accumulated ${words(accumulated)}`;
+    document.getElementById("depth-readout").textContent = `${name}: ${words(own)} on its own, ${words(accumulated)} in the model`;
   };
   host.onpointermove = host.onpointerdown = (event) => {
     show(Math.floor(((event.clientX - host.getBoundingClientRect().left - left) / (right - left)) * layers.length));
@@ -127,8 +152,18 @@ function drawBatches(host) {
   });
 }
 
+function listBatches(list) {
+  const { batch, min, max } = data.tensors[tensorShown];
+  const element = (tag, textContent) => Object.assign(document.createElement(tag), { textContent });
+  list.replaceChildren();
+  batch.forEach((number, index) => {
+    list.appendChild(element("li", "")).append(element("code", data.batches[number] ?? number), element("span", `${min[index]} to ${max[index]}`));
+  });
+}
+
 function showTensor(index) {
   tensorShown = index;
+  listBatches(document.getElementById("batch-figures"));
   document.getElementById("tensor-name").textContent = data.tensors[index].name;
   document.getElementById("tensor-parameters").textContent = data.tensors[index].parameters;
   for (const button of document.querySelectorAll("[data-tensor]")) {
@@ -140,6 +175,7 @@ function showTensor(index) {
 
 function drawAll() {
   document.querySelectorAll("[data-output]").forEach(drawOutput);
+  document.querySelectorAll("[data-trade]").forEach(drawTrades);
   document.querySelectorAll("#depth-chart").forEach(drawDepth);
   if (data.tensors.length) showTensor(tensorShown);
 }

@@ -19,12 +19,19 @@ for (const table of document.querySelectorAll(".sortable")) {
   for (const heading of table.tHead.rows[0].cells) heading.addEventListener("click", () => sortRows(table, heading));
 }
 
-for (const input of document.querySelectorAll(".search input")) {
-  input.addEventListener("input", () => {
-    const rows = [...document.getElementById(input.getAttribute("aria-controls")).tBodies[0].rows];
-    const wanted = input.value.toLowerCase();
-    for (const row of rows) row.hidden = ![...row.cells].some((cell) => cell.textContent.toLowerCase().includes(wanted));
-    input.nextElementSibling.value = wanted && `${rows.filter((row) => !row.hidden).length} of ${rows.length}`;
+// Only names, ops and kernels are searched: a reason may name a form that the layer does not have.
+function searchedText(row) {
+  return (row.dataset.form ? [row.querySelector("th span"), ...[...row.cells].slice(2, 5)] : [...row.cells]).map((part) => part.textContent);
+}
+
+for (const search of document.querySelectorAll(".search")) {
+  search.addEventListener("input", () => {
+    const rows = [...document.getElementById(search.dataset.table).tBodies[0].rows];
+    const [wanted, form] = [search.querySelector("input").value.toLowerCase(), search.querySelector("select")?.value];
+    for (const row of rows) {
+      row.hidden = Boolean(form && row.dataset.form !== form) || !searchedText(row).some((text) => text.toLowerCase().includes(wanted));
+    }
+    search.querySelector("output").value = wanted || form ? `${rows.filter((row) => !row.hidden).length} of ${rows.length}` : "";
   });
 }
 
