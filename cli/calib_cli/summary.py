@@ -71,10 +71,10 @@ class _Screen:
     def _verdict(self, most: int) -> list[Text]:
         report = self._report
         word, name = wording.verdict(report), PurePath(report.comparison.quantized_model.path).name
-        lines = self._wrapped(
-            Text(f"{word}  ", "bold green" if report.passed else "bold red") + plain(headline(report))
-        )
-        lines += self._wrapped(plain(f"{name} {word.lower()} {wording.basis(report)}. {wording.left_out(report)}"))
+        figure = headline(report) + ", on calibration data" * (report.measured_on == "calibration")
+        lines = self._wrapped(Text(f"{word}  ", "bold green" if report.passed else "bold red") + plain(figure))
+        lines += self._wrapped(plain(f"It {word.lower()} {wording.basis(report)}: {name}"))
+        lines += self._wrapped(plain(left_out)) if (left_out := wording.left_out(report)) else []
         for check in report.failures[:most]:
             lines += self._wrapped(plain(f"x {check.name}: ", "red") + plain(check.detail))
         lines += _more(len(report.failures) - most)
