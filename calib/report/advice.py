@@ -15,16 +15,19 @@ from calib.targets.table import TARGETS
 
 _COSTS = ("speed-up", "size", "baseline size")
 _NOT_ACCURACY = (*_COSTS, "weights", "batches")
+_RUNS_ON = "runs on "
 _HEAVY_CLIPPING = 0.01
 # Options that cost accuracy and that the search may not overrule, each with its flag and its default.
 _BINDING = {
     "weights": ("--weights", "int8"),
     "per_tensor": ("--per-tensor", False),
+    "integer_only": ("--integer-only", False),
     "ranges": ("--range", {}),
     "activations": ("--activations", "auto"),
     "scheme": ("--scheme", None),
     "method": ("--method", None),
 }
+_FOR_INTEGERS = ("--aim", "--activations", "--scheme", "--block-size", "--io", "--integer-only", "--export-encodings")
 
 
 def with_advice(report: Report) -> Report:
@@ -34,13 +37,13 @@ def with_advice(report: Report) -> Report:
 def _steps(report: Report) -> Iterator[NextStep]:
     # No other plan would make a figure computable.
     failures = [check for check in report.failures if not check.is_uncomputable]
-    accuracy = [check for check in failures if check.kind not in _NOT_ACCURACY]
+    accuracy = [check for check in failures if check.kind not in _NOT_ACCURACY and not check.kind.startswith(_RUNS_ON)]
     costs = [check for check in failures if check.kind in _COSTS]
     trades = best_trades(report)
     if trades and accuracy:
         yield from _for_accuracy(report, trades, accuracy, costs)
     elif trades and costs:
-        yield from _out_of_reach(report, costs)
+        yield from _for_costs(report, trades, costs)
     elif accuracy or costs:
         yield from _without_a_search(report, costs)
     if report.comparison.machine_was_busy and any(check.kind == "speed-up" for check in costs):
@@ -59,6 +62,10 @@ def _steps(report: Report) -> Iterator[NextStep]:
         size = f"{math.ceil(report.comparison.quantized_model.bytes / 1000)}kB"
         text = "Export the model with plain MatMul and Conv layers, before any optimizer. Or accept its size."
         yield NextStep(text, ("--max-size", size))
+    for check in failures:
+        if check.kind.startswith(_RUNS_ON) and check.measured is not None:
+            text = "The search ran on the CPU, where the model does better. Search and gate on the target's runtime."
+            yield NextStep(text, ("--provider", check.kind.removeprefix(_RUNS_ON)))
     if report.measured_on == "calibration":
         yield NextStep("Measure on samples that calibration did not see.", ("--eval", PLACEHOLDER))
 
@@ -71,14 +78,7 @@ def _for_accuracy(report: Report, trades: list[Trade], accuracy: list[Check], co
     wanted = needed + forecast.margin_db(worst)
     written = next(trade for trade in trades if trade.candidate.chosen).candidate.fidelity_db
     binding = [flag_of(name) for name in ("max_size", "min_speedup") if getattr(limits, name) is not None]
-    enough = [
-        trade
-        for trade in trades
-        if trade.gain_db >= needed
-        and trade.bytes <= (limits.max_size or math.inf)
-        and trade.speedup >= (limits.min_speedup or 0)
-    ]
-    if enough:
+    if enough := [trade for trade in trades if trade.gain_db >= needed and _fits(report, trade)]:
         trade = next((trade for trade in enough if trade.gain_db >= wanted), enough[-1])
         # A plan between the two may be faster, but only the one that was run is known to fit a size or a speed.
         gain = trade.gain_db if binding else min(trade.gain_db, wanted)
@@ -92,6 +92,22 @@ def _for_accuracy(report: Report, trades: list[Trade], accuracy: list[Check], co
         if binding:
             text = f"To learn what that accuracy costs, leave out {' and '.join(binding)}."
             yield NextStep(text, without=tuple(binding))
+
+
+def _for_costs(report: Report, trades: list[Trade], costs: list[Check]) -> Iterator[NextStep]:
+    if fitting := [trade for trade in trades if _fits(report, trade)]:
+        trade = fitting[-1]
+        text = f"The search ran a plan of about {wording.size(trade.bytes)}, at {trade.speedup:.1f}x the float model's"
+        text += f" speed. Its fidelity is {abs(trade.gain_db):.1f} dB {'lower' if trade.gain_db < 0 else 'higher'}."
+        yield NextStep(text, aim_flags(trade.candidate.fidelity_db))
+    else:
+        yield from _out_of_reach(report, costs)
+
+
+def _fits(report: Report, trade: Trade) -> bool:
+    """Whether it is within the limits on size and speed."""
+    limits = {check.kind: check.limit for check in report.checks if check.kind in _COSTS and check.limit is not None}
+    return trade.speedup >= limits.pop("speed-up", 0) and trade.bytes <= min(limits.values(), default=math.inf)
 
 
 def _promise(check: Check, trade: Trade, gain_db: float) -> str:
@@ -108,7 +124,7 @@ def _out_of_reach(report: Report, checks: list[Check], aim: tuple[str, ...] = ()
         yield NextStep(f"{text} This accepts a model like the one just written.", (*aim, *flags))
     elif report.option("weights") != "float16" and all(check.kind not in _COSTS for check in checks):
         text += " Keep the float model, or try float16, which halves its size and is no faster on a CPU."
-        yield NextStep(text, ("--weights", "float16"), ("--aim", "--activations", "--scheme", "--block-size", "--io"))
+        yield NextStep(text, ("--weights", "float16"), _FOR_INTEGERS)
     else:
         yield NextStep(text)
 
@@ -157,8 +173,9 @@ def _other_formats(report: Report, costs: list[Check]) -> Iterator[NextStep]:
     if report.settings.get("plan"):
         return
     target, kinds = TARGETS[report.option("target") or "cpu"], {check.kind for check in costs}
-    is_for_coverage = report.option("activations") not in ("auto", "static") or report.option("scheme")
-    if "speed-up" in kinds and (report.option("optimize") or ("coverage" if is_for_coverage else "speed")) != "speed":
+    is_plain = report.option("activations") in ("auto", "static") and not report.option("scheme")
+    usual = "speed" if target.aims_at_speed and is_plain else "coverage"
+    if "speed-up" in kinds and (report.option("optimize") or usual) != "speed":
         yield NextStep("Or choose each layer's form for speed alone.", ("--optimize", "speed"))
     has_matrices = any(layer.op_type in ("MatMul", "Gemm") for layer in report.comparison.layers)
     if "size" in kinds and has_matrices and "int4" in target.weights and report.option("weights") == "int8":

@@ -68,7 +68,8 @@ def _kernels(comparison: Comparison) -> Figure:
     detail, reasons = "convolutions and matrix products", off_kernel_rows(comparison)
     if reasons and integer < total:
         _, count, reason = reasons[0]
-        detail = f"{count} in float: {reason}"
+        which = "the rest" if int(count) >= total - integer else f"{count} of the rest"
+        detail = f"{which}: {reason}"
     return Figure("Integer kernels", f"{integer} of {total}", detail)
 
 

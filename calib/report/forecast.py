@@ -27,10 +27,11 @@ class _Scale:
 _DECIBELS, _SHARE, _POINTS = _Scale(" dB"), _Scale("%", 100, 20, True), _Scale(" points", 0, 20, True)
 _SCALES = {
     **dict.fromkeys(("sqnr", "variation", "correction", "spectrum"), _DECIBELS),
-    **dict.fromkeys(("agreement", "matched boxes"), _SHARE),
+    **dict.fromkeys(("agreement", "matched boxes", "first kept", "entries kept"), _SHARE),
     **dict.fromkeys(("estimated drop", "estimated IoU drop", "top-1 drop", "score drop"), _POINTS),
     **dict.fromkeys(("similarity", "rank correlation"), _Scale("%", 100)),
     "box overlap": _Scale("%", 100, 20),
+    "words changed": _Scale("%", 0, 20, True),
     "cosine": _Scale("", 1),
     "error": _Scale("%", 0, 20),
     "kl": _Scale("", 0),
@@ -45,6 +46,10 @@ _LIMITS = {
     "top-1 drop": ("max_drop", 1),
     "score drop": ("max_drop", 1),
     "kl": ("max_kl", 12),
+    "KL divergence": ("max_kl", 12),
+    "KL in decoding": ("max_kl", 12),
+    "perplexity rise": ("max_perplexity_rise", 1),
+    "same top token": ("min_agreement", 1),
     "metric": ("metric_bound", 4),
     "metric loss": ("max_metric_loss", 4),
     "speed-up": ("min_speedup", 2),
@@ -96,17 +101,17 @@ def limits_within_reach(report: Report, checks: list[Check]) -> tuple[str, ...] 
         if not is_own and getattr(report.thresholds, name, None) is None:
             return None
         key = f"--{name.replace('_', '-')}", f"{check.output}=" if is_own else ""
-        value = _with_room(check.kind, check.measured, digits, is_upper=check.measured > check.limit)
+        value = _with_room(name, check.measured, digits, is_upper=check.measured > check.limit)
         loosest[key] = (max if check.measured > check.limit else min)(value, loosest.get(key, value))
     return tuple(word for (flag, output), value in loosest.items() for word in (flag, f"{output}{_typed(flag, value)}"))
 
 
-def _with_room(kind: str, value: float, digits: int, *, is_upper: bool) -> float:
-    if kind == "speed-up":
+def _with_room(limit: str, value: float, digits: int, *, is_upper: bool) -> float:
+    if limit == "min_speedup":
         value *= 1 - _SPEED_ROOM
-    elif kind == "size":
+    elif limit == "max_size":
         value *= 1 + _SIZE_ROOM
-    elif kind in ("cosine", "kl") and (distance := abs(value - (kind == "cosine"))):
+    elif limit in ("min_cosine", "max_kl") and (distance := abs(value - (limit == "min_cosine"))):
         digits = min(digits, 1 - math.floor(math.log10(distance)))  # two digits of the distance from perfect
     rounded: float = (math.ceil if is_upper else math.floor)(value * 10**digits) / 10**digits
     return rounded

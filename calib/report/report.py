@@ -60,7 +60,8 @@ class Report:
         if self.invocation is None or PLACEHOLDER in step.flags:
             return None
         command = self.invocation.changed(step.flags, step.without)
-        return None if command == self.invocation else command
+        is_same = command.name == self.invocation.name and set(command.flags) == set(self.invocation.flags)
+        return None if is_same else command
 
     def option(self, name: str) -> Any:
         """A field of the `Options` that calib made the model with. None if another tool made it."""

@@ -16,7 +16,8 @@ _GROUPS = {
     "Labels, tables and other data": "--labels --label-column --column --limit --skip-bad --input --state --loader",
     "The search": "--effort --aim --optimize --exclude --method --range --plan --save-plan",
     "Number formats and files": (
-        "--weights --activations --scheme --float-type --block-size --per-tensor --io --file-names"
+        "--weights --activations --scheme --float-type --block-size --per-tensor --io --integer-only"
+        " --file-names --export-encodings"
     ),
     "How outputs are judged": "--task --ignore-output --argm* --label-output --batches --layers --*metric*",
     "The machine": "--threads --batch-size --provider --scheduler --custom-ops",
@@ -44,7 +45,8 @@ def write_help(command: click.Command, ctx: click.Context, formatter: click.Help
         with formatter.section("Examples" if len(examples) > 1 else "Example"):
             for example in examples:
                 formatter.write(f"  {example}\n")
-    rows = {param: row for param in command.get_params(ctx) if (row := param.get_help_record(ctx))}
+    options = (param for param in command.get_params(ctx) if isinstance(param, click.Option))
+    rows = {option: row for option in options if (row := option.get_help_record(ctx))}
     for title, patterns in (_GROUPS if len(rows) > _FEW_FLAGS else {"Options": "*"}).items():
         group = [
             rows.pop(param)

@@ -20,6 +20,7 @@ def test_every_flag_is_listed_once_and_the_examples_parse(name):
     listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE)
     flags = [param.opts[-1] for param in command.params if isinstance(param, click.Option)]
     assert sorted(listed) == sorted([*flags, "--help"])
+    assert not re.search(r"^  [A-Z]+$", text, re.MULTILINE)  # an argument is no flag
     examples = re.findall(rf"^  calib {name} (.*)", text, re.MULTILINE)
     assert examples
     for example in examples:

@@ -86,7 +86,7 @@ def test_it_says_what_the_figures_would_hide():
 
     text = as_one_line(replace(report, comparison=comparison, quantization=record))
 
-    assert "4 in float: it is slow" in text
+    assert "the rest: it is slow" in text
     assert "unreliable: busy machine" in text
     assert "Left out of the gate as an outlier: loud.npz" in text
 

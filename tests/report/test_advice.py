@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 import calib
 from calib.objective.check import bounded
+from calib.record import CandidateRecord
 from calib.report import forecast
 from calib.report.advice import with_advice
 from calib.report.invocation import Invocation
@@ -92,6 +93,19 @@ def test_a_speed_out_of_reach_is_answered_with_one_under_that_measured(here):
     flag, speed = failed["next_steps"][0]["flags"]
     assert flag == "--min-speedup"
     assert 0.7 < float(speed) / failed["comparison"]["speedup"] < 0.9
+
+
+def test_a_faster_plan_that_the_search_ran_is_offered_before_a_lower_limit():
+    report = example_report(broken=False)
+    slow = CandidateRecord(30, 1.0, 1000, {"weights": 4}, "mse", chosen=True)
+    record = replace(report.quantization, candidates=(CandidateRecord(22, 0.5, 1000, {"static": 4}, "mse"), slow))
+    comparison, checks = replace(report.comparison, speedup=1.0), (bounded("speed-up", None, 1.0, 1.9, "x"),)
+
+    step = with_advice(replace(report, quantization=record, comparison=comparison, checks=checks)).next_steps[0]
+
+    assert step.flags == ("--aim", "22")
+    assert "2.0x" in step.text
+    assert "8.0 dB lower" in step.text
 
 
 @pytest.mark.parametrize("first", ["--effort fast", "--plan plan.json"])
