@@ -42,7 +42,10 @@ def bounded(
     passed = measured <= limit if upper else measured >= limit
     while not passed and digits < 9 and round(measured, digits) == round(limit, digits):
         digits += 1
-    detail = f"{measured:z,.{digits}f}{unit}, needs at {'most' if upper else 'least'} {round(limit, 6):,.10g}{unit}"
+    figure = f"{measured:.3g}" if digits >= 4 and 0 < abs(measured) < 1e-3 else f"{measured:z,.{digits}f}"
+    # A limit that was typed is shown whole. One that was computed, as from a baseline, is rounded.
+    stated = limit if float(f"{limit:.10g}") == limit else float(f"{limit:.6g}")
+    detail = f"{figure}{unit}, needs at {'most' if upper else 'least'} {stated:,.10g}{unit}"
     return Check(*named(kind, output), passed, detail, measured, limit)
 
 
