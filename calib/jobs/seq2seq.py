@@ -44,6 +44,7 @@ from calib.plan.settings import Settings, check_for_target
 from calib.plan.validation import check_plan
 from calib.progress import Progress
 from calib.record import QuantizationRecord
+from calib.report.advice import with_advice
 from calib.report.json_file import plain_data
 from calib.report.report import Report
 from calib.runtime.cluster import check_reachable
@@ -111,7 +112,7 @@ class Run:
         paths = [path if isinstance(path, str | Path) else None for path in (data, evaluation)]
         settings: dict[str, object] = {"data": paths[0], "eval": paths[1], "plan": plan}
         settings |= {"batch_size": self.batch_size, "options": self.options, "data_options": self.data_options}
-        return replace(report, settings=plain_data(settings))
+        return with_advice(replace(report, settings=plain_data(settings)))
 
     def _plan(
         self, samples: Samples, given: tuple[Plan, Path] | None

@@ -65,7 +65,8 @@ class Seq2SeqModel:
     def prepared(self) -> tuple[Rewriter, Origin]:
         parts = prepare_parts(self.graphs, self.take())
         release_memory(total_size(self.files))
-        origin = Origin(self.folder.root.resolve().name, sha256(self.files), True, parts.first.keeps_doubles)
+        name, first = self.folder.root.resolve().name, parts.first
+        origin = Origin(name, sha256(self.files), first.simplified, first.keeps_doubles, first.unfused)
         return Rewriter(parts, join(parts, self.wirings[0])), origin
 
 

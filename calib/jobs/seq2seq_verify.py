@@ -38,7 +38,8 @@ from calib.seq2seq.measure import SystemPair, Written, profile
 from calib.seq2seq.system import System
 from calib.seq2seq.verdict import TEXT, assess, check_texts
 
-TIMED_SAMPLES = 5
+# Each takes dozens of steps, over which the noise of timing evens out.
+TIMED_SAMPLES = 3
 
 
 @dataclass(frozen=True)

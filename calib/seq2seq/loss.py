@@ -18,9 +18,12 @@ from calib.objective.tasks.words import WORDS_STANDARD
 from calib.objective.thresholds import OutputThresholds, Thresholds
 from calib.seq2seq.joined import SCORES
 
-# The noise in a lead, in logits, that is aimed for. It swaps about one token in a hundred for a rival, and with the
-# words that follow from a swap, changes a healthy share of the text.
-_AIM_NOISE = 0.1
+# The share of tokens that noise may swap for a rival. With the words that follow from a swap, a healthy share changes.
+_AIM_SWAPS = 0.01
+# In logits. Real use may be harder than the samples, so few near ties among them allow no more noise than this.
+_MOST_NOISE = 0.15
+# Up to this lead, the leads are about evenly spread.
+_NEAR_TIE = 0.5
 # A rival counts less the further it is behind, but slowly enough that one short text gives a steady loss.
 _REACH = 2.0
 # About one changed word in four costs a point of the word error rate. The others were wrong before, or are mended.
@@ -33,8 +36,15 @@ class Leads(Task):
     name = "leads"
     by_value = False
 
+    def __init__(self, clues: Clues, reason: str) -> None:
+        super().__init__(clues, reason)
+        leads = np.concatenate([scores[0, :, 0] - scores[0, :, 1] for scores in clues.arrays])
+        # Normal noise of size s overturns a lead with the chance s * density / sqrt(2 pi).
+        swaps_per_logit = float(np.mean(leads < _NEAR_TIE)) / _NEAR_TIE / math.sqrt(2 * math.pi)
+        self._aim_noise = _AIM_SWAPS / max(swaps_per_logit, _AIM_SWAPS / _MOST_NOISE)
+
     def signals(self, expected: Expected) -> Sequence[float]:
-        return [float(_weights(expected).sum()) * _AIM_NOISE**2 * 10 ** (AIM_DB / 10)]
+        return [float(_weights(expected).sum()) * self._aim_noise**2 * 10 ** (AIM_DB / 10)]
 
     def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
         errors = error_in(expected.outputs[SCORES], got[SCORES])

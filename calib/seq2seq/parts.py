@@ -4,17 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 
 from calib.graph.branches import keep_branch
-from calib.graph.edit import Editor, tidy
-from calib.graph.layers import Kind, find_layers
-from calib.graph.walk import graph_of, name_of
+from calib.graph.walk import name_of
 from calib.language.interface import BRANCH
 from calib.prepare.normalize import normalize
 from calib.prepare.prepared import Prepared, at_opset, prepare
 from calib.seq2seq.graphs import Graphs
+from calib.seq2seq.tied import tie_tables
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ def prepare_parts(graphs: Graphs, models: Mapping[Path, ir.Model]) -> Parts:
         model = models[path]
         model.graph.sort()
         normalize(model)
-        _tie_tables(model)
+        tie_tables(model)
         is_merged = BRANCH in map(name_of, model.graph.inputs)
         steps += [(path, _branch(model, taken=taken)) for taken in (False, True)] if is_merged else [(path, model)]
     chosen = [(graphs.encoder, models[graphs.encoder]), steps[0], *steps[1:][-1:]]
@@ -49,17 +47,3 @@ def _branch(merged: ir.Model, *, taken: bool) -> ir.Model:
     model = merged.clone()
     keep_branch(model, BRANCH, taken=taken)
     return model
-
-
-def _tie_tables(model: ir.Model) -> None:
-    """Exporters write a table that is also the last layer's weights a second time, transposed."""
-    layers, editor = find_layers(model), Editor(model)
-    tables = {layer.weights[0].source: layer.weights[0] for layer in layers if layer.kind is Kind.TABLE}
-    for layer in (layer for layer in layers if layer.kind is Kind.LINEAR and not layer.weights[0].transposed):
-        weight = layer.weights[0]
-        for table in tables.values():
-            if table.shape == weight.shape[::-1] and np.array_equal(table.array, weight.array.T):
-                turned = editor.op(graph_of(layer.node), "Transpose", table.source, perm=[1, 0])
-                layer.node.replace_input_with(weight.index, turned)
-                break
-    tidy(model)

@@ -43,8 +43,7 @@ class SystemPlanner(Planner):
         super().__init__(settings, evidence)
         self._joined_seconds = super().run_seconds
         for layer, offered in self.candidates.items():
-            if layer.name in rewriter.joined.decoder_nodes:
-                self.candidates[layer] = _in_decoder(layer, offered, is_stepped=layer.name in rewriter.stepped)
+            self.candidates[layer] = _narrowed(layer, offered, in_decoder=layer.name in rewriter.joined.decoder_nodes)
         self.costs = SteppedCosts(evidence, settings, rewriter.stepped)
         self.solver = self._solver()
 
@@ -53,12 +52,12 @@ class SystemPlanner(Planner):
         return self._joined_seconds
 
 
-def _in_decoder(layer: Layer, offered: Candidates, *, is_stepped: bool) -> Candidates:
-    if not layer.weights:
+def _narrowed(layer: Layer, offered: Candidates, *, in_decoder: bool) -> Candidates:
+    if in_decoder and not layer.weights:
         return Candidates(offered.choices[-1:], "it would have to quantize its whole cache again for each token")
     is_free = not (offered.insists or offered.prefers_static)
-    if is_stepped and is_free and any(choice.form is Form.DYNAMIC for choice in offered.choices):
-        # The range of one token costs next to nothing to find, and fits it better than any fixed one.
+    if is_free and any(choice.form is Form.DYNAMIC for choice in offered.choices):
+        # A range that is found at run time costs a few per cent, and leaves the search half as much to measure.
         return replace(offered, choices=tuple(choice for choice in offered.choices if choice.form is not Form.STATIC))
     return offered
 
