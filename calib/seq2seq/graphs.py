@@ -7,6 +7,7 @@ from calib.errors import InputError
 from calib.folders.layout import Layout, ModelFolder
 
 _ENCODER, _MERGED, _FIRST, _CACHED = "encoder_model", "decoder_model_merged", "decoder_model", "decoder_with_past_model"
+_LATER = "it for all tokens but the first"
 EXPORT = "Export it again with `optimum-cli export onnx`."
 
 
@@ -20,6 +21,9 @@ class Graphs:
     @property
     def paths(self) -> list[Path]:
         return [self.encoder, self.decoder, *filter(None, [self.cached])]
+
+    def missing_cached(self) -> InputError:
+        return _missing(self.decoder.parent, _CACHED, _LATER)
 
 
 def is_seq2seq(folder: ModelFolder) -> bool:
@@ -36,8 +40,7 @@ def find_graphs(folder: ModelFolder, *, quantized: bool = False) -> Graphs:
 
     def file(part: str, role: str) -> Path:
         if part not in folder.graphs:
-            fix = "Copy it into the folder. To work on one graph alone, give its .onnx file."
-            raise InputError(place / f"{part}.onnx", f"there is no such file, and the model needs {role}", fix)
+            raise _missing(place, part, role)
         files = folder.graphs[part]
         if len(files) > 1 and (quantized or files[0].stem != part):
             cause = f"it holds variants of a graph ({', '.join(one.name for one in files)})"
@@ -46,5 +49,10 @@ def find_graphs(folder: ModelFolder, *, quantized: bool = False) -> Graphs:
 
     encoder = file(_ENCODER, "its encoder")
     if _CACHED in folder.graphs:
-        return Graphs(encoder, file(_FIRST, "it for the first token"), file(_CACHED, "it for later tokens"))
+        return Graphs(encoder, file(_FIRST, "it for the first token"), file(_CACHED, _LATER))
     return Graphs(encoder, file(_FIRST if _FIRST in folder.graphs else _MERGED, f"it or {_FIRST}.onnx as its decoder"))
+
+
+def _missing(place: Path, part: str, role: str) -> InputError:
+    fix = "Copy it into the folder. To work on one graph alone, give its .onnx file."
+    return InputError(place / f"{part}.onnx", f"there is no such file, and the model needs {role}", fix)

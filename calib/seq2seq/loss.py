@@ -20,8 +20,8 @@ from calib.seq2seq.joined import SCORES
 
 # The share of tokens that noise may swap for a rival. With the words that follow from a swap, a healthy share changes.
 _AIM_SWAPS = 0.01
-# In logits. Real use may be harder than the samples, so few near ties among them allow no more noise than this.
-_MOST_NOISE = 0.15
+# In logits. Weights of 8 bits alone come near the first. The second holds because real use may have more near ties.
+_LEAST_NOISE, _MOST_NOISE = 0.08, 0.15
 # Up to this lead, the leads are about evenly spread.
 _NEAR_TIE = 0.5
 # A rival counts less the further it is behind, but slowly enough that one short text gives a steady loss.
@@ -41,7 +41,7 @@ class Leads(Task):
         leads = np.concatenate([scores[0, :, 0] - scores[0, :, 1] for scores in clues.arrays])
         # Normal noise of size s overturns a lead with the chance s * density / sqrt(2 pi).
         swaps_per_logit = float(np.mean(leads < _NEAR_TIE)) / _NEAR_TIE / math.sqrt(2 * math.pi)
-        self._aim_noise = _AIM_SWAPS / max(swaps_per_logit, _AIM_SWAPS / _MOST_NOISE)
+        self._aim_noise = max(_AIM_SWAPS / max(swaps_per_logit, _AIM_SWAPS / _MOST_NOISE), _LEAST_NOISE)
 
     def signals(self, expected: Expected) -> Sequence[float]:
         return [float(_weights(expected).sum()) * self._aim_noise**2 * 10 ** (AIM_DB / 10)]

@@ -39,6 +39,7 @@ def read_wiring(folder: ModelFolder, graphs: Graphs, models: Mapping[Path, ir.Mo
     """For each decoder. The one for later steps leaves out the caches that only the first fills."""
     encoder, wirings = models[graphs.encoder].graph, []
     offered = {name_of(value) for value in (*encoder.inputs, *encoder.outputs)}
+    filled = [value for value in models[graphs.decoder].graph.outputs if _CROSS_CACHE in name_of(value)]
     for path in graphs.paths[1:]:
         graph, sources = models[path].graph, {}
         for name in (name for name in map(name_of, graph.inputs) if name in _FROM_ENCODER):
@@ -47,9 +48,10 @@ def read_wiring(folder: ModelFolder, graphs: Graphs, models: Mapping[Path, ir.Mo
             sources[name] = source
         if path == graphs.decoder and "encoder_hidden_states" not in sources:
             raise InputError(path, "it does not take encoder_hidden_states, so it cannot start a text", EXPORT)
-        filled = [value for value in models[graphs.decoder].graph.outputs if _CROSS_CACHE in name_of(value)]
         own = ir.GraphView([v for v in graph.inputs if v.name not in sources], [*graph.outputs, *filled], nodes=[])
         wirings.append(Wiring(read_interface(folder, path, own), sources))  # type: ignore[arg-type]
+    if filled and not wirings[-1].interface.caches:
+        raise graphs.missing_cached()
     return wirings
 
 

@@ -1,8 +1,11 @@
 """A table of tokens that is also the last layer's weights."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import onnx_ir as ir
 
+from calib.graph.branches import fingerprint
 from calib.graph.edit import Editor, tidy
 from calib.graph.layers import Kind, Layer, find_layers
 from calib.graph.rows import as_rows
@@ -20,9 +23,9 @@ def tie_tables(model: ir.Model) -> None:
     spread of each column kept apart in float, rounding moves the logits several times less.
     """
     layers, editor = find_layers(model), Editor(model)
-    lookups: dict[ir.Value, list[Layer]] = {}
+    lookups: dict[Hashable, list[Layer]] = {}
     for layer in (layer for layer in layers if layer.kind is Kind.TABLE):
-        lookups.setdefault(layer.weights[0].source, []).append(layer)
+        lookups.setdefault(fingerprint(layer.weights[0].source), []).append(layer)
     products = [layer for layer in layers if layer.kind is Kind.LINEAR and op_of(layer.node) == "MatMul"]
     for readers in lookups.values():
         table = readers[0].weights[0].array

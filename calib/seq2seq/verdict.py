@@ -16,6 +16,8 @@ TEXT = "text"
 """What reports and metrics call the system's one output."""
 # A text that starts to repeat itself widens the interval so far that chance would excuse anything.
 _NEVER_EXCUSED = 2 * WORDS_STANDARD.limit
+# What the search's own aim gives. At this divergence only tokens that were about as likely trade places.
+_HARMLESS_KL = 0.002
 
 
 def assess(written: Sequence[Written], texts: Sequence[Texts]) -> TaskResult:
@@ -38,13 +40,18 @@ def check_texts(written: Sequence[Written], result: TaskResult, limits: Threshol
     if limits.max_kl is not None:
         yield check_figure("kl", TEXT, figures[KL], limits.max_kl, upper=True)
     if not scored and limits.min_agreement is limits.max_drop is limits.max_kl is None:
-        yield _words_changed(figures[CHANGED])
+        yield _words_changed(figures[CHANGED], figures[KL])
         yield check_standard(KL_STANDARD, TEXT, figures[KL], KL_STANDARD.limit)
 
 
-def _words_changed(changed: TaskFigure) -> Check:
+def _words_changed(changed: TaskFigure, divergence: TaskFigure) -> Check:
     if changed.value is None:
         return _no_words(WORDS_STANDARD.kind, WORDS_STANDARD.limit)
+    if changed.value > WORDS_STANDARD.limit and divergence.high is not None and divergence.high <= _HARMLESS_KL:
+        # A summary or a caption can go many ways, and never comes back after one swap.
+        detail = f"{changed.value:.1f}%, but the texts part only at near ties: KL divergence is {divergence.value:.2g}"
+        caveat = "the words differ, but the float model finds them about as likely. Read the examples in the report."
+        return Check(*named(WORDS_STANDARD.kind, TEXT), True, detail, changed.value, caveat=caveat)
     judged = replace(changed, low=None) if changed.value > _NEVER_EXCUSED else changed
     return check_standard(WORDS_STANDARD, TEXT, judged, WORDS_STANDARD.limit)
 

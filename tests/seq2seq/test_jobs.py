@@ -211,6 +211,7 @@ def test_inspect_prints_the_command_for_the_folder(model, prompts):
         ("merged", "encoder_model.onnx"),
         ("merged", MERGED),
         ("separate", "decoder_model.onnx"),
+        ("separate", "decoder_with_past_model.onnx"),
         ("merged", "tokenizer.json"),
         ("merged", "generation_config.json"),
     ],
