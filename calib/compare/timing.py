@@ -42,7 +42,12 @@ def profile_kernels(runner: Runner, sample: Sample) -> list[KernelRun]:
                 runner(sample)
         finally:
             profile = Path(session.native.end_profiling())
-        events = json.loads(profile.read_text(encoding="utf-8"), strict=False)
+        return last_run_kernels(profile)
+
+
+def last_run_kernels(profile: Path) -> list[KernelRun]:
+    """From a file of ONNX Runtime's profiler."""
+    events = json.loads(profile.read_text(encoding="utf-8"), strict=False)
     warm = max((event["ts"] for event in events if event["name"] == "model_run"), default=0)
     times: defaultdict[tuple[str, str], float] = defaultdict(float)
     for event in events:
