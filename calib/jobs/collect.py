@@ -26,28 +26,22 @@ _RECHECKED_BATCHES = 4
 
 
 def collect_statistics(
-    model: str | Path,
+    model: Path,
     data: DataSource,
-    output: str | Path,
+    output: Path,
     *,
-    data_options: DataOptions | None = None,
-    machine: Machine | None = None,
+    data_options: DataOptions,
+    machine: Machine,
     batch_size: int = 1,
     shard: tuple[int, int] = (0, 1),
     resume: bool = False,
     progress: Progress = silent,
 ) -> Summary:
-    """Run the samples, or shard I of N of them, and write their statistics to `output`.
-
-    A long pass keeps OUTPUT.checkpoint up to date, and `resume` continues from it if it is there.
-    """
-    machine = machine or Machine()
-    source = FloatModel(Path(model), machine.threads)
-    output, checkpoint = Path(output), Path(f"{output}.checkpoint")
+    """For a model that is one file."""
+    source = FloatModel(model, machine.threads)
+    checkpoint = Path(f"{output}.checkpoint")
     check_outputs([output, checkpoint], [*source.files, *given_paths(data)])
-    samples = open_dataset(
-        data, source.path, data_options or DataOptions(), graph=source.graph, labels=False, progress=progress
-    )
+    samples = open_dataset(data, source.path, data_options, graph=source.graph, labels=False, progress=progress)
     check_reachable(machine)
     warm_up(machine)
     progress("Preparing the model", 0, None)

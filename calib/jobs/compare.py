@@ -22,22 +22,20 @@ from calib.runtime.machine import Machine
 
 
 def compare_files(
-    float_model: str | Path,
-    quantized: str | Path,
+    float_model: Path,
+    quantized: Path,
     data: DataSource,
     *,
-    thresholds: Thresholds | None = None,
-    options: CompareOptions | None = None,
-    data_options: DataOptions | None = None,
-    machine: Machine | None = None,
+    thresholds: Thresholds,
+    options: CompareOptions,
+    data_options: DataOptions,
+    machine: Machine,
     reports: Iterable[str | Path] = (),
     progress: Progress = silent,
     notes: Sequence[str] = (),
 ) -> Report:
     """For models that are one file each."""
-    float_model, quantized, paths = Path(float_model), Path(quantized), [Path(path) for path in reports]
-    thresholds, data_options, machine = thresholds or Thresholds(), data_options or DataOptions(), machine or Machine()
-    options = options or CompareOptions()
+    paths = [Path(path) for path in reports]
     options = replace(options, layers=options.layers or "thorough")
     check_report_paths(paths)
     graph = load_model(float_model)

@@ -36,15 +36,14 @@ def quantize(
     statistics: str | Path | None = None,
     output: str | Path | None = None,
     *,
-    options: Options | None = None,
+    options: Options,
     plan: str | Path | None = None,
     save_plan: str | Path | None = None,
     export_encodings: str | Path | None = None,
 ) -> Quantized:
     """For a model that is one file."""
-    options = options or Options()
     check_for_target(options)
-    source = FloatModel(Path(model))
+    source = FloatModel(model)
     target = output_path(source.path, output)
     check_outputs(written_files(target, save_plan, export_encodings), [*source.files, *given_paths(statistics, plan)])
     if plan is not None:

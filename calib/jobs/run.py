@@ -38,11 +38,11 @@ def run(
     output: str | Path | None = None,
     *,
     evaluation: DataSource = None,
-    options: Options | None = None,
-    thresholds: Thresholds | None = None,
-    compare_options: CompareOptions | None = None,
-    data_options: DataOptions | None = None,
-    machine: Machine | None = None,
+    options: Options,
+    thresholds: Thresholds,
+    compare_options: CompareOptions,
+    data_options: DataOptions,
+    machine: Machine,
     batch_size: int = 1,
     plan: str | Path | None = None,
     save_plan: str | Path | None = None,
@@ -52,8 +52,6 @@ def run(
     export_encodings: str | Path | None = None,
 ) -> Report:
     """For a model that is one file."""
-    options, thresholds, machine = options or Options(), thresholds or Thresholds(), machine or Machine()
-    data_options, compare_options = data_options or DataOptions(), compare_options or CompareOptions()
     compare_options = replace(compare_options, layers=compare_options.layers or _LAYER_ANALYSIS[options.effort])
     report_paths = [Path(path) for path in reports]
     check_for_target(options)
