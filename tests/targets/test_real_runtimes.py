@@ -53,7 +53,9 @@ def by_the_first_revision(folder, source):
 
 @needs_qnn
 @pytest.mark.parametrize("name", ["cnn", "transformer"])
-@pytest.mark.parametrize("options", [{}, {"scheme": "qasymmu16"}, {"exclude": ["/3/Conv", "/blocks.0/MatMul"]}], ids=["8", "16", "excluded"])
+@pytest.mark.parametrize(
+    "options", [{}, {"scheme": "qasymmu16"}, {"exclude": ["/3/Conv", "/blocks.0/MatMul"]}], ids=["8", "16", "excluded"]
+)
 def test_the_sample_models_run_wholly_on_qualcomms_emulator(tmp_path, name, options):
     source, feeds = sample_model(name)
     path = from_statistics(tmp_path, source, feeds, target="qnn", **options)
