@@ -122,7 +122,7 @@ def _out_of_reach(report: Report, checks: list[Check], aim: tuple[str, ...] = ()
     text = f"The limit on {names} is out of reach: no plan that the search ran meets the whole gate."
     if flags := forecast.limits_within_reach(report, checks):
         yield NextStep(f"{text} This accepts a model like the one just written.", (*aim, *flags))
-    elif report.option("weights") != "float16" and all(check.kind not in _COSTS for check in checks):
+    elif _may_try_float16(report) and all(check.kind not in _COSTS for check in checks):
         text += " Keep the float model, or try float16, which halves its size and is no faster on a CPU."
         yield NextStep(text, ("--weights", "float16"), _FOR_INTEGERS)
     else:
@@ -181,6 +181,11 @@ def _other_formats(report: Report, costs: list[Check]) -> Iterator[NextStep]:
     if "size" in kinds and has_matrices and "int4" in target.weights and report.option("weights") == "int8":
         text = "Or store matrices in 4 bits. The search did not try that, and it costs accuracy and speed."
         yield NextStep(text, ("--weights", "int4"))
+
+
+def _may_try_float16(report: Report) -> bool:
+    """An encoder-decoder, whose report has a text in place of outputs, cannot be written so."""
+    return bool(report.comparison.outputs) and report.option("weights") != "float16"
 
 
 def _accepts(report: Report, form: Form) -> bool:

@@ -84,7 +84,7 @@ def task_choices(report: Report) -> list[str]:
 
 
 def runtime_needed(comparison: Comparison) -> str:
-    return f"It loads in ONNX Runtime {comparison.oldest_runtime} or later." if comparison.oldest_runtime else ""
+    return f"The model needs ONNX Runtime {version} or later." if (version := comparison.oldest_runtime) else ""
 
 
 def some_of(names: Sequence[str], most: int = 3) -> str:
