@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,5 +76,5 @@ def _are_real(names: Mapping[int, str]) -> bool:
 
 
 def _plain(name: str) -> str:
-    squeezed = re.sub(r"[\s_-]", "", name.casefold())
+    squeezed = re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
     return _SYNONYMS.get(squeezed, squeezed)

@@ -145,3 +145,12 @@ def test_a_picture_says_where_its_pixels_went(way, detector, model, put, folder,
     np.testing.assert_allclose([[columns.min(), rows.min()], [columns.max() + 1, rows.max() + 1]], expected, atol=1)
     assert sample.picture.size == (40, 20) and sample.feed["pixel_mask"].all()
     assert sample.feed["pixel_mask"].shape[1:] == sample.feed["x"].shape[2:] == sample.picture.fed[::-1]
+
+
+def test_decomposed_accents_and_whole_numbers_with_a_point_are_read(detector, folder, put, load):
+    detector.with_name("config.json").write_text(json.dumps({"id2label": {"0": "couch", "1": "caf\u00e9"}}))
+    text = json.dumps(COCO).replace("hot dog", "cafe\u0301").replace('"iscrowd": 1', '"iscrowd": 1.0')
+
+    objects = load(folder / "images/val", detector, preprocess="yolo", labels=put("coco.json", text)).read(0).label
+
+    assert (objects.classes.tolist(), objects.crowd.tolist()) == ([1], [True])

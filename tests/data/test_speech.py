@@ -104,3 +104,13 @@ def test_a_column_of_translations_is_a_label(model, put, load):
     dataset = load(table, model("string[1] x", HIDDEN), text_columns=("source",), label_column="target")
 
     assert [sample.label for sample in dataset] == ["Ja", "12"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("file\na.wav\n", "no label for them"), ("file\ttext\na.wav\t\n", "'text' is empty")]
+)
+def test_a_table_that_lost_its_transcripts_is_refused(text, message, record, model, folder, put, load):
+    record("a.wav", 0.2)
+
+    with pytest.raises(InputError, match=message):
+        load(folder, model("float[N,T] x", "float[N,F,32] y"), sample_rate=16000, labels=put("t.tsv", text))

@@ -35,7 +35,7 @@ class _Annotation:
     category_id: int
     bbox: tuple[_Place, _Place, _Extent, _Extent]
     area: _Extent | None = None
-    iscrowd: bool = False
+    iscrowd: bool | Annotated[int, msgspec.Meta(ge=0, le=1)] = False
 
 
 @dataclass(frozen=True)

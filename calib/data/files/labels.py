@@ -19,6 +19,7 @@ from calib.errors import InputError
 _LABEL_COLUMNS = ("label", "labels", "class", "class_id", "class_index", "target", "index")
 _NAME_COLUMNS = ("file", "filename", "file_name", "path", "image", "audio", "audio_filepath", "name", "folder")
 _TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence", "caption")
+_FILE = re.compile(r".+\.[A-Za-z][A-Za-z0-9]{1,4}")
 _FORMS = "Give rows of `file,class index`, or the class names in the model's order, one on each line."
 
 
@@ -61,6 +62,8 @@ def _from_lines(lines: list[str], path: Path, space: LabelSpace) -> LabelFile:
     if lines and lines[0].strip().lower() in _LABEL_COLUMNS:
         lines = lines[1:]
     filled = [line.strip() for line in lines if line.strip()]
+    if len(filled) > 1 and filled[0].lower() in _NAME_COLUMNS and all(_FILE.fullmatch(line) for line in filled[1:]):
+        raise InputError(path, "lists files, but no label for them", "Add a column with each one's class or text.")
     if any("." in (word := line.split()[0]) and real_number(word) is not None for line in filled[:1]):
         return _from_list(filled, path, space)  # rows of numbers, as np.savetxt writes them
     pairs = [re.fullmatch(r"(.*?\S)[\s,;]+(-?[0-9][-+.0-9eE]*)", line) for line in filled]
@@ -160,6 +163,8 @@ def _from_texts(table: Table, text: str) -> LabelFile:
             raise InputError(f"{table.path}:{line}", f"has no {text!r}", "Fill or remove the row.")
         if by_name.setdefault(name, str(words).strip()) != str(words).strip():
             raise InputError(f"{table.path}:{line}", f"{name!r} has two texts", "Remove one.")
+    if not any(by_name.values()):
+        raise InputError(table.path, f"its column {text!r} is empty", "Fill it, or name another with --label-column.")
     return LabelFile(by_name)
 
 
