@@ -7,7 +7,7 @@ from typing import Any
 from calib.errors import InputError, flag_of
 from calib.options import Options, Rule
 
-_FLAGS = {"ranges": "--range", "inputs": "--input", "outputs": "a limit for one output"}
+_FLAGS = {"ranges": "--range", "inputs": "--input", "tasks": "--task", "outputs": "a limit for one output"}
 
 
 @dataclass(frozen=True)

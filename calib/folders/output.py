@@ -12,7 +12,7 @@ import onnx_ir as ir
 from calib.errors import InputError, unreadable
 from calib.files import check_output_folder
 from calib.folders.layout import CONFIG, WEB_GRAPHS, Layout, ModelFolder, part_of
-from calib.graph.files import save_model, weight_bytes
+from calib.graph.files import INLINE_LIMIT, save_model, weight_bytes
 
 _WEIGHT_FILES = re.compile(
     r"\.onnx($|[._])|\.(ort|safetensors|bin|gguf|pth?|ckpt|h5|msgpack|ot|tflite)(\.index\.json)?$"
@@ -20,10 +20,6 @@ _WEIGHT_FILES = re.compile(
 _WEB_SETTINGS = "transformers.js_config"
 # By the narrowest weights: what transformers.js calls such a graph, and how it expects its name to end.
 _WEB_TYPES = {8: ("q8", "_quantized"), 4: ("q4", "_q4")}
-# Protobuf holds 2 GiB; the rest is room for the nodes.
-_INLINE_LIMIT = 2**31 - 2**27
-# Shape inference reads small constants only from the graph's own file.
-_LEAST_EXTERNAL = 1024
 
 
 @dataclass(frozen=True)
@@ -62,23 +58,19 @@ class FolderWriter:
         if self._renames:
             path = Path(WEB_GRAPHS, f"{part_of(graph)}{_WEB_TYPES[bits][1]}.onnx")
         if self._renames or self._source.layout is Layout.WEB:
-            is_apart = weights > _INLINE_LIMIT or (bool(data) and not self._renames)
+            is_apart = weights > INLINE_LIMIT or (bool(data) and not self._renames)
             return GraphFile(path, f"{path.name}_data" if is_apart else None)
         if len(data) == 1 and data[0].parent == graph.parent:
             return GraphFile(path, data[0].name)
-        return GraphFile(path, f"{path.name}.data" if data or weights > _INLINE_LIMIT else None)
+        return GraphFile(path, f"{path.name}.data" if data or weights > INLINE_LIMIT else None)
 
     def write_graph(self, model: ir.Model, graph: Path, bits: int, draft: Path) -> GraphFile:
         place = self.place(graph, bits, weight_bytes(model))
         file = draft / place.path
         file.parent.mkdir(parents=True, exist_ok=True)
-        if place.data_name:
-            ir.external_data.unload_from_model(
-                model, file.parent, place.data_name, size_threshold_bytes=_LEAST_EXTERNAL
-            )
-        else:
+        if place.data_name is None:
             ir.external_data.load_to_model(model)
-        save_model(model, file, external=False)
+        save_model(model, file, external=place.data_name is not None, data_name=place.data_name)
         return place
 
     def write_rest(self, places: list[GraphFile], bits: int, draft: Path) -> None:

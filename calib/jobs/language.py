@@ -15,6 +15,7 @@ from calib.jobs.language_statistics import LanguageOutput, gather
 from calib.jobs.language_verify import Gate, Text
 from calib.jobs.output import PLAN_WINS
 from calib.jobs.overview import SHOWN_SAMPLES, ArraySummary, DataOverview, Overview, SampleSummary, overview
+from calib.language.advice import advise_compare, advise_run
 from calib.language.passages import Passage, PassageReader, shuffled, within
 from calib.language.plan import Plan, load_plan
 from calib.language.planner import Planner, describe
@@ -58,8 +59,9 @@ class Run:
         paths = [path if isinstance(path, str | Path) else None for path in (data, evaluation)]
         settings = {"data": paths[0], "eval": paths[1], "plan": plan, "options": self.options}
         report = self.gate.verify(
-            self.source, self.source.folder, file, text, record, bits, self.writer.path / file.relative_to(draft)
+            self.source, self.source.folder, file, text, record, self.writer.path / file.relative_to(draft)
         )
+        report = replace(report, next_steps=tuple(advise_run(report, self.options, bits)))
         warnings = (*report.warnings, *unused(batch_size=self.batch_size > 1))
         return replace(report, warnings=warnings, settings=plain_data(settings | {"data_options": self.data_options}))
 
@@ -98,7 +100,8 @@ def compare(
     check_honoured(options)
     gate.preflight()
     text = _evaluation_text(PassageReader(source.folder, options), data, options.limit)
-    report = gate.verify(source, folder, graph, text, None, None, graph)
+    report = gate.verify(source, folder, graph, text, None, graph)
+    report = replace(report, next_steps=tuple(advise_compare(report)))
     return replace(report, settings=plain_data({"data": data, "data_options": options}))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from calib.compare.results import Comparison, LayerComparison, ModelSummary, WeightCount
-from calib.compare.timing import KernelRun, is_integer, kernel_uses
+from calib.compare.timing import BusyWatch, KernelRun, is_integer, kernel_uses
 from calib.compare.weights import count_weights
 from calib.errors import InputError
 from calib.files import sha256, total_size
@@ -30,7 +30,7 @@ from calib.progress import Progress
 from calib.record import QuantizationRecord
 from calib.report.report import Report
 from calib.runtime.cluster import check_reachable
-from calib.runtime.machine import Machine
+from calib.runtime.machine import CPU_PROVIDER, Machine
 from calib.runtime.memory import release_memory
 from calib.runtime.providers import EXTRAS, resolve_provider
 from calib.runtime.session import pack
@@ -74,7 +74,6 @@ class Gate:
         graph: Path,
         text: Text,
         record: QuantizationRecord | None,
-        least_bits: int | None,
         shown_path: Path,
     ) -> Report:
         """Load both graphs as their user would, measure and judge. `folder` has the configs of the quantized one."""
@@ -86,7 +85,9 @@ class Gate:
         vocabulary = reference.scores(longest[:1], 0).shape[1]
         release_memory(total_size(source.files))
         kernels = profile_step(candidate, longest)
+        watch = BusyWatch()
         prompt, decoding = measure_speeds(reference, candidate, longest)
+        was_busy = watch.was_busy() and resolve_provider(self.machine.provider) == CPU_PROVIDER
         examples = tuple(self._examples(source.folder, text, reference, candidate))
         room = max(_THREADS_BYTES, total_size(source.files)) // (_BYTES_PER_LOGIT * vocabulary * len(longest))
         quality = verdict.assess(self._scores(reference, candidate, text, max(2, room)))
@@ -109,13 +110,14 @@ class Gate:
             warnings=(),
             tasks=(TaskResult(verdict.TASK, (source.interface.logits,), reason, figures, examples),),
             weights=weights,
+            machine_was_busy=was_busy,
         )
         checks = run_gate(
             comparison, [*verdict.check_quality(quality, self.thresholds)], self.thresholds, self._baseline()
         )
         return Report(
             checks=checks,
-            next_steps=verdict.next_steps(checks, least_bits),
+            next_steps=(),
             warnings=tuple(dict.fromkeys([*self.notes, *self._warnings(comparison), *text.reader.warnings])),
             measured_on=text.measured_on,
             comparison=comparison,

@@ -56,6 +56,8 @@ def context_length(folder: ModelFolder, options: DataOptions) -> int:
 
 class PassageReader:
     def __init__(self, folder: ModelFolder, options: DataOptions) -> None:
+        if options.limit is not None and options.limit < 0:
+            raise InputError("--limit", f"{options.limit} is not a number of passages", "Give 1 or more, or 0 for all.")
         self.tokenizer, self.context = Tokenizer(folder, options.tokenizer), context_length(folder, options)
         self.warnings: list[str] = []
         self._folder, self._options = folder, options

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -42,6 +42,9 @@ class Planner:
         every_source = {matrix.source for matrix in matrices}
         if most_bytes is not None and self._size(every_source, self._recipe.largest) > most_bytes:
             self._recipe = recipe_for(matrices, options, mixed=True)
+            smallest = {name: ladder[0] for name, ladder in self._recipe.ladders.items()}
+            if self._size((), smallest) > most_bytes:  # there is nothing to choose, and so nothing to measure
+                self._recipe = replace(self._recipe, ladders={name: (form,) for name, form in smallest.items()})
 
     @property
     def may_use_4_bits(self) -> bool:

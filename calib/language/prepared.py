@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from calib.errors import InputError
 from calib.folders.layout import Layout, ModelFolder
-from calib.graph.edit import Editor, remove, tidy
+from calib.graph.branches import keep_branch
+from calib.graph.edit import Editor, tidy
 from calib.graph.files import weight_bytes
 from calib.graph.walk import attribute, constant, graph_of, input_of, name_of, op_of, operand
 from calib.language.attention import shapes_needed, simplify_attention
@@ -54,7 +55,8 @@ def prepare_decoder(folder: ModelFolder, path: Path, loaded: ir.Model) -> Prepar
         raise InputError(path, "its weights are not float32", "Build it again with `-p fp32 -e cpu`.")
     model = prepared.model
     _read_small_constants(model)
-    _keep_cached_branch(model)
+    # A merged decoder holds the model twice. The branch that reads the cache also serves for an empty one.
+    keep_branch(model, BRANCH, taken=True)
     matrices = find_matrices(model.graph, interface.tokens)
     if not any(matrix.product for matrix in matrices):
         raise InputError(path, "it has no matrix product with float weights", "Give a float model with such layers.")
@@ -139,24 +141,6 @@ def _read_small_constants(model: ir.Model) -> None:
         for name, found in list(node.attributes.items()):
             if found.type == ir.AttributeType.TENSOR:
                 node.attributes[name] = ir.AttrTensor(name, read(found.value))
-
-
-def _keep_cached_branch(model: ir.Model) -> None:
-    """A merged decoder holds the model twice. The branch that reads the cache also serves for an empty one."""
-    graph, editor = model.graph, Editor(model)
-    for switch in [node for node in graph if op_of(node) == "If" and operand(node, 0).name == BRANCH]:
-        branch = attribute(switch, "then_branch")
-        nodes, results = list(branch), list(branch.outputs)
-        branch.outputs.clear()
-        branch.remove(nodes)
-        graph.insert_before(switch, nodes)
-        for old, new in zip(switch.outputs, results, strict=True):
-            editor.hand_over(old, new)
-        for node in attribute(switch, "else_branch").all_nodes():
-            for index in range(len(node.inputs)):
-                node.replace_input_with(index, None)
-        remove(switch)
-    tidy(model)
 
 
 @contextmanager

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.numerics.compiling import compiled
 from calib.numerics.weights import Floats, int8_grid
 from calib.targets.cpu import PAIR_LIMIT
 
@@ -140,7 +140,7 @@ def _scale_table(peak: float, bits: int) -> Floats:
     return np.concatenate([sizes, -sizes]).astype(np.float32)
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _round_block(
     weights: Floats, owed: Floats, spill: Floats, scales: Floats, half: int, paired: bool, codes: Any, errors: Floats
 ) -> None:
@@ -163,7 +163,7 @@ def _round_block(
             errors[column, row] = weights[column, row] - code * scales[row]
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "nnan", "nsz"})
+@compiled(error_model="numpy", fastmath={"contract", "nnan", "nsz"})
 def _pick_scales(
     weights: Floats,
     owed: Floats,

@@ -23,8 +23,11 @@ _PROMPT_TOKENS, _PROMPTS, _STEPS = 128, 3, 48
 class Speed:
     float_rate: float
     """Tokens a second, on one thread."""
-    rate: float
     speedup: float
+
+    @property
+    def rate(self) -> float:
+        return self.float_rate * self.speedup
 
 
 def measure_speeds(reference: Decoder, candidate: Decoder, tokens: Tokens) -> tuple[Speed, Speed]:
@@ -59,7 +62,7 @@ def profile_step(decoder: Decoder, tokens: Tokens) -> list[KernelRun]:
 
 def _in_turns(rounds: Iterable[Iterable[Callable[[], object]]], tokens: int) -> Speed:
     before, after = zip(*([_seconds(work) for work in turns] for turns in rounds), strict=True)
-    return Speed(tokens / statistics.median(before), tokens / statistics.median(after), speedup(before, after))
+    return Speed(tokens / statistics.median(before), speedup(before, after))
 
 
 def _seconds(work: Callable[[], object]) -> float:

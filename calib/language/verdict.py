@@ -11,10 +11,10 @@ from calib.language.speed import Speed
 from calib.objective.check import Check, bounded, named, uncomputable
 from calib.objective.results import KL, TaskFigure
 from calib.objective.thresholds import Thresholds
-from calib.report.report import NextStep
 
 TASK = "language model"
 DECODING_KL, SAME_TOP, PERPLEXITY = "KL in decoding", "Same top token", "Perplexity"
+PERPLEXITY_RISE, SAME_TOP_CHECK = "perplexity rise", "same top token"
 # Between llama.cpp's careful 4-bit formats, which people ship, and rounding with no data, which they notice.
 DEFAULT_KL = 0.1
 _Z = 1.959964  # two-sided 95%
@@ -82,31 +82,10 @@ def check_quality(quality: Quality, thresholds: Thresholds) -> Iterator[Check]:
         yield bounded(DECODING_KL, None, quality.decoding_divergence, most, "", digits=4, upper=True)
     if thresholds.max_perplexity_rise is not None:
         rise = 100 * (quality.perplexity / quality.float_perplexity - 1)
-        yield bounded("perplexity rise", None, rise, thresholds.max_perplexity_rise, "%", digits=2, upper=True)
+        yield bounded(PERPLEXITY_RISE, None, rise, thresholds.max_perplexity_rise, "%", digits=2, upper=True)
     if thresholds.min_agreement is not None:
-        check = bounded("same top token", None, quality.same_top.value, thresholds.min_agreement, "%")
+        check = bounded(SAME_TOP_CHECK, None, quality.same_top.value, thresholds.min_agreement, "%")
         yield _doubted(check, quality.same_top)
-
-
-def next_steps(checks: Sequence[Check], least_bits: int | None) -> tuple[NextStep, ...]:
-    """`least_bits` is of the weights, if calib chose them."""
-    failed, steps = {check.kind for check in checks if not check.passed}, []
-    if failed & {DECODING_KL, "validity"} and KL not in failed:
-        steps.append(NextStep("It does worse in decoding than in a prompt, so look at how its cache is handled."))
-    elif failed & {KL, "perplexity rise", "same top token"}:
-        if least_bits is None:
-            steps.append(NextStep("Quantize the float folder with `calib run`, and --max-size if it must be small."))
-        elif least_bits == 4:
-            steps.append(
-                NextStep("Allow a larger size, or smaller blocks, which decode more slowly.", ("--block-size", "16"))
-            )
-        else:
-            steps.append(NextStep("Blocks are more accurate, though slower on prompts.", ("--block-size", "32")))
-    if "size" in failed and least_bits is not None:
-        steps.append(NextStep("The layers are as small as the options allow. Raise --max-size, or exclude fewer."))
-    if "speed-up" in failed and least_bits == 8:
-        steps.append(NextStep("Fewer bits decode faster.", ("--weights", "int4")))
-    return tuple(steps)
 
 
 def _perplexity(losses: list[Series]) -> float:

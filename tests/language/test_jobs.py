@@ -205,6 +205,14 @@ def test_the_bytes_to_spare_go_to_the_layers_that_matter(layout, tmp_path, text)
     assert figure(report).value < figure(least).value / 2
 
 
+def test_following_the_first_next_step_passes(model, text, tmp_path):
+    limits = Thresholds(max_kl=0.002)
+    narrow = calib.run(model, text, tmp_path / "out", options=Options(weights="int4"), thresholds=limits)
+
+    assert not narrow.passed and "--weights" in narrow.next_steps[0].without
+    assert calib.run(model, text, tmp_path / "out", thresholds=limits).passed
+
+
 def test_a_plan_builds_the_same_folder_and_can_be_edited(model, text, tmp_path):
     plan = tmp_path / "plan.json"
     calib.run(model, text, tmp_path / "first", options=Options(weights="int4", exclude="1/o"), save_plan=plan)
