@@ -82,8 +82,8 @@ def _causal_mask(graph, mask):
     return graph.op("And", graph.op("LessOrEqual", columns, graph.op("Unsqueeze", rows, [1])), unpadded)
 
 
-def decoder(*, fused=False, cached=True, tied=True, last_only=False, loud_layer=None, seed=0):
-    """`loud_layer` names a layer whose result outweighs the others'."""
+def decoder(*, fused=False, cached=True, tied=True, last_only=False, window=None, loud_layer=None, seed=0):
+    """`loud_layer` names a layer whose result outweighs the others'. A fused one's caches may hold only a `window`."""
     generator, graph = np.random.default_rng(seed), _Graph()
 
     def weights(rows, columns, name=None):
@@ -119,6 +119,7 @@ def decoder(*, fused=False, cached=True, tied=True, last_only=False, loud_layer=
             inputs = packed, "", "", caches[0][0], caches[1][0], *lengths
             outputs = [f"attended{layer}", caches[0][1], caches[1][1]]
             sizes = {"num_heads": QUERY_HEADS, "kv_num_heads": HEADS}
+            sizes |= {"local_window_size": window, "sliding_window_cache": 1} if window else {}
             mixed = graph.op("GroupQueryAttention", *inputs, outputs=outputs, domain="com.microsoft", **sizes)
         else:
             mixed = _traced_attention(graph, layer, normed, qkv, caches, allowed, angles)

@@ -38,6 +38,8 @@ from calib.runtime.session import pack
 _EXAMPLES, _EXAMPLE_TOKENS, _TITLE_CHARACTERS = 3, 24, 160
 # A product that the float model lacks, with no more values than this, mixes channels and is no layer.
 _MIXER_VALUES = 256 * 256
+# Their constants are sines and cosines, not weights.
+_ROTARY_OPS = ("GroupQueryAttention", "RotaryEmbedding")
 # Each thread holds a passage's logits a few times over. Together they may take this much, or what the model takes.
 _THREADS_BYTES, _BYTES_PER_LOGIT = 2**29, 12
 
@@ -135,8 +137,8 @@ class Gate:
         interface = read_interface(folder if folder.config or folder.genai else source.folder, shown_path, model.graph)
         original = source.take()
         weights, names = count_weights(original, model), {node.name for node in original.graph.all_nodes()}
-        in_float = tuple(held for held in weights.in_float if held.node in names or held.count > _MIXER_VALUES)
-        weights = replace(weights, in_float=in_float)
+        in_float = (held for held in weights.in_float if held.node in names or held.count > _MIXER_VALUES)
+        weights = replace(weights, in_float=tuple(held for held in in_float if held.op_type not in _ROTARY_OPS))
         return Decoder(graph, shown_path, interface, self.machine.provider), model_files(graph, model), weights
 
     def _scores(self, reference: Decoder, candidate: Decoder, text: Text, most_threads: int) -> list[Scores]:

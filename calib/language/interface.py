@@ -12,7 +12,7 @@ import onnx_ir as ir
 from calib.errors import InputError
 from calib.folders.layout import ModelFolder
 from calib.folders.tokenizer import Tokens
-from calib.graph.walk import name_of
+from calib.graph.walk import attribute, name_of
 
 Values = dict[str, Any]
 
@@ -104,7 +104,7 @@ def read_interface(folder: ModelFolder, path: Path, graph: ir.Graph) -> Interfac
     logits = str((folder.setting("outputs") or {}).get("logits", "logits"))
     if logits not in outputs or all(found.role != "tokens" for found in inputs):
         raise InputError(path, "it does not lead from input_ids to logits", _EXPORT)
-    if caches and all(None not in cache.shape for cache in caches):
+    if caches and all(None not in cache.shape for cache in caches) and not any(map(_window, graph.inputs)):
         raise _unknown_cache(path, caches[0].past, "it has a fixed length")
     return Interface(tuple(inputs), tuple(caches), logits)
 
@@ -140,7 +140,13 @@ def _cache(folder: ModelFolder, path: Path, value: ir.Value, present: str, outpu
         shape[-1] = _head_size(folder)
     if shape.count(None) > 1:
         raise _unknown_cache(path, name, f"neither its shape {value.shape} nor the config gives its sizes")
-    return Cache(name, present, value.dtype.numpy(), tuple(shape))
+    return Cache(name, present, value.dtype.numpy(), tuple(size or _window(value) for size in shape))
+
+
+def _window(cache: ir.Value) -> int | None:
+    """The length of a cache whose attention keeps only the latest tokens in it."""
+    readers = (use.node for use in cache.uses() if attribute(use.node, "sliding_window_cache", 0))
+    return next((int(attribute(node, "local_window_size")) for node in readers), None)
 
 
 def _head_size(folder: ModelFolder) -> int | None:

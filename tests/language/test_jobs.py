@@ -9,6 +9,7 @@ import onnxruntime as ort
 import pytest
 from click.testing import CliRunner
 from onnx import numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import calib
 from calib import DataOptions, InputError, Options, Rule, Thresholds
@@ -81,6 +82,16 @@ def test_a_folder_comes_out_with_its_own_file_names(case, tmp_path, text, rng):
     tokens = rng.integers(len(WORDS), size=(3, 9))
     expected, actual = logits(source / graph, tokens), logits(output / graph, tokens)
     assert np.linalg.norm(actual - expected) < 0.05 * np.linalg.norm(expected)
+
+
+def test_a_cache_that_holds_only_a_window_is_fed_at_that_length(text, tmp_path):
+    if not any("sliding_window_cache" in schema.attributes for schema in get_all_operator_schema()):
+        pytest.skip("this ONNX Runtime has no such caches")
+    source = write_folder(tmp_path / "model", "genai", decoder(fused=True, window=CONTEXT // 4))
+
+    report = calib.run(source, text, thresholds=Thresholds(max_size=80_000, max_kl=0.02))
+
+    assert report.passed and "KL in decoding" in [check.kind for check in report.checks]
 
 
 def test_padding_still_hides_tokens(model, text, tmp_path, rng):
