@@ -25,6 +25,8 @@ from calib.targets.target import METADATA_KEY
 
 # Metadata stands at the end of a model file, and calib's entry is the last.
 _TAIL_BYTES = 1 << 20
+# Before 1.21, ONNX Runtime looks for the external data of a model in memory in the working directory.
+_FINDS_DATA_FILES = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 21)
 _libraries: list[str] = []
 
 
@@ -108,7 +110,7 @@ class Session:
         model = loadable(model) if isinstance(model, Path) else model
         if provider == CPU_PROVIDER:
             model = _as_on_its_target(model, options)
-        source = pack(model, keep_files=True) if isinstance(model, ir.Model) else model
+        source = pack(model, keep_files=_FINDS_DATA_FILES) if isinstance(model, ir.Model) else model
         if isinstance(model, ir.Model) and (folder := _data_folder(model)):
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         try:

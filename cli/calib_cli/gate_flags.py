@@ -27,7 +27,7 @@ _PLAIN = (
 )
 
 
-class Limit(click.ParamType[tuple[str | None, float]]):
+class Limit(click.ParamType):  # type: ignore[type-arg]  # not generic in click 8.2
     name = "limit"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str | None, float]:
@@ -39,7 +39,7 @@ class Limit(click.ParamType[tuple[str | None, float]]):
             self.fail(f"{value!r} is neither a number nor OUTPUT=NUMBER.", param, ctx)
 
 
-class ByteCount(click.ParamType[int]):
+class ByteCount(click.ParamType):  # type: ignore[type-arg]  # not generic in click 8.2
     name = "size"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
