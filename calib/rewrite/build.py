@@ -9,13 +9,14 @@ from calib.encode.encoding import encode
 from calib.encode.quantizer import QuantizedWeight, WeightQuantizer
 from calib.graph.opset import PER_CHANNEL_OPSET
 from calib.graph.topology import Topology
+from calib.graph.walk import op_of
 from calib.numerics.formats import NumberFormat
 from calib.numerics.schemes import SCHEMES
 from calib.numerics.weights import FLOAT16
 from calib.plan.model import Form, Plan, Rounding
 from calib.plan.placement import Placement
 from calib.prepare.prepared import at_opset
-from calib.rewrite.gelu import join_gelus
+from calib.rewrite.gelu import GELU_OPSET, join_gelus
 from calib.rewrite.rewriter import apply_plan
 
 _HALF_SCALES_OPSET = 19
@@ -38,8 +39,9 @@ def build(path: Path, prepared: ir.Model, plan: Plan, quantizer: WeightQuantizer
 
     A layer that the plan does not name stays in float.
     """
-    model = at_opset(path, prepared, needed_opset(plan)).clone()
-    if plan.integer_only:
+    joins = not plan.rules.has_erf and any(op_of(node) == "Erf" for node in prepared.graph.all_nodes())
+    model = at_opset(path, prepared, max(needed_opset(plan), GELU_OPSET * joins)).clone()
+    if joins:
         join_gelus(model)
     placement = Placement(Topology(model), plan)
     encoding = encode(placement, quantizer or WeightQuantizer(roundings=plan.roundings))

@@ -1,4 +1,4 @@
-"""Joining a spelled-out GELU into one op, since an NPU has an integer kernel for that and none for Erf."""
+"""Joining a spelled-out GELU into one op, since an NPU has a kernel for that and none for Erf."""
 
 import math
 
@@ -7,9 +7,11 @@ import onnx_ir as ir
 from calib.graph.edit import Editor, tidy
 from calib.graph.walk import constant, graph_of, op_of, operand, other_operand, sole_reader
 
+GELU_OPSET = 20
+
 
 def join_gelus(model: ir.Model) -> None:
-    """`x * (1 + Erf(x / sqrt(2))) / 2`, with its factors in any order. The model must be at opset 20 or later."""
+    """`x * (1 + Erf(x / sqrt(2))) / 2`, with its factors in any order. The model must be at `GELU_OPSET` or later."""
     editor = Editor(model)
     for erf in [node for node in model.graph.all_nodes() if op_of(node) == "Erf"]:
         source, inner = _unscaled(operand(erf, 0))
@@ -27,7 +29,9 @@ def join_gelus(model: ir.Model) -> None:
                 break
             value = node.outputs[0]
             if has_source and factor == 0.5 and math.isclose(inner, 0.5**0.5, rel_tol=1e-4):
-                editor.hand_over(value, editor.op(graph_of(node), "Gelu", source))
+                gelu = editor.node(graph_of(node), "Gelu", [source])
+                editor.hand_over(value, gelu.outputs[0])
+                gelu.name = node.name  # so that what the plan says of the last node holds for it
                 break
     tidy(model)
 

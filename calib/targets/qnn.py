@@ -36,8 +36,8 @@ def _swap_hard_swishes(model: ir.Model) -> None:
 def _node_rules(node: ir.Node) -> Iterator[str]:
     if op_of(node) in ("Sum", "Max", "Min") and len(node.inputs) == 1:
         yield f"{node.op_type} needs at least two inputs"
-    if op_of(node) == "Erf" and dequantizer(node.inputs[0]):
-        yield "Erf has no integer kernel"
+    if op_of(node) == "Erf":
+        yield "Erf has no kernel. If it is part of a GELU, write that as one op"
     if _is_misread_hard_swish(node):
         yield "x * HardSigmoid(x) goes wrong, unless its operands are swapped"
     if op_of(node) == "Mul" and _is_wide_swish(node):
@@ -86,6 +86,7 @@ QNN = Target(
     casts_integers=False,
     wide_scheme="qasymmu16",
     quantized_outputs=MULTIPLYING,
+    has_erf=False,
     least_range=1e-4,  # as in ONNX Runtime's own preset for QNN
     sixteen_bit_sigmoid=True,
     # Behind a layer, the emulator gets a 16-bit swish wrong for about one shape in five, unless the Sigmoid has
@@ -96,5 +97,5 @@ QNN = Target(
     work_around=_swap_hard_swishes,
     cpu_settings=cpu.NO_SATURATION | cpu.EXACT_ACTIVATIONS,
     provider="qnn",
-    first_revision={"pair_limit": cpu.PAIR_LIMIT, "gate_input_range": None},
+    first_revision={"pair_limit": cpu.PAIR_LIMIT, "gate_input_range": None, "has_erf": True},
 )

@@ -93,6 +93,8 @@ class Target:
     """Whether a float Add should read the quantized copy of its skip input."""
     half_quantizers: bool = False
     """Whether a float16 model's quantizers take and give float16, with no Cast around them."""
+    has_erf: bool = True
+    """If not, a spelled-out GELU is joined into one op."""
     least_range: float = 0.0
     sixteen_bit_sigmoid: bool = False
     """Whether a 16-bit Sigmoid must have a scale of 1/65536."""

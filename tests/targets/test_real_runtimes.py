@@ -12,7 +12,7 @@ from calib.runtime.openvino import OpenVinoModel
 from calib.runtime.providers import is_installed
 from calib.runtime.qnn import QnnModel
 from calib.runtime.session import Session
-from graphs import ONE_THREAD, filters, noise, normal, parse, quantized, residual_cnn, save, sqnr
+from graphs import ONE_THREAD, filters, matrix, noise, normal, parse, quantized, residual_cnn, save, sqnr
 
 SAMPLE_MODELS = Path(__file__).parents[2] / "sample_models"
 needs_qnn = pytest.mark.skipif(not is_installed("qnn"), reason="onnxruntime-qnn is not installed")
@@ -78,6 +78,27 @@ def test_a_swish_is_right_on_the_emulator_and_the_spelling_that_is_not_is_named(
     for path, is_right in ((right, True), (wrong, False)):
         assert (db(source, QnnModel(load_model(path)), feeds[:2]) > 28) == is_right
         assert any("goes wrong" in breach.rule for breach in calib.check_target(path, "qnn").breaches) != is_right
+
+
+@needs_qnn
+@pytest.mark.parametrize(
+    "options", [{}, {"scheme": "qasymmu16"}, {"float_type": "float16"}], ids=["8", "16", "float16"]
+)
+def test_a_spelled_out_gelu_stays_on_the_emulator(tmp_path, rng, options):
+    text = """g (float[1,6,32] x) => (float[1,6,8] y) {
+        h = MatMul(x, w1)  d = Div(h, root)  e = Erf(d)  a = Add(e, one)  m = Mul(h, a)  g = Mul(m, half)
+        y = MatMul(g, w2)
+    }"""
+    numbers = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)}
+    source = save(parse(text, w1=matrix(rng, 32, 32), w2=matrix(rng, 32, 8), **numbers), tmp_path)
+    feeds = noise(rng, 1, 6, 32)
+
+    path = from_statistics(tmp_path, source, feeds, target="qnn", **options)
+
+    assert db(source, emulator := QnnModel(load_model(path)), feeds[:3]) > db(source, Session(path), feeds[:3]) - 3
+    assert emulator.fallen_back == {}
+    assert calib.check_target(path, "qnn").breaches == ()
+    assert "Erf" in calib.check_target(by_the_first_revision(tmp_path, source), "qnn").breaches[0].rule
 
 
 @needs_qnn
