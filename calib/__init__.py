@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from calib.jobs.api import quantize as quantize
     from calib.jobs.api import run as run
     from calib.jobs.merge import merge_statistics as merge_statistics
+    from calib.jobs.profile import profile_machine as profile_machine
     from calib.jobs.target_check import check_target as check_target
     from calib.numerics.fixed_range import histogram as histogram
     from calib.objective.options import CompareOptions as CompareOptions
@@ -41,6 +42,7 @@ _MODULES = {
     "custom_ops": "runtime.session",
     "histogram": "numerics.fixed_range",
     "merge_statistics": "jobs.merge",
+    "profile_machine": "jobs.profile",
     "quantize": "jobs.api",
     "run": "jobs.api",
 }

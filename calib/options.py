@@ -74,8 +74,29 @@ class Rule:
             raise InputError(source, f"in {error.subject}, {error.cause}", error.fix) from error
 
 
+@dataclass(frozen=True, kw_only=True)
+class Serving:
+    """Where and how the model will run. Plans and timings are made for that."""
+
+    profile: str | None = None
+    """A file that `calib profile` wrote, or the name of a profile that ships with calib."""
+    serve_threads: int = 1
+    serve_batch: int = 1
+    """How many samples go into one call."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "profile", None if self.profile is None else str(self.profile))
+        for name in ("serve_threads", "serve_batch"):
+            if not isinstance(count := getattr(self, name), int) or count < 1:
+                raise InputError(flag_of(name), f"{count!r} is not a count", "Give a whole number, 1 or more.")
+
+    def stated(self) -> dict[str, Any]:
+        """The fields of this class that are not at their defaults."""
+        return {item.name: value for item in fields(Serving) if (value := getattr(self, item.name)) != item.default}
+
+
 @dataclass(frozen=True)
-class Options:
+class Options(Serving):
     method: str | None = None
     """How ranges are chosen. By default the search picks."""
     exclude: Sequence[str] = ()
@@ -102,8 +123,11 @@ class Options:
     """Quantize every node, for an NPU that has no float at all."""
     aim: float | None = None
     """The fidelity that the search must reach, in decibels. By default it follows from the thresholds."""
+    portable: bool = False
+    """Keep weights safe on x86 without VNNI, even if the profile is of a CPU that has it."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _check(self)
         if self.aim is not None and not math.isfinite(self.aim):
             raise InputError("--aim", f"{self.aim} is not a finite number", "Give decibels, as in --aim 30.")

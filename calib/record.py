@@ -80,3 +80,5 @@ class QuantizationRecord:
     """In the order tried. There are none if no search was made."""
     left_out_of_gate: tuple[str, ...] = ()
     """The outliers that the gate would otherwise have measured on."""
+    profile: str | None = None
+    """The profile that the plan was made with. None if it was given, or is for a runtime that has no profile."""

@@ -12,6 +12,7 @@ from calib.compare.layers.matching import RANGE_FINDERS
 from calib.compare.reference import Reference
 from calib.compare.results import Comparison, ModelSummary
 from calib.compare.runner import Runner, is_huge
+from calib.compare.serving import in_batch, on_threads, predict, serving_notes, timed_threads
 from calib.compare.shipping import Shipping
 from calib.compare.timing import BusyWatch, KernelRun, kernel_uses, profile_kernels, speedup, time_in_turns
 from calib.compare.weights import count_weights
@@ -64,7 +65,11 @@ def compare_models(
     shipping = Shipping(after, candidate)
     del before, after
     release_memory(total_size(float_files))
-    kernels, float_times, quantized_times, was_busy = _time(timed[0], timed[1], _timed_samples(samples), timing_seconds)
+    serving = request.options
+    calls = [in_batch(sample, reference.batched_inputs, serving.serve_batch) for sample in _timed_samples(samples)]
+    profile = predict(serving, *([(runner, calls[0], 1.0)] for runner in timed))
+    with on_threads(timed, serving):
+        kernels, float_times, quantized_times, was_busy = _time(timed[0], timed[1], calls, timing_seconds)
     # The ratio of turns taken side by side is steadier than either median, so the second latency follows from it.
     float_ms, times_faster = statistics.median(float_times), speedup(float_times, quantized_times)
 
@@ -100,13 +105,16 @@ def compare_models(
         kernels=kernel_uses(kernels),
         layers=layers,
         layers_note=note,
-        warnings=tuple(warnings),
+        warnings=(*warnings, *serving_notes(serving)),
         tasks=assessment.tasks,
         oldest_runtime=shipping.oldest_runtime,
         weights=weights,
         batches=found.batches,
         # On an accelerator, the processor waits anyway.
         machine_was_busy=was_busy and resolve_provider(machine.provider) == CPU_PROVIDER,
+        timed_threads=timed_threads(serving),
+        timed_batch=serving.serve_batch,
+        profile=profile,
     )
     return comparison, (*found.objective.checks(assessment), *runtime_checks)
 

@@ -11,7 +11,7 @@ class ModelSummary:
     sha256: str
     bytes: int
     latency_ms: float
-    """The median for one sample on one thread. The two models' are in the ratio of `speedup`."""
+    """The median for one call. The two models' are in the ratio of `speedup`."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,20 @@ class BatchComparison:
 
 
 @dataclass(frozen=True)
+class ProfileUse:
+    """The profile of a CPU that was planned with, and the latencies that it predicts there if it was asked for."""
+
+    name: str
+    cpu: str
+    float_ms: float | None = None
+    quantized_ms: float | None = None
+
+    @property
+    def speedup(self) -> float | None:
+        return self.float_ms / self.quantized_ms if self.float_ms and self.quantized_ms else None
+
+
+@dataclass(frozen=True)
 class Comparison:
     float_model: ModelSummary
     quantized_model: ModelSummary
@@ -128,6 +142,10 @@ class Comparison:
     """The first release of ONNX Runtime that loads the quantized model, where that is known."""
     machine_was_busy: bool = False
     """Whether other work took the core during the timing, which makes the latencies unreliable."""
+    timed_threads: int = 1
+    timed_batch: int = 1
+    """The samples in each timed call."""
+    profile: ProfileUse | None = None
 
     @property
     def shrink(self) -> float:

@@ -46,12 +46,13 @@ class Runner:
     """Save memory at some cost in speed."""
     is_pinned: bool = False
     """Whether its random ops take their noise from the sample."""
+    threads: int = 1
     _session: Session | None = field(default=None, init=False)
 
     def session(self, profile_prefix: Path | None = None) -> Session:
         with _LOADING:
             if self._session is None:
-                options = session_options()
+                options = session_options(self.threads)
                 if self.frugal:
                     options.add_session_config_entry("session.disable_prepacking", "1")
                 if profile_prefix:

@@ -71,13 +71,14 @@ class Shipping:
         runtime, target = shipping_runtime(graph, plain.provider), marked_target(graph.metadata_props)
         self.runner = _with_runtime(plain, runtime) if runtime else plain
         self.oldest_runtime = oldest_runtime(graph)
+        self._warnings = target.warnings if target else ()
         self._provider, self._unproven = resolve_provider(plain.provider), None
         if target and target.provider != self._provider:
             self._unproven = target.provider
 
     def finish(self, reference: Run, samples: Dataset) -> tuple[tuple[Check, ...], list[str]]:
         """The checks and the notes to add to the report. Call it before `runner` is closed."""
-        notes = list(filter(None, [build_clash()]))
+        notes = [*self._warnings, *filter(None, [build_clash()])]
         if isinstance(self.runner, ShippedRunner):
             if self.runner.shipped is None:  # it ran on a cluster's workers
                 self.runner(next(iter(samples)))

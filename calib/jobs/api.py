@@ -4,6 +4,7 @@ The jobs for folders are imported only when one is given, since they load the la
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -49,6 +50,8 @@ def run(
     Bad input raises `InputError` and writes nothing. A failed gate raises nothing: see `Report.passed`.
     """
     check_has_output(model, output)
+    options = options or Options()
+    compare_options = replace(compare_options or CompareOptions(), **options.stated())
     with as_file(model) as path:
         job: Callable[..., Report] = partial(running.run, export_encodings=export_encodings)
         if path.is_dir():
@@ -59,9 +62,9 @@ def run(
             data,
             output,
             evaluation=evaluation,
-            options=options or Options(),
+            options=options,
             thresholds=thresholds or Thresholds(),
-            compare_options=compare_options or CompareOptions(),
+            compare_options=compare_options,
             data_options=data_options or DataOptions(),
             machine=machine or Machine(),
             batch_size=batch_size,

@@ -83,12 +83,16 @@ class Calibration:
                     make_bench=make_bench,
                 )
                 found, notes = Search(trials).run(), trials.bench.notes
-        return found.plan, self._account(planner.evidence, found, [*planner.notes, *notes])
+        record = self._account(planner.evidence, found, [*planner.notes, *notes])
+        return found.plan, replace(
+            record, profile=settings.server.profile.name if settings.target.aims_at_speed else None
+        )
 
     def follow(self, plan: Plan, path: Path) -> tuple[Plan, QuantizationRecord]:
         check_plan(path, plan, self._topology)
         check_quantizes(path, plan)
-        return plan, self._account(self._collect(), Found(plan), [] if self._options == Options() else [PLAN_WINS])
+        is_plain = self._options == Options(**self._options.stated())  # those still apply to the timing
+        return plan, self._account(self._collect(), Found(plan), [] if is_plain else [PLAN_WINS])
 
     def _collect(self) -> Evidence:
         statistics = self._gather()

@@ -57,6 +57,7 @@ def quantize(
         check_fits(Path(statistics), collected, topology)
         planner = Planner(Settings(topology, options), Evidence(topology, collected))
         chosen, notes = planner.from_statistics(), [*summarize(collected).warnings, *planner.notes]
+        notes += planner.settings.server.named
     else:
         raise InputError("quantize", "it needs statistics or a plan", "Give --stats FILE or --plan FILE.")
     check_quantizes(source.path, chosen)
@@ -70,4 +71,4 @@ def quantize(
             write_encodings(prepared, chosen, Path(export_encodings), outputs)
         if save_plan is not None:
             write_plan(chosen, outputs.file(Path(save_plan)))
-    return Quantized(target, written, float_bytes, chosen.layers, tuple(notes))
+    return Quantized(target, written, float_bytes, chosen.layers, (*notes, *chosen.rules.warnings))

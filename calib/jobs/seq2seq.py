@@ -141,7 +141,7 @@ class Run:
     def _speedup(self, samples: Dataset, graphs: dict[Path, ir.Model]) -> float:
         system = partial(self.gate.source.system, self.gate.generation, self.gate.machine.provider)
         pair = SystemPair(system(), system({path: pack(model) for path, model in graphs.items()}))
-        return speedup(*pair.times(list(samples.spread(TIMED_SAMPLES))))
+        return speedup(*pair.times(list(samples.spread(TIMED_SAMPLES)), self.gate.options))
 
 
 def quantized_folder(path: Path) -> tuple[ModelFolder, Path]:
@@ -216,6 +216,7 @@ def quantize(
         check_fits(Path(statistics), collected, topology)
         planner = SystemPlanner(rewriter, Settings(topology, options), Evidence(topology, collected))
         chosen, notes = planner.from_statistics(), [*summarize(collected).warnings, *planner.notes]
+        notes += planner.settings.server.named
     else:
         raise InputError("quantize", "it needs statistics or a plan", "Give --stats FILE or --plan FILE.")
     check_quantizes(source.folder.root, chosen)
@@ -223,7 +224,7 @@ def quantize(
     if save is not None:
         save_plan(chosen, save)
     sizes = total_size(written.files), total_size(source.files)
-    return Quantized(writer.path, *sizes, chosen.layers, (*notes, *rewriter.notes))
+    return Quantized(writer.path, *sizes, chosen.layers, (*notes, *rewriter.notes, *chosen.rules.warnings))
 
 
 def overview_of(source: Seq2SeqModel, data: Path | None, options: DataOptions) -> Overview:

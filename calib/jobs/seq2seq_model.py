@@ -28,6 +28,7 @@ from calib.seq2seq.joined import Joined, Script, join, write_script
 from calib.seq2seq.parts import prepare_parts
 from calib.seq2seq.rewrite import Rewriter
 from calib.seq2seq.system import System, read_wiring
+from calib.targets.table import marked_target
 
 
 class Seq2SeqModel:
@@ -40,6 +41,8 @@ class Seq2SeqModel:
         self.files_of = {path: model_files(path, model) for path, model in models.items()}
         self.files = [file for files in self.files_of.values() for file in files]
         self.wirings = read_wiring(folder, self.graphs, models)
+        targets = filter(None, (marked_target(model.metadata_props) for model in models.values()))
+        self.target_warnings = tuple(dict.fromkeys(warning for target in targets for warning in target.warnings))
 
     def all_files(self) -> list[Path]:
         return [*self.files, *self.folder.own_files()]

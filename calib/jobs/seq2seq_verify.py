@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from calib.compare.results import Comparison, LayerComparison, ModelSummary, WeightCount
+from calib.compare.serving import serving_notes, timed_threads
 from calib.compare.timing import kernel_uses, speedup
 from calib.compare.weights import count_weights
 from calib.data.dataset import Dataset, Sample
@@ -34,7 +35,7 @@ from calib.runtime.memory import release_memory
 from calib.runtime.providers import EXTRAS, resolve_provider
 from calib.runtime.session import pack
 from calib.seq2seq.generation import Generation
-from calib.seq2seq.measure import SystemPair, Written, profile
+from calib.seq2seq.measure import SystemPair, Written, check_takes_batches, profile
 from calib.seq2seq.system import System
 from calib.seq2seq.verdict import TEXT, assess, check_texts
 
@@ -61,6 +62,9 @@ class TextGate:
             cause = "an encoder-decoder runs only on ONNX Runtime's own providers"
             raise InputError("--provider", cause, "Leave it out.")
         check_reachable(self.machine)
+        for sample in samples.spread(1) if self.options.serve_batch > 1 else ():
+            system = self.source.system(self.generation, self.machine.provider)
+            check_takes_batches(system, sample, self.options.serve_batch)
 
     def verify(
         self,
@@ -80,7 +84,7 @@ class TextGate:
         if not timed:
             raise InputError("--data", "there is no sample to compare the models on", "Give a readable sample.")
         kernels = profile(pair.candidate, timed[0])
-        before, after = pair.times(timed)
+        before, after = pair.times(timed, self.options)
         written = list(self._written(pair, samples, quantized))
         texts = [Texts(one.sample, self._text(one.float_tokens), self._text(one.tokens), one.label) for one in written]
         result, metric = assess(written, texts), self._metric(samples, texts)
@@ -103,6 +107,9 @@ class TextGate:
             warnings=(*self.generation.notes, *self._warnings(quantized, written)),
             tasks=(result,),
             weights=weights,
+            timed_threads=timed_threads(self.options),
+            timed_batch=self.options.serve_batch,
+            profile=pair.predicted(timed[0], self.options),
         )
         return judged(
             comparison,
@@ -145,6 +152,7 @@ class TextGate:
         return MetricResult(metric.name, *scores)
 
     def _warnings(self, quantized: Seq2SeqModel, written: Sequence[Written]) -> Iterator[str]:
+        yield from (*quantized.target_warnings, *serving_notes(self.options))
         for ours, theirs in zip(self.source.files_of.values(), quantized.files_of.values(), strict=False):
             if total_size(ours) == total_size(theirs) and sha256(ours) == sha256(theirs):
                 yield f"{theirs[0].name} is the same file in both folders, so nothing quantized was measured in it."

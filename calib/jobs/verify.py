@@ -10,7 +10,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from calib.compare.models import compare_models
-from calib.compare.results import Comparison
+from calib.compare.reference import Reference
+from calib.compare.results import Comparison, ProfileUse
+from calib.compare.runner import Runner
+from calib.compare.serving import check_takes_batch, in_batch
 from calib.data.dataset import Dataset, Objects
 from calib.errors import InputError, flag_of, import_extra
 from calib.gate.baseline import read_baseline
@@ -21,11 +24,12 @@ from calib.objective.metric import Metric
 from calib.objective.options import CompareOptions
 from calib.objective.resolve import Request
 from calib.objective.thresholds import Thresholds
+from calib.profile.file import load_profile
 from calib.progress import Progress, silent
 from calib.record import QuantizationRecord
 from calib.report.advice import with_advice
 from calib.report.report import Report
-from calib.runtime.machine import Machine
+from calib.runtime.machine import CPU_PROVIDER, Machine
 from calib.runtime.session import resolve_provider
 
 # A figure that is only shown may be rough. One that decides the verdict is timed for longer.
@@ -46,6 +50,11 @@ def preflight(
         shown = ", ".join(f"{name} is {value.shape}" for name, value in outputs.items())
         raise InputError("--argmax-axis", f"no output has an axis {axis} ({shown})", "Give the axis of the classes.")
     check_gate(samples, thresholds, options)
+    if options.serve_batch > 1:
+        reference = Reference.of(Runner(path, path, CPU_PROVIDER, frugal=True), float_graph)
+        for sample in samples.spread(1):
+            reference.runner(sample)
+            check_takes_batch(reference.runner, in_batch(sample, reference.batched_inputs, options.serve_batch))
     return request
 
 
@@ -61,6 +70,7 @@ def check_gate(samples: Dataset, thresholds: Thresholds, options: CompareOptions
     for limit in ("metric_bound", "max_metric_loss"):
         if getattr(thresholds, limit) is not None and not options.metric:
             raise InputError(flag_of(limit), "there is no metric to apply it to", "Add --metric FILE.py:FUNCTION.")
+    load_profile(options.profile)
     if thresholds.baseline:
         read_baseline(Path(thresholds.baseline))
 
@@ -113,7 +123,7 @@ def judged(
     """The report on what was measured. `accuracy` are the objective's checks."""
     baseline = read_baseline(Path(thresholds.baseline)) if thresholds.baseline else None
     if record:
-        comparison = _with_reasons(comparison, record)
+        comparison, record = _with_profile(_with_reasons(comparison, record), record)
     checks = run_gate(comparison, accuracy, thresholds, baseline)
     if record and all(check.passed for check in checks):
         record = replace(record, failure=None)
@@ -151,6 +161,19 @@ def _with_reasons(comparison: Comparison, record: QuantizationRecord) -> Compari
         )
         weights = replace(weights, in_float=tuple(held))
     return replace(comparison, layers=tuple(layers), weights=weights)
+
+
+def _with_profile(comparison: Comparison, record: QuantizationRecord) -> tuple[Comparison, QuantizationRecord]:
+    """The search prices layers. Where all kernels of both files were priced, its predictions are brought in line."""
+    if comparison.profile is None:
+        used = load_profile(record.profile) if record.profile else None
+        return replace(comparison, profile=ProfileUse(used.name, used.description) if used else None), record
+    chosen, speedup = next((one for one in record.candidates if one.chosen), None), comparison.profile.speedup
+    if chosen is None or speedup is None:
+        return comparison, record
+    scale = 1 / speedup / chosen.time_share
+    candidates = tuple(replace(one, time_share=one.time_share * scale) for one in record.candidates)
+    return comparison, replace(record, candidates=candidates)
 
 
 def environment(machine: Machine) -> dict[str, str]:

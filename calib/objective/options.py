@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from calib.errors import InputError, suggest
+from calib.options import Serving
 
 LAYER_DEPTHS = ("off", "quick", "default", "thorough")
 TASK_NAMES = (
@@ -13,7 +14,7 @@ TASK_NAMES = (
 
 
 @dataclass(frozen=True)
-class CompareOptions:
+class CompareOptions(Serving):
     argmax_axis: int = -1
     """The axis of the classes. At -1 it is the last, or for a segmentation, the one that calib finds."""
     argmin: bool = False
@@ -30,6 +31,7 @@ class CompareOptions:
     """Whether a model whose batch size is open is also tried on several samples at once."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         object.__setattr__(self, "tasks", {name: str(task).lower() for name, task in self.tasks.items()})
         for task in set(self.tasks.values()) - set(TASK_NAMES):
             raise InputError("--task", f"{task!r} is not a task", suggest(task, TASK_NAMES))

@@ -1,9 +1,10 @@
-"""What each form costs in time and in size, by a target's rates.
+"""What each form costs in time and in size, by a profile's rates.
 
 No clock is read while planning, so the same inputs give the same plan on any machine, however busy.
 """
 
-from dataclasses import replace
+import math
+from collections.abc import Iterator
 from functools import cached_property
 
 import onnx_ir as ir
@@ -11,17 +12,20 @@ import onnx_ir as ir
 from calib.graph.layers import Kind, Layer
 from calib.graph.ops import Role, role_of
 from calib.graph.topology import past_clamp
-from calib.graph.walk import op_of, stored
+from calib.graph.walk import op_of, operand, stored
 from calib.plan.evidence import Evidence
 from calib.plan.model import Form, LayerPlan
-from calib.targets.target import Rates
+from calib.profile.rates import Kernel, Rates, Work
+from calib.profile.work import conv_work, linear_work, plain_work, recurrent_work, transposed_conv_work
 
 # The scales, the nodes and their names that come with a quantized weight.
 _OVERHEAD_BYTES = 120
+# Taken for a stack of matrices whose size the graph does not state. The time goes only with its square root.
+_USUAL_HEADS = 8
 
 
 class Costs:
-    """Times are in nanoseconds."""
+    """Times are in nanoseconds, for one sample."""
 
     def __init__(self, evidence: Evidence, rates: Rates) -> None:
         self._evidence, self._topology, self._rates = evidence, evidence.topology, rates
@@ -43,37 +47,28 @@ class Costs:
 
     @cached_property
     def float_time(self) -> float:
-        layers = sum(self._kernel(layer, integer=False) for layer in self._topology.layers)
-        return layers + sum(
-            self._rates.per_node + self.elements[node.outputs[0]] * self._rates.elementwise / 2
-            for node in self._topology.model.graph
-        )
+        layers = {layer.node: layer for layer in self._topology.layers}
+        others = (node for node in self._topology.model.graph if node not in layers and not self._is_absorbed(node))
+        kernels = (self._kernel(layer, Form.FLOAT) for layer in layers.values())
+        return self._rates.time([*kernels, *map(self._plain, others)])
 
     def time(self, layer: Layer, choice: LayerPlan) -> float:
         """The kernel, and the conversions that it needs whatever its neighbours are."""
+        time = self._rates.time([self._kernel(layer, choice.form)])
         if not choice.form.is_integer:
-            return self._kernel(layer, integer=False)
-        time = self._kernel(layer, integer=True) + self._rates.per_node
+            return time
+        quantizer = Kernel.QUANTIZE if choice.form is Form.STATIC else Kernel.DYNAMIC_QUANTIZE
         for value in layer.inputs:
             if layer.kind is not Kind.CONV or not self._can_be_integer(value.producer(), value):
-                rate = self._rates.quantize + (choice.form is not Form.STATIC) * self._rates.find_range
-                time += (self._rates.per_node + self.elements[value] * rate) / len(self._topology.readers[value])
-        result = past_clamp(layer.result)
-        if choice.form is Form.STATIC and layer.bias_add is not None and not _becomes_gemm(layer):
-            # Only the dynamic kernel takes the bias in. Here it is dequantized and added on every run.
-            time += 2 * self._rates.per_node + layer.output_channels + self.elements[result] * self._rates.elementwise
-        if layer.kind is Kind.CONV and not all(self._can_be_integer(node) for node in result.consumers()):
-            # A float convolution would also have taken its activation function in.
-            time += 2 * self._rates.per_node + self.elements[result] * (
-                self._rates.dequantize + 2 * self._rates.elementwise
-            )
-        return time
+                time += self._passes(value, quantizer) / len(self._topology.readers.get(value, [layer]))
+        return time + sum(self._after(layer, choice.form))
 
     def border(self, value: ir.Value, reader: ir.Node) -> float:
         """What it costs when only one of a tensor's writer and this reader is in an integer region of convolutions."""
-        converts = self._can_be_integer(value.producer(), value) and self._can_be_integer(reader)
-        rate = self._rates.relayout + converts * (self._rates.quantize + self._rates.dequantize) / 2
-        return (2 * self._rates.per_node + self.elements[value] * rate) / len(value.consumers())
+        time = self._passes(value, Kernel.REORDER, Kernel.INTEGER_TRANSPOSE)
+        if self._can_be_integer(value.producer(), value) and self._can_be_integer(reader):
+            time += self._passes(value, Kernel.QUANTIZE, Kernel.DEQUANTIZE) / 2
+        return time / len(value.consumers())
 
     def size(self, layer: Layer, choice: LayerPlan) -> float:
         """In bytes, with a shared weight split among its layers."""
@@ -90,27 +85,76 @@ class Costs:
             node = source.producer() if source is not None and past_clamp(source) is made else None
         return node in self._connectors or op_of(node) == "Conv"
 
-    def _kernel(self, layer: Layer, *, integer: bool) -> float:
-        if layer.kind is Kind.TABLE:
-            return self._rates.per_node
-        outputs = self.elements[layer.node.outputs[0]] if layer.bias_add is None else self.elements[layer.result]
-        weights = sum(weight.size for weight in layer.weights)
-        if layer.kind in (Kind.CONV, Kind.LINEAR) and layer.weights:
-            products = outputs * weights / max(layer.output_channels, 1)
-        elif layer.kind is Kind.PRODUCT:
+    def _after(self, layer: Layer, form: Form) -> Iterator[float]:
+        """What an integer kernel adds to the nodes behind it, or saves of them."""
+        result = past_clamp(layer.result)
+        if layer.bias_add is not None and not _becomes_gemm(layer):
+            # A float product leaves its bias to an Add. The dynamic kernel takes it in, and the static one does not.
+            if form is Form.DYNAMIC:
+                yield -self._rates.time([self._plain(layer.bias_add)])
+            else:
+                yield self._rates.time([Work(Kernel.DEQUANTIZE, outputs=layer.output_channels)])
+        if layer.kind is Kind.CONV and not all(self._can_be_integer(node) for node in result.consumers()):
+            # A float convolution would also have taken its activation function in.
+            yield self._passes(result, Kernel.DEQUANTIZE) + self._rates.time([self._pass_over(result)])
+        for node in result.consumers() if layer.kind is Kind.CONV else ():
+            if op_of(node) == "Add" and node in self._connectors and self._absorber(node) is layer.node:
+                yield self._rates.time([self._plain(node)._replace(kernel=Kernel.INTEGER_ARITHMETIC)])
+
+    def _passes(self, value: ir.Value, *kernels: Kernel) -> float:
+        return self._rates.time(Work(kernel, outputs=self.elements[value]) for kernel in kernels)
+
+    def _pass_over(self, value: ir.Value) -> Work:
+        return plain_work("", self.elements[value], self.elements[value])
+
+    def _plain(self, node: ir.Node) -> Work:
+        inputs = sum(self.elements.get(value, 0) for value in node.inputs if value is not None)
+        return plain_work(node.op_type, inputs, self.elements[node.outputs[0]])
+
+    def _is_absorbed(self, node: ir.Node) -> bool:
+        """Whether the runtime makes it part of a float layer's kernel."""
+        if role_of(node) is Role.CLAMP:
+            source = operand(node, 0).producer()
+            return source is not None and (op_of(source) == "Conv" or self._absorber(source) is not None)
+        return self._absorber(node) is not None or node in self._gemm_biases
+
+    @cached_property
+    def _gemm_biases(self) -> set[ir.Node | None]:
+        return {layer.bias_add for layer in self._topology.layers if layer.bias_add and _becomes_gemm(layer)}
+
+    def _absorber(self, node: ir.Node) -> ir.Node | None:
+        """For an Add, the float convolution that can add its own result to the other operand."""
+        sources = (value.producer() for value in node.inputs if value is not None and len(value.consumers()) == 1)
+        return next((source for source in sources if op_of(source) == "Conv"), None) if op_of(node) == "Add" else None
+
+    def _kernel(self, layer: Layer, form: Form) -> Work:
+        outputs, integer = self.elements[layer.result], form.is_integer
+        inputs, weights = self.elements.get(operand(layer.node, 0), 0), sum(one.size for one in layer.weights)
+        if layer.kind is Kind.PRODUCT:
             # The sizes of [m, k], [k, n] and [m, n] multiply to (m * k * n) squared. Stacked matrices make it more.
-            sizes = [self.elements.get(value) or weights for value in layer.node.inputs[:2] if value is not None]
-            products = (outputs * sizes[0] * sizes[1]) ** 0.5 / 2
-        else:
-            products = outputs * weights**0.5
-        rates = self._rates
-        if layer.is_depthwise:
-            kernel = rates.integer_depthwise if integer else rates.float_depthwise
-        else:
-            kernel = rates.integer_dense if integer else rates.float_dense
-        if integer and not rates.has_fast_kernel(layer):
-            kernel = replace(kernel, per_product=rates.float_dense.per_product)
-        return rates.time(kernel, products, outputs, weights)
+            left, right = (self.elements.get(operand(layer.node, index)) or weights for index in (0, 1))
+            kernel = Kernel.INTEGER_PRODUCT if integer else Kernel.FLOAT_PRODUCT
+            return Work(kernel, left + right, outputs, (outputs * left * right / _stacked(layer)) ** 0.5)
+        if layer.kind is Kind.TABLE or not weights:
+            return Work(Kernel.VIEW)
+        shape = layer.weights[0].shape
+        if layer.kind is Kind.CONV:
+            dynamic = integer and form is not Form.STATIC
+            return conv_work(shape, layer.groups, inputs, outputs, integer=integer, dynamic=dynamic)
+        if layer.kind is Kind.CONV_TRANSPOSE:
+            return transposed_conv_work(shape, inputs, outputs)
+        if layer.kind is Kind.RECURRENT:
+            steps = max(inputs / shape[-1], 1)
+            return recurrent_work(steps, steps, weights, integer=integer)
+        rows = outputs / layer.output_channels
+        return linear_work(rows, layer.input_channels, layer.output_channels, integer=integer)
+
+
+def _stacked(layer: Layer) -> int:
+    """How many matrices a product multiplies for one sample."""
+    shape = layer.result.shape
+    known = math.prod(size for size in (shape[:-2] if shape is not None else ()) if isinstance(size, int))
+    return known if known > 1 or (shape is not None and len(shape) < 4) else _USUAL_HEADS
 
 
 def _becomes_gemm(layer: Layer) -> bool:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from calib.collect.statistics import Origin
 from calib.numerics.schemes import Range
 from calib.numerics.weights import INT8, WEIGHT_FORMATS, WeightFormat
+from calib.targets.cpu import CPU, CPU_WITH_VNNI
 from calib.targets.forms import Form as Form
 from calib.targets.table import TARGETS
 from calib.targets.target import Target
@@ -88,8 +89,12 @@ class Plan:
     """The nodes that stay in float32 whatever `float_type` says, each with its reason."""
     integer_only: bool = False
     """Whether every node that could run on integers does, and not only the layers and what joins them."""
+    full_range: bool = False
+    """Whether the target `cpu` is taken to have VNNI, so that int8 weights need no limit."""
 
     @property
     def rules(self) -> Target:
         """The target as it was when the plan was made."""
+        if self.full_range and self.target == CPU.name:
+            return CPU_WITH_VNNI
         return TARGETS[self.target].at_revision(self.revision)

@@ -21,6 +21,7 @@ from calib.plan.model import Form, LayerPlan, Plan, TensorPlan
 from calib.plan.settings import Settings
 from calib.plan.solver import Choices, Solver
 from calib.plan.tensors import TensorPlanner
+from calib.profile.file import load_profile
 
 LEAST_LOCAL_DB = 25.0
 """Without running the model, a static layer is trusted if it is expected to keep this much of its own result."""
@@ -34,8 +35,8 @@ class Planner:
         self.topology, self.settings, self.evidence = topology, settings, evidence
         self.candidates = {layer: candidates_for(layer, self.settings, self.evidence) for layer in topology.layers}
         self._keep_lengths_exact()
-        self.costs = Costs(self.evidence, settings.target.rates)
-        self._own_notes: list[str] = []
+        self.costs = Costs(self.evidence, settings.server.rates)
+        self._own_notes = [*settings.server.notes]
         self.solver = self._solver()
         self._tensors = TensorPlanner(self.evidence, self.settings)
         self.method = self._tensors.method
@@ -65,10 +66,10 @@ class Planner:
         unmet = (note for offered in self.candidates.values() for note in offered.unmet)
         return [*self.settings.notes, *self._own_notes, *self.float_types.notes, *unmet]
 
-    @property
+    @cached_property
     def run_seconds(self) -> float:
-        """The predicted time of one sample in the search."""
-        return self.costs.float_time / 1e9
+        """The predicted time of one sample in the search, which does not run as the model will be served."""
+        return Costs(self.evidence, load_profile(None).rates()).float_time / 1e9
 
     @cached_property
     def fastest(self) -> Choices:
@@ -108,7 +109,8 @@ class Planner:
         tensors = {name_of(v): self._tensors.plan(v, method, schemes.get(v, default)) for v in values}
         layers = {layer.name: choice for layer, choice in choices.items()}
         origin, quantized_io = self.evidence.statistics.origin, options.io == "quantized"
-        return Plan(origin, options.target, default.name, method, quantized_io, layers, tensors, self.settings.excluded)
+        plan = Plan(origin, options.target, default.name, method, quantized_io, layers, tensors, self.settings.excluded)
+        return replace(plan, full_range=self.settings.server.full_range)
 
     def explained(self, plan: Plan, choices: Choices, reasons: Mapping[Layer, str]) -> Plan:
         """The plan with a reason for each layer. `reasons` says what was wrong with the fastest form of some."""

@@ -13,6 +13,7 @@ from calib.numerics.schemes import DYNAMIC_SCHEME
 from calib.numerics.weights import FLOAT16, WEIGHT_FORMATS, WeightFormat
 from calib.options import Options, Rule
 from calib.plan.model import Form, Plan
+from calib.plan.server import Server
 from calib.targets.table import TARGETS
 from calib.targets.target import Target
 
@@ -46,6 +47,7 @@ def matches(pattern: str, node: ir.Node) -> bool:
 def check_for_target(options: Options) -> None:
     """Refuse what the target does not accept, and what has a meaning only for a model folder."""
     _check_for_one_file(options)
+    Server(options)
     target = TARGETS[options.target]
     for asked in (options, *options.rules):
         where = f"the rule for {asked.match!r}" if isinstance(asked, Rule) else None
@@ -90,7 +92,8 @@ class Settings:
         if options.integer_only and not topology.every_tensor:
             cause = "it needs the range of every tensor, and a statistics file holds only those around layers"
             raise InputError("--integer-only", cause, "Use `calib run`, with --save-plan to build it again later.")
-        self.options, self.target = options, TARGETS[options.target]
+        self.options, self.server = options, Server(options)
+        self.target = self.server.target
         self.scheme = options.scheme or self.target.schemes[0]
         tensors = [name_of(value) for value in (*topology.hooks.values(), *topology.readers)]
         for name in options.ranges.keys() - tensors:

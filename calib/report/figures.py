@@ -52,7 +52,7 @@ def accuracy_figures(comparison: Comparison) -> list[Figure]:
 def gains(comparison: Comparison) -> list[Figure]:
     before, after = comparison.float_model, comparison.quantized_model
     times = f"{significant(before.latency_ms)} ms to {significant(after.latency_ms)} ms"
-    times += " (unreliable: busy machine)" if comparison.machine_was_busy else " on one thread"
+    times += " (unreliable: busy machine)" if comparison.machine_was_busy else f" {_timed_how(comparison)}"
     figures = [
         Figure("Size", ratio(comparison.shrink, "smaller", "larger"), f"{size(before.bytes)} to {size(after.bytes)}"),
         Figure("Latency", ratio(comparison.speedup, "faster", "slower"), times),
@@ -60,7 +60,16 @@ def gains(comparison: Comparison) -> list[Figure]:
     ]
     if (weights := comparison.weights) and weights.total:
         figures.append(Figure("Weights", f"{weights.quantized_share:.1%}", f"of {weights.total:,} are quantized"))
+    if profile := comparison.profile:
+        speedup = profile.speedup
+        detail = "planned for" if speedup is None else f"predicts {ratio(speedup, 'faster', 'slower')} on"
+        figures.append(Figure("Profile", profile.name, f"{detail} {profile.cpu}"))
     return figures
+
+
+def _timed_how(comparison: Comparison) -> str:
+    threads, batch = comparison.timed_threads, comparison.timed_batch
+    return ("on one thread" if threads == 1 else f"on {threads} threads") + f", for {batch} samples" * (batch > 1)
 
 
 def _kernels(comparison: Comparison) -> Figure:

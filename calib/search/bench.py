@@ -11,6 +11,7 @@ import onnx_ir as ir
 from calib.compare.batches import Batch, form_batches, singles
 from calib.compare.reference import Reference
 from calib.compare.runner import Runner, detached
+from calib.compare.serving import in_batch, timed_threads
 from calib.compare.timing import speedup, time_in_turns
 from calib.data.dataset import Dataset
 from calib.encode.quantizer import WeightQuantizer
@@ -67,6 +68,7 @@ class Bench:
     ) -> None:
         """`model` is the prepared one with its noise pinned. `in_batches` says that some plan may share ranges."""
         self._prepared, self._model, self.machine = prepared, model, machine
+        self._serving, self._batched_inputs = request.options, reference.batched_inputs
         self._bytes, self.quantizer = weight_bytes(model), WeightQuantizer()
         self.expected = list(reference.hold(samples, range(len(samples)), machine.threads).values())
         self.singles = singles(self.expected)
@@ -122,8 +124,11 @@ class Bench:
         """Timed as the gate will time it."""
         path, provider = self._prepared.path, self.machine.provider
         built = build(path, self._prepared.model, replace(plan, quantized_io=False), self.quantizer)
-        runners = [Runner(path, path, provider), Runner(pack(built.model), path, provider)]
-        samples = [one.sample for one in self.expected[:_TIMED_SAMPLES]]
+        runners = [
+            Runner(one, path, provider, threads=timed_threads(self._serving)) for one in (path, pack(built.model))
+        ]
+        size = self._serving.serve_batch
+        samples = [in_batch(one.sample, self._batched_inputs, size) for one in self.expected[:_TIMED_SAMPLES]]
         for runner in runners:
             runner(samples[0])
         return speedup(*time_in_turns(runners, samples, _TIMING_SECONDS))

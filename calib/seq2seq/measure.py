@@ -1,14 +1,18 @@
 """Two systems writing for the same samples: their tokens, their speed and their kernels."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from calib.compare.results import ProfileUse
 from calib.compare.runner import Runner
+from calib.compare.serving import Runs, check_takes_batch, in_batch, on_threads, predict
 from calib.compare.timing import KernelRun, profile_kernels
 from calib.data.dataset import Sample
 from calib.objective.decisions import LOGITS, Choice
+from calib.options import Serving
 from calib.seq2seq.system import System
 
 
@@ -47,24 +51,58 @@ class SystemPair:
         float_tokens = [step.token for step in wanted if step.token is not None]
         return Written(sample.name, sample.label, sample.sha256(), float_tokens, tokens, is_valid, divergence, compared)
 
-    def times(self, samples: Sequence[Sample]) -> list[list[float]]:
+    def times(self, samples: Sequence[Sample], serving: Serving) -> list[list[float]]:
         """Each system's milliseconds for each sample. Taking turns lets a busy machine slow both alike."""
         systems, times = (self.reference, self.candidate), [list[float](), list[float]()]
-        for system in systems:
-            list(islice(system.steps(samples[0]), 2))
-        for sample in samples:
-            for system, own in zip(systems, times, strict=True):
-                start = time.perf_counter()
-                for _ in system.steps(sample):
-                    pass
-                own.append(1000 * (time.perf_counter() - start))
+        with on_threads([runner for system in systems for runner in system.runners], serving):
+            for system in systems:
+                _calls(system, samples[0], steps=2)
+            for sample in samples:
+                for system, own in zip(systems, times, strict=True):
+                    own.append(1000 * _seconds(system, sample, serving.serve_batch))
         return times
+
+    def predicted(self, sample: Sample, serving: Serving) -> ProfileUse | None:
+        """For a text as long as the float system's. The middle step stands for all but the first."""
+        if serving.profile is None:
+            return None
+        steps = sum(1 for _ in self.reference.steps(sample))
+
+        def runs(system: System) -> Runs:
+            calls = _calls(system, sample, steps=steps // 2 + 1)
+            starts = 2 + system.generation.prompt.count(None)
+            counted = [*((call, 1) for call in calls[:starts]), (calls[-1], steps - 1)]
+            return [(runner, _in_batch(fed, serving.serve_batch), times) for (runner, fed), times in counted]
+
+        return predict(serving, runs(self.reference), runs(self.candidate))
 
 
 def profile(system: System, sample: Sample) -> list[KernelRun]:
     """What the encoder, the first step and one later step run."""
-    calls: list[tuple[Runner, Sample]] = []
-    list(islice(replace(system, calls=calls).steps(sample), 2))
-    asked_language = system.generation.prompt.count(None)
+    calls, asked_language = _calls(system, sample, steps=2), system.generation.prompt.count(None)
     runs = (run for call in (calls[0], *calls[1 + asked_language :]) for run in profile_kernels(*call))
     return [run for run in runs if run.op_type != "If"]  # its time is that of the kernels within it
+
+
+def check_takes_batches(system: System, sample: Sample, size: int) -> None:
+    for runner, fed in _calls(system, sample, steps=2):
+        check_takes_batch(runner, _in_batch(fed, size))
+
+
+def _calls(system: System, sample: Sample, steps: int | None = None) -> list[tuple[Runner, Sample]]:
+    calls: list[tuple[Runner, Sample]] = []
+    deque(islice(replace(system, calls=calls).steps(sample), steps), maxlen=0)
+    return calls
+
+
+def _seconds(system: System, sample: Sample, batch: int) -> float:
+    if batch > 1:
+        return sum(runner.timed(_in_batch(fed, batch))[1] for runner, fed in _calls(system, sample))
+    start = time.perf_counter()
+    deque(system.steps(sample), maxlen=0)
+    return time.perf_counter() - start
+
+
+def _in_batch(fed: Sample, size: int) -> Sample:
+    """A switch or a list of positions has one axis, and is the same for all texts."""
+    return in_batch(fed, [name for name, array in fed.feed.items() if array.ndim > 1], size)

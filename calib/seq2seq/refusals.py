@@ -9,7 +9,7 @@ from calib.errors import InputError
 from calib.folders.honoured import Honoured
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
-from calib.options import Options, Rule
+from calib.options import Options, Rule, Serving
 from calib.plan.model import Plan
 
 # The others need static shapes, or have no integer form that follows each token's range.
@@ -27,7 +27,7 @@ _HONOURED = Honoured(
         "Options": _all_but(Options, "io", "integer_only"),
         "Rule": _all_but(Rule),
         "Thresholds": _all_but(Thresholds, "min_sqnr", "min_cosine", "outputs", "max_perplexity_rise"),
-        "CompareOptions": ("metric", "layers", "batches"),
+        "CompareOptions": ("metric", "layers", "batches", *_all_but(Serving)),
         "DataOptions": _all_but(DataOptions, "state"),
     },
     {"Thresholds": _ON_TEXT, "CompareOptions": _ON_TEXT},

@@ -16,6 +16,7 @@ from calib.plan.evidence import Evidence
 from calib.plan.model import Form, Plan
 from calib.plan.planner import Planner
 from calib.plan.settings import Settings
+from calib.profile.rates import Work
 from calib.rewrite.build import Built
 from calib.runtime.session import pack
 from calib.search.bench import Bench
@@ -26,30 +27,24 @@ class SteppedCosts(Costs):
     """A layer that runs once for each token reads all its weights each time."""
 
     def __init__(self, evidence: Evidence, settings: Settings, stepped: Collection[str]) -> None:
-        super().__init__(evidence, settings.target.rates)
+        super().__init__(evidence, settings.server.rates)
         self._stepped = stepped
 
-    def _kernel(self, layer: Layer, *, integer: bool) -> float:
-        once = super()._kernel(layer, integer=integer)
+    def _kernel(self, layer: Layer, form: Form) -> Work:
+        once = super()._kernel(layer, form)
         if layer.name not in self._stepped or layer.kind is not Kind.LINEAR:
             return once
-        steps = self.elements[layer.inputs[0]] / layer.input_channels
-        kernel = self._rates.integer_dense if integer else self._rates.float_dense
-        return once + max(steps - 1, 0) * self._rates.time(kernel, 0, 0, layer.weights[0].size)
+        steps = max(once.inputs / layer.input_channels, 1)
+        return once._replace(calls=steps, weights=steps * once.weights)
 
 
 class SystemPlanner(Planner):
     def __init__(self, rewriter: Rewriter, settings: Settings, evidence: Evidence) -> None:
         super().__init__(settings, evidence)
-        self._joined_seconds = super().run_seconds
         for layer, offered in self.candidates.items():
             self.candidates[layer] = _narrowed(layer, offered, in_decoder=layer.name in rewriter.joined.decoder_nodes)
         self.costs = SteppedCosts(evidence, settings, rewriter.stepped)
         self.solver = self._solver()
-
-    @property
-    def run_seconds(self) -> float:
-        return self._joined_seconds
 
 
 def _narrowed(layer: Layer, offered: Candidates, *, in_decoder: bool) -> Candidates:

@@ -76,6 +76,10 @@ class System:
     calls: list[tuple[Runner, Sample]] | None = None
     """If given, each run of a graph is added to it."""
 
+    @property
+    def runners(self) -> list[Runner]:
+        return [self.encoder, *self.decoders]
+
     def steps(self, sample: Sample) -> Iterator[Step]:
         """The likeliest token, again and again."""
         encoded, rules = sample.feed | self._run(self.encoder, sample), self.generation
@@ -100,7 +104,7 @@ class System:
             yield step
 
     def close(self) -> None:
-        for runner in (self.encoder, *self.decoders):
+        for runner in self.runners:
             runner.close()
 
     def _prompt(self, name: str, encoded: Values) -> list[int]:

@@ -11,6 +11,7 @@ ARM = replace(
     accepts=Accepted(types("uint8 int8"), cpu.CPU.accepts.weights),
     schemes=("qasymms8", "qasymmu8", "qsymms8"),
     aims_at_speed=False,
+    architecture="arm",
     pair_limit=None,
     cpu_settings=cpu.NO_SATURATION,
     first_revision={"pair_limit": cpu.PAIR_LIMIT},

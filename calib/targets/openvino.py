@@ -16,7 +16,6 @@ OPENVINO = Target(
     Accepted(types("uint8 int8"), types("uint8 int8 uint4 int4"), forbidden_ops=RUNTIME_RANGE_OPS),
     schemes=("qasymmu8", "qasymms8", "qsymms8"),
     forms=frozenset({Form.STATIC, Form.WEIGHTS, Form.FLOAT}),
-    rates=cpu.RATES,
     pair_limit=cpu.PAIR_LIMIT,
     knows_pairs=_knows_pairs,
     takes_unsigned_weights=cpu.takes_unsigned_weights,

@@ -81,7 +81,6 @@ QNN = Target(
     ),
     schemes=("qasymmu8", "qasymmu16"),
     forms=frozenset({Form.STATIC, Form.WEIGHTS, Form.FLOAT}),
-    rates=cpu.RATES,
     stored_kinds=frozenset({Kind.TABLE}),
     casts_integers=False,
     wide_scheme="qasymmu16",

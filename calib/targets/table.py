@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from calib.targets.arm import ARM
-from calib.targets.cpu import CPU
+from calib.targets.cpu import CPU, CPU_WITH_VNNI
 from calib.targets.openvino import OPENVINO
 from calib.targets.qnn import QNN
 from calib.targets.target import METADATA_KEY, Target
@@ -11,8 +11,9 @@ from calib.targets.tensorrt import TENSORRT
 from calib.targets.web import WEB
 
 TARGETS = {target.name: target for target in (CPU, ARM, OPENVINO, TENSORRT, QNN, WEB)}
+_MARKED = TARGETS | {CPU_WITH_VNNI.name: CPU_WITH_VNNI}
 
 
 def marked_target(metadata: Mapping[str, str]) -> Target | None:
     """The target that a model's metadata says it was made for."""
-    return TARGETS.get(metadata.get(METADATA_KEY, ""))
+    return _MARKED.get(metadata.get(METADATA_KEY, ""))

@@ -20,36 +20,6 @@ QLINEAR_OPS = frozenset({"QLinearConv", "QLinearMatMul"})
 
 
 @dataclass(frozen=True)
-class KernelRates:
-    per_product: float
-    per_output: float
-    per_weight: float
-
-
-@dataclass(frozen=True)
-class Rates:
-    """In nanoseconds."""
-
-    float_dense: KernelRates
-    integer_dense: KernelRates
-    float_depthwise: KernelRates
-    integer_depthwise: KernelRates
-    has_fast_kernel: Callable[[Layer], bool]
-    """An integer layer without one multiplies no faster than float."""
-    per_node: float
-    # The rest are for one element.
-    quantize: float
-    dequantize: float
-    find_range: float
-    elementwise: float
-    relayout: float
-    """Between the memory layouts of float and integer convolutions."""
-
-    def time(self, kernel: KernelRates, products: float, outputs: float, weights: float) -> float:
-        return self.per_node + products * kernel.per_product + outputs * kernel.per_output + weights * kernel.per_weight
-
-
-@dataclass(frozen=True)
 class Accepted:
     """What a runtime takes from any tool, which is more than calib writes for it."""
 
@@ -73,10 +43,11 @@ class Target:
     schemes: tuple[str, ...]
     """The first is the default."""
     forms: frozenset[Form]
-    rates: Rates
     weights: tuple[str, ...] = ("int8",)
     aims_at_speed: bool = False
-    """Whether `rates` are its own, so that a layer that is slower in integers can be left in float."""
+    """Whether the default profile is of its kernels, so that a layer that is slower in integers can stay in float."""
+    architecture: str | None = None
+    """Of the CPUs whose profiles tell its speed, if any do."""
     stored_kinds: frozenset[Kind] = frozenset(Kind)
     """The layers that can take the weights form."""
     casts_integers: bool = True
@@ -113,6 +84,8 @@ class Target:
     """A last edit that steers clear of the runtime's defects, and changes no result."""
     cpu_settings: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Session settings under which ONNX Runtime on x86 computes what the target would."""
+    warnings: tuple[str, ...] = ()
+    """For every report on a model that was made for it."""
     provider: str | None = None
     """The `--provider` that runs it on any machine, once its extra is installed."""
     first_revision: Mapping[str, Any] = field(default_factory=dict, hash=False)

@@ -16,7 +16,6 @@ TENSORRT = Target(
     ),
     schemes=("qsymms8",),
     forms=frozenset({Form.STATIC, Form.WEIGHTS, Form.FLOAT}),
-    rates=cpu.RATES,
     stored_kinds=frozenset({Kind.TABLE}),
     casts_integers=False,
     quantized_outputs=frozenset(),

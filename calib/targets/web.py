@@ -11,6 +11,7 @@ WEB = replace(
     accepts=Accepted(types("uint8 int8"), cpu.CPU.accepts.weights),
     schemes=("qasymmu8",),
     aims_at_speed=False,
+    architecture=None,
     pair_limit=None,
     cpu_settings=cpu.NO_SATURATION,
 )

@@ -11,6 +11,7 @@ from click.core import ParameterSource
 from calib.config import SettingsFile, find_settings, read_settings
 from calib.data.options import PRESETS
 from calib.errors import InputError, suggest
+from calib.profile.shipped import SHIPPED_PROFILES
 from calib_cli.flags import PATH, Command
 from calib_cli.terminal import make_console, show_notes
 
@@ -134,9 +135,9 @@ def _anchored(word: str, option: click.Option, flag: str, settings: SettingsFile
     if flag == "input" and word.lower().endswith(".npy"):
         name, _, file = word.partition("=")
         return f"{name}={settings.resolve(file)}"
-    if flag == "preprocess" and word in PRESETS:
+    if (flag == "preprocess" and word in PRESETS) or (flag == "profile" and word in SHIPPED_PROFILES):
         return word
     if flag == "preprocess" and not word.endswith(".json") and not (word and settings.resolve(word).is_dir()):
         raise InputError(settings.path, f"preprocess: {word!r} is not a preset or a file", suggest(word, PRESETS))
-    is_path = isinstance(option.type, click.Path) or flag in ("loader", "metric", "preprocess")
+    is_path = isinstance(option.type, click.Path) or flag in ("loader", "metric", "preprocess", "profile")
     return str(settings.resolve(word)) if is_path else word

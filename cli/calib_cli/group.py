@@ -8,7 +8,7 @@ import click
 
 from calib.errors import InputError
 from calib_cli import signals
-from calib_cli.commands import collect, compare, inspect, merge, quantize, run
+from calib_cli.commands import collect, compare, inspect, merge, profile, quantize, run
 from calib_cli.subcommand import Subcommand
 from calib_cli.terminal import make_console, plain
 
@@ -48,5 +48,6 @@ def cli() -> None:
     """
 
 
-for command in (run.run, compare.compare, inspect.inspect, collect.collect, merge.merge, quantize.quantize):
+_STAGES = collect.collect, merge.merge, quantize.quantize
+for command in (run.run, compare.compare, inspect.inspect, profile.profile, *_STAGES):
     cli.add_command(Subcommand.of(command))

@@ -20,6 +20,7 @@ _GROUPS = {
         " --file-names --export-encodings"
     ),
     "How outputs are judged": "--task --ignore-output --argm* --label-output --batches --layers --*metric*",
+    "Where it will be served": "--profile --serve-* --portable",
     "The machine": "--threads --batch-size --provider --scheduler --custom-ops",
     "Other flags": "*",
 }
@@ -33,6 +34,7 @@ _EXAMPLES = {
     ),
     "compare": ("calib compare model.onnx model.int8.onnx --data eval/ --report report.html",),
     "inspect": ("calib inspect model.onnx",),
+    "profile": ("calib profile -o server.json",),
     "collect": ("calib collect model.onnx --data samples/ -o model.stats",),
     "merge": ("calib merge first.stats second.stats -o model.stats",),
     "quantize": ("calib quantize model.onnx --stats model.stats -o model.int8.onnx",),

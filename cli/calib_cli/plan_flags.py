@@ -9,6 +9,7 @@ import click
 from calib.errors import flag_of
 from calib.options import CHOICES, Options, Rule
 from calib_cli.flags import PATH, Command, Flag, choice, with_flags
+from calib_cli.serving_flags import SERVING_FLAGS
 
 
 def _ranges(ctx: click.Context, param: click.Parameter, words: tuple[str, ...]) -> dict[str, tuple[float, float]]:
@@ -52,6 +53,8 @@ _FLAGS = (
     click.option("--range", "ranges", multiple=True, callback=_ranges, metavar="TENSOR=MIN:MAX", help="Set a range."),
     choice("io", "Whether the model takes and returns floats or integers.", "float"),
     _long_choice("file_names", "For a model folder: keep its file names, or use those of transformers.js.", "same"),
+    *SERVING_FLAGS,
+    click.option("--portable", is_flag=True, help="Keep weights safe without VNNI, even if the profile has it."),
     click.option("--plan", type=PATH, metavar="FILE", help="Build the model from this plan."),
     click.option("--save-plan", type=PATH, metavar="FILE", help="Write the plan, to review, edit or commit."),
     click.option("--export-encodings", type=PATH, metavar="FILE", help="Also write AIMET encodings and their graph."),

@@ -14,6 +14,7 @@ from calib_cli.data_flags import data_flags
 from calib_cli.flags import PATH
 from calib_cli.gate_flags import gate_flags
 from calib_cli.machine_flags import machine_flags
+from calib_cli.serving_flags import serving_flags
 from calib_cli.summary import show_report
 from calib_cli.terminal import make_console, progress_display
 from calib_cli.verbose_flag import verbose_flag
@@ -24,6 +25,7 @@ from calib_cli.verbose_flag import verbose_flag
 @click.argument("quantized", type=PATH)
 @click.option("--data", type=PATH, metavar="PATH", help="The samples to compare on: a folder or a file.")
 @gate_flags
+@serving_flags
 @data_flags
 @machine_flags
 @verbose_flag

@@ -1,0 +1,34 @@
+"""Measuring this machine."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnxruntime as ort
+
+from calib.errors import InputError
+from calib.files import check_outputs
+from calib.profile.cpu import architecture, cpu_name, saturates
+from calib.profile.file import Profile, save_profile
+from calib.profile.measure import Stopwatch, fit_rates
+from calib.progress import Progress, silent
+from calib.runtime.machine import usable_cores
+
+
+def profile_machine(output: str | Path, *, threads: Iterable[int] = (), progress: Progress = silent) -> Profile:
+    """Time ONNX Runtime's kernels on this CPU, and write their rates to `output`.
+
+    They are timed on one thread and on each count of `threads`, which are by default 2, 4, 8 and so on, and all cores.
+    """
+    path, cores = Path(output), usable_cores()
+    counts = sorted({1, *(tuple(threads) or (*(2**power for power in range(cores.bit_length())), cores))})
+    for count in (count for count in counts if not 1 <= count <= cores):
+        raise InputError("--serve-threads", f"{count} threads cannot be timed on {cores} cores", f"Give 1 to {cores}.")
+    check_outputs([path], [])
+    progress("Timing kernels", 0, len(counts))
+    stopwatch, rates = Stopwatch(signed=architecture() == "arm"), {}
+    for done, count in enumerate(counts, 1):
+        rates[count] = fit_rates(stopwatch.timings(count))
+        progress("Timing kernels", done, len(counts))
+    profile = Profile(path.name, cpu_name(), architecture(), saturates(), ort.__version__, rates)
+    save_profile(profile, path)
+    return profile
