@@ -1,83 +1,53 @@
-"""Measure this CPU's kernels, in the units of `calib/targets/cpu.py`, and print them beside the rates in use.
+"""The speed that a profile predicts, beside the speed that is timed.
 
-python benchmarks/rates.py
+    python benchmarks/rates.py ZOO QUANTIZED [--profile FILE] [--serve-threads N] [--serve-batch N]
+
+ZOO has a folder for each model, with model.onnx and data/*.npz. QUANTIZED has NAME.onnx for some of them.
+Without --profile, this machine is measured first.
 """
 
-import json
+import argparse
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
-import onnx
-import onnxruntime as ort
 from measure import print_header, print_row
-from onnx import helper, numpy_helper
 
 import calib
-from calib.targets.cpu import RATES
-
-# Channels, side and kernel size.
-DENSE = [(32, 56, 1), (64, 56, 3), (128, 28, 1), (256, 14, 3), (480, 20, 1), (512, 7, 3), (512, 2, 1), (1024, 1, 1)]
-DEPTHWISE = [(32, 64, 3), (128, 40, 3), (128, 40, 5), (240, 30, 5), (480, 20, 3)]
 
 
-def kernel_times(model: Path, feed: dict[str, np.ndarray]) -> dict[str, float]:
-    """The best time of each op type in nanoseconds, less what profiling adds to the quickest node."""
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.enable_profiling, options.profile_file_prefix = 1, True, str(model)
-    session = ort.InferenceSession(model, options)
-    for _ in range(30):
-        session.run(None, feed)
-    times = defaultdict(list)
-    for event in json.loads(Path(session.end_profiling()).read_text()):
-        if event["cat"] == "Node":
-            times[event["args"]["op_name"]].append(1000 * max(event["dur"] - 3, 0.5))
-    return {name: min(values) for name, values in times.items()}
-
-
-def time_conv(folder: Path, channels: int, side: int, size: int, groups: int) -> dict[str, float]:
-    rng = np.random.default_rng(0)
-    feed = {"x": rng.random((1, channels, side, side), np.float32)}
-    weight = numpy_helper.from_array(rng.standard_normal((channels, channels // groups, size, size), np.float32), "w")
-    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, feed["x"].shape) for name in "xy")
-    node = helper.make_node("Conv", ["x", "w"], ["y"], group=groups, pads=[size // 2] * 4)
-    graph = helper.make_graph([node], "conv", [x], [y], [weight])
-    onnx.save(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), folder / "f.onnx")
-    calib.run(
-        folder / "f.onnx",
-        [feed],
-        folder / "q.onnx",
-        options=calib.Options(optimize="coverage"),
-        thresholds=calib.Thresholds(min_sqnr=0),
-    )
-    return kernel_times(folder / "f.onnx", feed) | kernel_times(folder / "q.onnx", feed)
+def compare(folder: Path, quantized: Path, options: calib.CompareOptions) -> None:
+    # A limit on speed makes the timing longer and steadier.
+    found = calib.compare_files(
+        folder / "model.onnx",
+        quantized,
+        folder / "data",
+        thresholds=calib.Thresholds(min_speedup=0.01),
+        options=options,
+        data_options=calib.DataOptions(limit=1),
+    ).comparison
+    assert found.profile and found.profile.speedup
+    miss = f"{found.profile.speedup / found.speedup - 1:+.0%}" + " (busy machine)" * found.machine_was_busy
+    times = found.profile.float_ms, found.float_model.latency_ms
+    print_row(folder.name, *times, found.profile.speedup, found.speedup, miss)
 
 
 def main() -> None:
-    print_header(["Kernel", "Channels, side, size", "Measured, µs", "Predicted, µs"])
-    conversions = defaultdict(list)
-    for shapes, depthwise in ((DENSE, False), (DEPTHWISE, True)):
-        for channels, side, size in shapes:
-            with tempfile.TemporaryDirectory() as folder:
-                times = time_conv(Path(folder), channels, side, size, channels if depthwise else 1)
-            outputs, weights = channels * side**2, channels * size**2 * (1 if depthwise else channels)
-            rates = (
-                (RATES.float_depthwise, RATES.integer_depthwise)
-                if depthwise
-                else (RATES.float_dense, RATES.integer_dense)
-            )
-            for op_type, rate in zip(("Conv", "QLinearConv"), rates, strict=True):
-                predicted = RATES.time(rate, weights * side**2, outputs, weights)
-                print_row(
-                    op_type + " depthwise" * depthwise, (channels, side, size), times[op_type] / 1e3, predicted / 1e3
-                )
-            if outputs > 50_000:
-                conversions["quantize"].append(times["QuantizeLinear"] / outputs)
-                conversions["dequantize"].append(times["DequantizeLinear"] / outputs)
-                conversions["relayout"].append((times["Transpose"] + times.get("ReorderOutput", 0)) / outputs)
-    for name, values in conversions.items():
-        print(f"{name}: {np.median(values):.2f} ns an element, and {getattr(RATES, name)} in use")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("zoo", type=Path)
+    parser.add_argument("quantized", type=Path)
+    parser.add_argument("--profile")
+    parser.add_argument("--serve-threads", type=int, default=1)
+    parser.add_argument("--serve-batch", type=int, default=1)
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        if not (profile := given.profile):
+            calib.profile_machine(profile := str(Path(scratch, "here.json")), threads=[given.serve_threads])
+        serving = {"profile": profile, "serve_threads": given.serve_threads, "serve_batch": given.serve_batch}
+        options = calib.CompareOptions(layers="off", batches=False, **serving)
+        print_header(["Model", "Float ms, predicted", "Timed", "Speed, predicted", "Timed", "Miss"])
+        for quantized in sorted(given.quantized.glob("*.onnx")):
+            if (folder := given.zoo / quantized.stem).is_dir():
+                compare(folder, quantized, options)
 
 
 if __name__ == "__main__":
