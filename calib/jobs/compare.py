@@ -41,7 +41,7 @@ def compare_files(
     graph = load_model(float_model)
     source = Path(data) if isinstance(data, str | Path) else None
     others = [source, thresholds.baseline, data_options.labels, data_options.tokenizer, data_options.preprocess]
-    inputs = [*model_files(float_model, graph), *model_files(quantized), *given_paths(*others)]
+    inputs = [*model_files(float_model, graph), *model_files(quantized), *given_paths(*others, options.profile)]
     check_outputs(paths, inputs)
     samples = open_dataset(gated_part(data), float_model, data_options, graph=graph, progress=progress)
     request = preflight(float_model, graph, samples, thresholds, options)

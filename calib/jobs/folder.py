@@ -54,6 +54,7 @@ def run_folder(
     source = _open(model)
     writer = source.writer(output, options)
     inputs = [*given_paths(data, evaluation, plan, thresholds.baseline, data_options.labels, data_options.tokenizer)]
+    inputs += given_paths(options.profile)
     writer.check(inputs)
     _check_files([*_plan_files(save_plan), *report_paths], writer.path, [*source.all_files(), *inputs])
     with Outputs() as outputs:
@@ -112,7 +113,7 @@ def compare_folders(
     folder, graph = (
         seq2seq.quantized_folder(quantized) if isinstance(source, Seq2SeqModel) else quantized_graph(quantized)
     )
-    inputs = given_paths(data, thresholds.baseline, data_options.labels, data_options.tokenizer)
+    inputs = given_paths(data, thresholds.baseline, data_options.labels, data_options.tokenizer, options.profile)
     check_outputs(paths, [*source.all_files(), *folder.own_files(), *inputs])
     if isinstance(source, Seq2SeqModel):
         texts = seq2seq.open_gate(source, thresholds, options, data_options, machine, progress)
@@ -184,7 +185,7 @@ def quantize_folder(
     max_size: int | None,
 ) -> Quantized:
     source = _open(model)
-    writer, inputs = source.writer(output, options), [*given_paths(statistics, plan)]
+    writer, inputs = source.writer(output, options), [*given_paths(statistics, plan, options.profile)]
     writer.check(inputs)
     _check_files(_plan_files(save_plan), writer.path, [*source.all_files(), *inputs])
     with Outputs() as outputs:

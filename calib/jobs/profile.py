@@ -1,10 +1,12 @@
 """Measuring this machine."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
 import onnxruntime as ort
 
+from calib.compare.timing import BusyWatch
 from calib.errors import InputError
 from calib.files import check_outputs
 from calib.profile.cpu import architecture, cpu_name, saturates
@@ -12,6 +14,8 @@ from calib.profile.file import Profile, save_profile
 from calib.profile.measure import Stopwatch, fit_rates
 from calib.progress import Progress, silent
 from calib.runtime.machine import usable_cores
+
+logger = logging.getLogger(__name__)
 
 
 def profile_machine(output: str | Path, *, threads: Iterable[int] = (), progress: Progress = silent) -> Profile:
@@ -27,7 +31,10 @@ def profile_machine(output: str | Path, *, threads: Iterable[int] = (), progress
     progress("Timing kernels", 0, len(counts))
     stopwatch, rates = Stopwatch(signed=architecture() == "arm"), {}
     for done, count in enumerate(counts, 1):
+        watch = BusyWatch()
         rates[count] = fit_rates(stopwatch.timings(count))
+        if watch.was_busy():
+            logger.warning("Other work took this machine's cores, so the rates may be too slow. Measure it when idle.")
         progress("Timing kernels", done, len(counts))
     profile = Profile(path.name, cpu_name(), architecture(), saturates(), ort.__version__, rates)
     save_profile(profile, path)

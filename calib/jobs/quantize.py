@@ -45,7 +45,8 @@ def quantize(
     check_for_target(options)
     source = FloatModel(model)
     target = output_path(source.path, output)
-    check_outputs(written_files(target, save_plan, export_encodings), [*source.files, *given_paths(statistics, plan)])
+    inputs = [*source.files, *given_paths(statistics, plan, options.profile)]
+    check_outputs(written_files(target, save_plan, export_encodings), inputs)
     if plan is not None:
         chosen, notes = load_plan(Path(plan)), [] if options == Options() else [PLAN_WINS]
         prepared = source.prepared_as(chosen.origin, Path(plan))

@@ -58,7 +58,7 @@ def run(
     check_report_paths(report_paths)
     source = FloatModel(model, machine.threads)
     target = output_path(model, output)
-    others = data, evaluation, plan, thresholds.baseline, data_options.labels, data_options.tokenizer
+    others = data, evaluation, plan, thresholds.baseline, data_options.labels, data_options.tokenizer, options.profile
     check_outputs(
         [*written_files(target, save_plan, export_encodings), *report_paths], [*source.files, *given_paths(*others)]
     )

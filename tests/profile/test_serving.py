@@ -98,6 +98,13 @@ def test_a_profile_must_be_of_the_target(architecture, target, words, tmp_path, 
         planned(tmp_path, rng, target=target, profile=write_profile(tmp_path / "p.json", architecture=architecture))
 
 
+def test_no_output_replaces_the_profile(tmp_path, rng):
+    path = write_profile(tmp_path / "server.json")
+
+    with pytest.raises(calib.InputError, match="would replace an input"):
+        planned(tmp_path, rng, profile=path, run_options={"reports": [path]})
+
+
 def test_with_its_own_profile_arm_is_planned_for_speed(tmp_path, rng):
     path = write_profile(tmp_path / "p.json", {1: FLOAT | {"integer_linear": {"per_product": 9}}}, architecture="arm")
     model, feeds = wide(rng), noise(rng, 16, 512)
