@@ -64,7 +64,7 @@ def _steps(report: Report) -> Iterator[NextStep]:
         yield NextStep(text, ("--max-size", size))
     for check in failures:
         if check.kind.startswith(_RUNS_ON) and check.measured is not None:
-            text = "The search ran on the CPU, where the model does better. Search and gate on the target's runtime."
+            text = "On a few samples, it does much worse on its runtime than on the CPU. Run the whole gate there."
             yield NextStep(text, ("--provider", check.kind.removeprefix(_RUNS_ON)))
     if report.measured_on == "calibration":
         yield NextStep("Measure on samples that calibration did not see.", ("--eval", PLACEHOLDER))

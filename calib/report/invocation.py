@@ -12,7 +12,7 @@ Flag = tuple[str, ...]
 
 _PER_OUTPUT = ("--min-sqnr", "--min-cosine", "--min-agreement")
 # Advice that changes only these is for the same two files. Any other needs a new model.
-_GATE_FLAGS = {*_PER_OUTPUT, "--max-drop", "--max-kl", "--max-size", "--min-speedup", "--no-batches"}
+_GATE_FLAGS = {*_PER_OUTPUT, "--max-drop", "--max-kl", "--max-size", "--min-speedup", "--no-batches", "--provider"}
 
 
 @dataclass(frozen=True)

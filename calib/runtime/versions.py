@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from calib.graph.types import tensor_type
 from calib.graph.walk import all_values, op_of
+from calib.targets.qdq import dequantizer, integer_type
 
 # The highest IR version and opset that each release loads, found by trying them. None before the first was tried.
 _RELEASES = {
@@ -17,7 +18,7 @@ _RELEASES = {
     (1, 32): (14, 28),
 }
 # These came later than the opsets that define them.
-_HALF_SCALES, _FOUR_BITS = (1, 17), (1, 20)
+_HALF_SCALES, _FOUR_BITS, _INTEGER_PRODUCTS_AT_21 = (1, 17), (1, 20), (1, 20)
 
 
 def oldest_runtime(model: ir.Model) -> str | None:
@@ -30,4 +31,12 @@ def oldest_runtime(model: ir.Model) -> str | None:
         needs.append(_FOUR_BITS)
     if any(op_of(node) == "DequantizeLinear" and tensor_type(node.inputs[1]) == ir.DataType.FLOAT16 for node in nodes):
         needs.append(_HALF_SCALES)
+    if opset >= 21 and any(map(_is_integer_product, nodes)):
+        needs.append(_INTEGER_PRODUCTS_AT_21)
     return ".".join(map(str, max(needs)))
+
+
+def _is_integer_product(node: ir.Node) -> bool:
+    """Whether it is a QLinearMatMul, or may be fused into one at load."""
+    data = dequantizer(node.inputs[0]) if op_of(node) == "MatMul" else None
+    return op_of(node) == "QLinearMatMul" or (data is not None and integer_type(data).bitwidth == 8)

@@ -47,6 +47,7 @@ def test_a_missing_extra_is_named(tmp_path, rng, monkeypatch):
         ({"target": "tensorrt", "float_type": "float16"}, "1.17"),
         ({"scheme": "qsymm16"}, "1.18"),
         ({"weights": "int4"}, "1.20"),
+        ({"activations": "static", "rules": [calib.Rule("second_node", scheme="qsymm16")]}, "1.20"),
     ],
 )
 def test_the_oldest_runtime_follows_the_formats(tmp_path, rng, options, oldest):

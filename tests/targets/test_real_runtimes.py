@@ -122,6 +122,7 @@ def test_a_model_that_is_right_only_on_the_cpu_fails_the_gate(tmp_path, rng):
 
     failed = [[check.name for check in report.checks if not check.passed] for report in reports]
     assert failed == [[], ["runs on qnn"]]
+    assert reports[1].next_steps[0].flags == ("--provider", "qnn")
     assert not gated_there.passed
     assert gated_there.comparison.outputs[0].sqnr_db < 15
 
