@@ -1,8 +1,9 @@
-"""Load exported encodings in AIMET's simulator, and print how closely it follows the model that calib wrote.
+"""Load exported encodings in AIMET's simulator, and print its error beside that of the model that calib wrote.
 
     python benchmarks/aimet_check.py FILE.encodings QUANTIZED DATA
 
-DATA holds one .npz for each sample. It needs `pip install aimet-onnx`, and not calib.
+Both are SQNRs against the exported float graph, and should be about equal. DATA holds one .npz for each sample.
+It needs `pip install aimet-onnx`, and not calib.
 """
 
 import sys
@@ -15,7 +16,7 @@ from aimet_onnx.quantsim import QuantizationSimModel, load_encodings_to_sim
 
 
 def sqnr(wanted, session, feeds):
-    signal, got = (np.array([one.run(None, feed)[0] for feed in feeds], float) for one in (wanted, session))
+    signal, got = (np.concatenate([one.run(None, feed)[0].ravel() for feed in feeds]) for one in (wanted, session))
     return 10 * np.log10(np.sum(signal**2) / np.sum((signal - got) ** 2))
 
 
@@ -24,11 +25,12 @@ def main(encodings: Path, quantized: Path, data: Path) -> None:
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     written, graph = ort.InferenceSession(quantized, options), encodings.with_suffix(".float.onnx")
-    print(f"{graph.name}, with no encodings: {sqnr(written, ort.InferenceSession(graph), feeds):.1f} dB")
+    plain = ort.InferenceSession(graph)
+    print(f"{quantized.name}: {sqnr(plain, written, feeds):.1f} dB")
     for file in (encodings, encodings.with_suffix(f".1.0.0{encodings.suffix}")):
         simulator = QuantizationSimModel(onnx.load(graph), dummy_input=feeds[0])
         load_encodings_to_sim(simulator, str(file), strict=False)
-        print(f"{file.name}: {sqnr(written, simulator.session, feeds):.1f} dB")
+        print(f"{file.name}: {sqnr(plain, simulator.session, feeds):.1f} dB")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,9 @@ from calib.graph.edit import Editor, tidy
 from calib.graph.walk import attribute, constant, graph_of, input_of, name_of, op_of, operand
 from calib.targets.qdq import is_weight
 
+# AIMET gives their results no quantizer, so it can load no encoding there but that of their input.
+_MOVING = ("Compress", "Flatten", "Gather", "Identity", "Reshape", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze")
+
 
 @dataclass(frozen=True, eq=False)
 class Quantizer:
@@ -24,6 +27,10 @@ class Quantizer:
     zero_points: NDArray[np.int64]
     axis: int
     block_size: int | None
+
+    @property
+    def grid(self) -> tuple[ir.DataType, bytes, bytes]:
+        return self.dtype, self.scales.tobytes(), self.zero_points.tobytes()
 
 
 def strip_quantizers(model: ir.Model) -> list[Quantizer]:
@@ -38,7 +45,7 @@ def strip_quantizers(model: ir.Model) -> list[Quantizer]:
         if is_weight(operand(node, 0)) and op_of(operand(node, 0).producer()) != "QuantizeLinear":
             quantizer = _restore_weight(editor, node)
         else:
-            quantizer = _restore_activation(editor, node, {one.tensor for one in found})
+            quantizer = _restore_activation(editor, node, {one.tensor: one for one in found})
         # A converter works out a bias's scale from the input's and the weights'.
         found += [quantizer] if quantizer.dtype != ir.DataType.INT32 else []
     tidy(model)
@@ -125,17 +132,25 @@ def _integers(value: ir.Value) -> NDArray[Any]:
     return shifted
 
 
-def _restore_activation(editor: Editor, node: ir.Node, taken: set[ir.Value]) -> Quantizer:
-    """An encoding holds for all of a tensor's readers. Where a quantizer served only some, they get a copy."""
+def _restore_activation(editor: Editor, node: ir.Node, taken: dict[ir.Value, Quantizer]) -> Quantizer:
+    """An encoding holds for all of a tensor's readers. Where the tensor cannot bear it, they get a copy."""
     quantize = operand(node, 0).producer()
     assert quantize is not None
     tensor = operand(quantize, 0)
     others = [reader for reader in tensor.consumers() if reader is not quantize and op_of(reader) != "Shape"]
-    if others or tensor in taken or tensor.is_graph_output():
-        tensor = editor.op(graph_of(node), "Identity", tensor)
+    if others or tensor in taken or tensor.is_graph_output() or _is_moved_off_its_grid(tensor, node, taken):
+        tensor = editor.op(graph_of(node), "Max", tensor, tensor)
     if tensor.is_graph_input():
         node.outputs[0].replace_all_uses_with(tensor)
     else:
         editor.hand_over(node.outputs[0], tensor)
     quantize.replace_input_with(0, None)
     return _quantizer(node, tensor, is_weight=False)
+
+
+def _is_moved_off_its_grid(tensor: ir.Value, dequantize: ir.Node, taken: dict[ir.Value, Quantizer]) -> bool:
+    mover = tensor.producer()
+    if mover is None or op_of(mover) not in _MOVING:
+        return False
+    before = taken.get(operand(mover, 0))
+    return before is None or before.grid != _quantizer(dequantize, tensor, is_weight=False).grid

@@ -50,6 +50,10 @@ def test_the_encodings_and_their_graph_compute_what_the_model_does(tmp_path, rng
     graph = tmp_path / "model.float.onnx"
     onnx.checker.check_model(graph, full_check=True)
     assert not any("Linear" in node.op_type for node in onnx.load(graph).graph.node)
+    grids = {entry["name"]: (entry["output_dtype"], entry["y_scale"]) for entry in newer["encodings"]}
+    for node in onnx.load(graph).graph.node:  # aimet-onnx refuses a new encoding behind these
+        if node.op_type in ("Identity", "Flatten", "Reshape") and node.output[0] in grids:
+            assert grids[node.output[0]] == grids.get(node.input[0])
     rebuilt = with_quantizers(graph, newer["encodings"])
     assert sqnr(outputs(result.path, feeds, optimize=False), outputs(rebuilt, feeds, optimize=False)) > 70
     by_name = {entry["name"]: entry for entry in older["activation_encodings"] + older["param_encodings"]}
