@@ -10,7 +10,7 @@ WEB = replace(
     name="web",
     accepts=Accepted(types("uint8 int8"), cpu.CPU.accepts.weights),
     schemes=("qasymmu8",),
-    aims_at_speed=False,
+    # It aims at speed by x86's rates: with every layer static, a transformer runs slower than float there too.
     architecture=None,
     pair_limit=None,
     cpu_settings=cpu.NO_SATURATION,
