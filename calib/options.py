@@ -125,6 +125,8 @@ class Options(Serving):
     """The fidelity that the search must reach, in decibels. By default it follows from the thresholds."""
     portable: bool = False
     """Keep weights safe on x86 without VNNI, even if the profile is of a CPU that has it."""
+    standard_ops: bool = False
+    """Write only ops of the ONNX standard, even where one of ONNX Runtime's own is faster."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

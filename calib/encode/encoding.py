@@ -13,6 +13,7 @@ from calib.graph.walk import constant, name_of, op_of, operand
 from calib.numerics.weights import INT8, Floats, GridSpec, WeightFormat
 from calib.plan.model import Form
 from calib.plan.placement import Placement
+from calib.targets.cpu import PAIR_LIMIT
 
 # Half of int32, which leaves the other half for the products that are added to it.
 _BIAS_LIMIT = 2**30
@@ -92,7 +93,10 @@ def _spec(placement: Placement, layer: Layer, weight: Weight, sharers: list[Laye
     irregular = not one_layout or any(other.kind is Kind.PRODUCT for other in integer)
     per_tensor = irregular or any(one.per_tensor for one in decided)
     pair_limit = placement.target.pair_limit if any(_can_saturate(placement, other) for other in integer) else None
-    equalization = placement.equalizations.get(layer.inputs[0]) if layer in integer else None
+    if any(other.kind is Kind.RECURRENT for other in integer):
+        # No session setting keeps this kernel from saturating, so the gate could not stand in for another CPU.
+        pair_limit, irregular = PAIR_LIMIT, irregular or weight.shape[-1] % 2 == 1
+    equalization = placement.equalizations.get(layer.inputs[0]) if layer in integer and layer.inputs else None
     # Where the kernel's pairs are not known, half the range is safe for any two.
     if pair_limit and (irregular or not placement.target.knows_pairs(layer)):
         return WeightSpec(INT8, GridSpec(per_tensor=per_tensor, limit=pair_limit // 2), equalization)

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 
 from calib.graph.walk import all_values, graph_of, name_of
 
+RUNTIME_DOMAIN = "com.microsoft"
+
 
 class Names:
     """Hands out names that are not taken."""
@@ -58,6 +60,15 @@ class Editor:
             value.name = self.names.fresh(hint)
         node.name = node.outputs[0].name
         graph.append(node)
+        return node
+
+    def runtime_node(
+        self, graph: ir.Graph, op_type: str, inputs: Sequence[ir.Value | None], outputs: int = 1, **attributes: Any
+    ) -> ir.Node:
+        """One of ONNX Runtime's own ops."""
+        node = self.node(graph, op_type, inputs, outputs, **attributes)
+        node.domain = RUNTIME_DOMAIN
+        self.model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
         return node
 
     def op(self, graph: ir.Graph, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:

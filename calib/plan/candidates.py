@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from calib.graph.layers import Kind, Layer
 from calib.graph.topology import past_clamp
-from calib.graph.walk import constant, input_of, name_of, op_of
+from calib.graph.walk import attribute, constant, graph_of, input_of, name_of, op_of
 from calib.numerics.schemes import DYNAMIC_SCHEME, MASK_MAGNITUDE
 from calib.plan.evidence import Evidence
 from calib.plan.half import fits_half
@@ -48,7 +48,8 @@ def candidates_for(layer: Layer, settings: Settings, evidence: Evidence) -> Cand
         )
     stored = (replace(plain, form=Form.WEIGHTS),) if layer.weights and layer.kind in target.stored_kinds else ()
     obstacles = {
-        choice: _obstacle(layer, choice.form, target, evidence) for choice in _wanted_forms(layer, plain, asked, target)
+        choice: _obstacle(layer, choice.form, settings, evidence)
+        for choice in _wanted_forms(layer, plain, asked, target)
     }
     if integer := [choice for choice, obstacle in obstacles.items() if obstacle is None]:
         has_range = any(name_of(value) in settings.options.ranges for value in layer.inputs)
@@ -87,6 +88,8 @@ def integer_obstacle(layer: Layer, form: Form, target: Target) -> str | None:
     """Why a layer cannot take an integer form, whatever its data."""
     if layer.kind is Kind.TABLE:
         return "a table is only looked up"
+    if op_of(layer.node) == "LSTM" and target.has_runtime_ops:
+        return _lstm_obstacle(layer, form)
     if layer.kind not in target.integer_kinds:
         return f"the target has no integer kernel for {layer.node.op_type}"
     if op_of(layer.node) == "Gemm" and layer.kind is Kind.PRODUCT:
@@ -96,6 +99,14 @@ def integer_obstacle(layer: Layer, form: Form, target: Target) -> str | None:
     if form is not Form.STATIC and layer.kind not in (Kind.CONV, Kind.LINEAR):
         return "ranges are found at run time only for a Conv, or a product with a constant matrix"
     return None
+
+
+def _lstm_obstacle(layer: Layer, form: Form) -> str | None:
+    if len(layer.weights) < 2:
+        return "its weights are computed at run time"
+    if attribute(layer.node, "layout"):
+        return "the integer kernel does not take the batch first"
+    return None if form is Form.DYNAMIC else "an LSTM has an integer kernel only in the dynamic form"
 
 
 def plan_obstacle(layer: Layer, decided: LayerPlan, plan: Plan) -> str | None:
@@ -119,9 +130,13 @@ def plan_obstacle(layer: Layer, decided: LayerPlan, plan: Plan) -> str | None:
     return next((f"the plan has no range for {v.name!r}" for v in tensors if name_of(v) not in plan.tensors), None)
 
 
-def _obstacle(layer: Layer, form: Form, target: Target, evidence: Evidence) -> str | None:
-    if obstacle := integer_obstacle(layer, form, target):
+def _obstacle(layer: Layer, form: Form, settings: Settings, evidence: Evidence) -> str | None:
+    if obstacle := integer_obstacle(layer, form, settings.target):
         return obstacle
+    if layer.kind is Kind.RECURRENT:
+        if settings.options.standard_ops:
+            return "its integer kernel is not a standard op"
+        return None if evidence.ran(graph_of(layer.node)) else "the calibration data is not known to reach it"
     if not evidence.reached(layer):
         return "the calibration data never reached it, so it has no range"
     seen = [evidence.seen(value) for value in (*layer.inputs, past_clamp(layer.result))]
@@ -135,6 +150,8 @@ def _obstacle(layer: Layer, form: Form, target: Target, evidence: Evidence) -> s
 def _wanted_forms(layer: Layer, plain: LayerPlan, asked: LayerSettings, target: Target) -> list[LayerPlan]:
     if asked.activations not in ("auto", "static"):
         return [replace(plain, form=Form(asked.activations), scheme=DYNAMIC_SCHEME)]
+    if layer.kind is Kind.RECURRENT and asked.activations == "auto" and asked.scheme in (None, DYNAMIC_SCHEME):
+        return [replace(plain, form=Form.DYNAMIC, scheme=DYNAMIC_SCHEME)]
     forms = [replace(plain, form=Form.STATIC)]
     if target.wide_scheme and asked.scheme is None:
         forms.append(replace(plain, form=Form.STATIC, scheme=target.wide_scheme))

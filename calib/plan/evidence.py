@@ -41,6 +41,10 @@ class Evidence:
     def reached(self, layer: Layer) -> bool:
         return all(self.seen(value) for value in (*layer.inputs, past_clamp(layer.result)))
 
+    def ran(self, graph: ir.Graph) -> bool:
+        """Whether the samples are known to enter a branch or a loop's body."""
+        return graph is self.topology.model.graph or any(value.graph is graph for value in self.tensors)
+
     def bins(self, value: ir.Value) -> Bins:
         key = self.key(value)
         if key not in self._bins:

@@ -18,7 +18,7 @@ from calib.plan.model import Equalization, Form, Plan
 class Placement:
     def __init__(self, topology: Topology, plan: Plan) -> None:
         self.topology, self.plan, self.target = topology, plan, plan.rules
-        self.integer_layers = {layer for layer in topology.multiplying if self.form(layer).is_integer}
+        self.integer_layers = {layer for layer in topology.layers if self.form(layer).is_integer}
         static = [layer for layer in topology.multiplying if self.form(layer) is Form.STATIC]
         graph = topology.model.graph
         ports = [value for value in (*graph.inputs, *graph.outputs) if plan.quantized_io and is_float_tensor(value)]

@@ -13,6 +13,7 @@ from calib.graph.rows import from_rows
 from calib.graph.walk import attribute, graph_of, name_of, op_of, operand
 from calib.numerics.weights import Floats, WeightFormat
 from calib.plan.model import Form
+from calib.rewrite.lstm import replace_lstm
 from calib.rewrite.runtime_ranges import RuntimeRanges
 from calib.targets.target import Target
 
@@ -59,6 +60,10 @@ class WeightWriter:
 
     def _write_layer(self, layer: Layer, planned: EncodedLayer, gains: Floats | None) -> None:
         form = planned.form
+        if layer.kind is Kind.RECURRENT and form.is_integer:
+            grids = [self._weights[weight.source].quantized.grid for weight in layer.weights]
+            matrices = [self._stored[weight.source] for weight in layer.weights]
+            return replace_lstm(self._editor, layer, matrices, [grid.scales[:, 0] for grid in grids])
         bias = planned.bias if gains is None or planned.bias is None else planned.bias / gains
         for weight in layer.weights:
             encoded, stored = self._weights[weight.source], self._stored[weight.source]

@@ -42,6 +42,7 @@ CPU = Target(
     weights=("int8", "int4"),
     aims_at_speed=True,
     architecture="x86",
+    has_runtime_ops=True,
     integer_kinds=MULTIPLYING - {Kind.CONV_TRANSPOSE},
     pair_limit=PAIR_LIMIT,
     takes_unsigned_weights=takes_unsigned_weights,

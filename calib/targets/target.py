@@ -48,6 +48,8 @@ class Target:
     """Whether the default profile suits its kernels, so that a layer that is slower in integers can stay in float."""
     architecture: str | None = None
     """Of the CPUs whose profiles tell its speed, if any do."""
+    has_runtime_ops: bool = False
+    """Whether ONNX Runtime's own CPU kernels run it, so that ops outside the ONNX standard may be written."""
     stored_kinds: frozenset[Kind] = frozenset(Kind)
     """The layers that can take the weights form."""
     casts_integers: bool = True

@@ -17,7 +17,7 @@ _GROUPS = {
     "The search": "--effort --aim --optimize --exclude --method --range --plan --save-plan",
     "Number formats and files": (
         "--weights --activations --scheme --float-type --block-size --per-tensor --io --integer-only"
-        " --file-names --export-encodings"
+        " --standard-ops --file-names --export-encodings"
     ),
     "How outputs are judged": "--task --ignore-output --argm* --label-output --batches --layers --*metric*",
     "Where it will be served": "--profile --serve-* --portable",

@@ -48,6 +48,9 @@ _FLAGS = (
     ),
     _long_choice("float_type", "The format of all that is not integer. [default: float32, or that of the weights]"),
     click.option("--integer-only", is_flag=True, help="For qnn: quantize every node, for chips with no float16."),
+    click.option(
+        "--standard-ops", is_flag=True, help="Write none of ONNX Runtime's own ops, even where they are faster."
+    ),
     click.option("--block-size", type=int, metavar="N", help="int4 weights that share a scale. [default: 32]"),
     click.option("--per-tensor", is_flag=True, help="One scale for a weight, not one for each channel."),
     click.option("--range", "ranges", multiple=True, callback=_ranges, metavar="TENSOR=MIN:MAX", help="Set a range."),
