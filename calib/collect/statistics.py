@@ -56,6 +56,8 @@ class Origin:
     """Whether the double precision arithmetic around the layers was left as it is."""
     unfused: bool = False
     """Whether layers were taken out of Einsum or fused ops."""
+    trimmed: bool = False
+    """Whether work that no output needs was taken out."""
 
     def stored(self) -> dict[str, object]:
         """Without the fields that are at their defaults, which an earlier release may not know."""

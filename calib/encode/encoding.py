@@ -104,7 +104,8 @@ def _spec(placement: Placement, layer: Layer, weight: Weight, sharers: list[Laye
 
 
 def _is_unsigned(placement: Placement, layer: Layer) -> bool:
-    return placement.target.takes_unsigned_weights(layer, placement.form(layer), placement.scheme(layer))
+    target, form = placement.target, placement.form(layer)
+    return not target.as_product(layer, form) and target.takes_unsigned_weights(layer, form, placement.scheme(layer))
 
 
 def _can_saturate(placement: Placement, layer: Layer) -> bool:

@@ -50,6 +50,13 @@ class Editor:
             self._scalars[key] = self.constant(hint, number)
         return self._scalars[key]
 
+    def index(self, number: int) -> ir.Value:
+        """A shared constant that lists one whole number, as Slice and Expand take them."""
+        key = "index", np.int64(number).tobytes()
+        if key not in self._scalars:
+            self._scalars[key] = self.constant("index", np.array([number], np.int64))
+        return self._scalars[key]
+
     def node(
         self, graph: ir.Graph, op_type: str, inputs: Sequence[ir.Value | None], outputs: int = 1, **attributes: Any
     ) -> ir.Node:

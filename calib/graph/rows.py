@@ -11,6 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib.graph.layers import Kind, Layer, Weight
+from calib.graph.walk import attribute
+
+# Patches are copied a position's channels at a time. In shorter runs, that takes longer than the product.
+_LEAST_PATCH_CHANNELS = 16
 
 
 def as_rows(layer: Layer, weight: Weight, array: NDArray[Any]) -> NDArray[Any]:
@@ -52,6 +56,14 @@ def by_column(layer: Layer, per_channel: NDArray[Any]) -> NDArray[Any]:
 
 def taps(layer: Layer) -> int:
     return math.prod(layer.weights[0].shape[2:]) if layer.kind is Kind.CONV else 1
+
+
+def has_plain_patches(layer: Layer) -> bool:
+    """Whether a convolution is one matrix product with patches that a few Slices can gather."""
+    if layer.kind is not Kind.CONV or not layer.weights or layer.groups > 1:
+        return False
+    is_gathered_fast = taps(layer) == 1 or layer.input_channels >= _LEAST_PATCH_CHANNELS
+    return is_gathered_fast and not attribute(layer.node, "auto_pad", "").startswith("SAME")
 
 
 def scale_columns(layer: Layer, rows: NDArray[np.float32], per_channel: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -8,6 +8,8 @@ import onnx_ir as ir
 from calib.graph.detached import detach_weights
 from calib.graph.walk import all_values, stored
 
+_RANKED_RESHAPE_OPSET = 14
+
 
 def infer_types(model: ir.Model) -> None:
     """Fill in what ONNX can infer, for a model in normal form. The rest stays as it was."""
@@ -21,6 +23,19 @@ def infer_types(model: ir.Model) -> None:
             if value.name in inferred and not (value.is_graph_input() or value.is_graph_output()):
                 value.type = ir.serde.deserialize_type_proto_for_type(inferred[value.name])
                 value.shape = ir.serde.deserialize_type_proto_for_shape(inferred[value.name])
+
+
+def infer_ranks(model: ir.Model) -> dict[ir.Value, int]:
+    """Of top-level values, also behind a Reshape to a computed shape, where `infer_types` often gives up."""
+    proto = detach_weights(model)[0]
+    for opset in proto.opset_import:
+        if not opset.domain and opset.version == _RANKED_RESHAPE_OPSET - 1:
+            opset.version += 1  # which changed no op's inputs or meaning
+    with suppress(onnx.shape_inference.InferenceError):
+        proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
+    kinds = {info.name: info.type.tensor_type for info in (*proto.graph.input, *proto.graph.value_info)}
+    values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
+    return {v: len(kind.shape.dim) for v in values if (kind := kinds.get(v.name)) and kind.HasField("shape")}
 
 
 def tensor_type(value: ir.Value | None) -> ir.DataType | None:

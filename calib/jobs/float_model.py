@@ -26,7 +26,8 @@ class FloatModel:
             raise InputError("--data", "no sample could be read", "Run without --skip-bad to see why.")
         digest = start(partial(sha256, self.files), self._threads)
         prepared = prepare_checked(self.path, self.graph, first)
-        return prepared, Origin(self.path.name, digest(), prepared.simplified, prepared.keeps_doubles, prepared.unfused)
+        steps = prepared.simplified, prepared.keeps_doubles, prepared.unfused, prepared.trimmed
+        return prepared, Origin(self.path.name, digest(), *steps)
 
     def prepared_as(self, origin: Origin, stored_in: Path) -> Prepared:
         """In the form that a statistics file or a plan was made for."""
@@ -34,7 +35,12 @@ class FloatModel:
             cause = f"it was made for another model ({origin.file}), or another version of {self.path.name}"
             raise InputError(stored_in, cause, "Make it again from this model.")
         return prepare(
-            self.path, self.graph, simplify=origin.simplified, keep_doubles=origin.keeps_doubles, unfuse=origin.unfused
+            self.path,
+            self.graph,
+            simplify=origin.simplified,
+            keep_doubles=origin.keeps_doubles,
+            unfuse=origin.unfused,
+            trim=origin.trimmed,
         )
 
 

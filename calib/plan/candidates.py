@@ -155,10 +155,9 @@ def _wanted_forms(layer: Layer, plain: LayerPlan, asked: LayerSettings, target: 
     forms = [replace(plain, form=Form.STATIC)]
     if target.wide_scheme and asked.scheme is None:
         forms.append(replace(plain, form=Form.STATIC, scheme=target.wide_scheme))
-    # ConvInteger is several times slower than float, so a convolution is dynamic only on request.
-    may_be_dynamic = (
-        Form.DYNAMIC in target.forms and layer.kind is Kind.LINEAR and asked.scheme in (None, DYNAMIC_SCHEME)
-    )
+    # ConvInteger is several times slower than float, so a convolution that needs it is dynamic only on request.
+    is_product = layer.kind is Kind.LINEAR or target.as_product(layer, Form.DYNAMIC)
+    may_be_dynamic = Form.DYNAMIC in target.forms and is_product and asked.scheme in (None, DYNAMIC_SCHEME)
     if asked.activations == "auto" and may_be_dynamic:
         forms.append(replace(plain, form=Form.DYNAMIC, scheme=DYNAMIC_SCHEME))
     return forms

@@ -1,6 +1,6 @@
 """Choosing all the layers' forms together.
 
-A form has a price of its own, and two neighbours pay for the border between them when only one is an integer
+A form has a price of its own, and two neighbours pay for the border between them when only one is a static
 convolution. The cheapest choice of all is then a minimum cut, which is found exactly.
 """
 
@@ -56,9 +56,9 @@ class Solver:
             priced = sorted(
                 ((price + penalty(layer, choice), choice) for choice, price in prices.items()), key=lambda p: p[0]
             )
-            best[layer] = {choice.form.is_integer: (price, choice) for price, choice in reversed(priced)}
+            best[layer] = {choice.form is Form.STATIC: (price, choice) for price, choice in reversed(priced)}
         chosen = {layer: min(sides.values(), key=lambda side: side[0])[1] for layer, sides in best.items()}
-        if self._borders and any(chosen[layer].form.is_integer for layer in self._convs.values()):
+        if self._borders and any(chosen[layer].form is Form.STATIC for layer in self._convs.values()):
             integer = self._cut(best)
             chosen |= {layer: best[layer][node in integer][1] for node, layer in self._convs.items()}
         return chosen

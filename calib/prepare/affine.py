@@ -43,7 +43,7 @@ def _owns_float_weights(node: ir.Node) -> bool:
     return bias is None or stored(bias) is not None
 
 
-def _as_affine(node: ir.Node | None, rank: int, channels: int) -> Affine | None:
+def as_affine(node: ir.Node | None, rank: int, channels: int) -> Affine | None:
     if node is None or any(value.name for value in node.outputs[1:]):
         return None
     arrays = [constant(value) for value in node.inputs]
@@ -89,7 +89,7 @@ def _fold_follower(editor: Editor, layer: ir.Node) -> bool:
     axis = 0 if op_of(layer) == "Conv" or attribute(layer, "transB") else 1
     channels = shape[axis] * (groups if op_of(layer) == "ConvTranspose" else 1)
     follower = sole_reader(layer.outputs[0])
-    affine = _as_affine(follower, len(shape), channels)
+    affine = as_affine(follower, len(shape), channels)
     if follower is None or affine is None:
         return False
     gain = affine.gain.astype(np.float32)
@@ -102,7 +102,7 @@ def _fold_follower(editor: Editor, layer: ir.Node) -> bool:
 def _fold_leader(editor: Editor, conv: ir.Node) -> bool:
     weight, source = _weight(conv), operand(conv, 0)
     groups, leader = attribute(conv, "group", 1), source.producer()
-    affine = _as_affine(leader, weight.ndim, weight.shape[1] * groups)
+    affine = as_affine(leader, weight.ndim, weight.shape[1] * groups)
     if leader is None or affine is None or sole_reader(source) is not conv or not _keeps_shape(leader):
         return False
     is_padded = any(attribute(conv, "pads", ())) or attribute(conv, "auto_pad", "").startswith("SAME")
@@ -127,7 +127,7 @@ def _keeps_shape(node: ir.Node) -> bool:
 def _move_gain_past_shift(editor: Editor, conv: ir.Node, leader: ir.Node, shift: Affine) -> bool:
     """Padding keeps a shift out of the weights, but `x * a + b` is `(x + b / a) * a`, and the gain can go in."""
     rank, scaler = _weight(conv).ndim, shift.source.producer()
-    gain = _as_affine(scaler, rank, len(shift.gain))
+    gain = as_affine(scaler, rank, len(shift.gain))
     if scaler is None or gain is None or gain.shift.any() or (shift.gain != 1).any() or not _keeps_shape(scaler):
         return False
     if sole_reader(shift.source) is not leader or (abs(gain.gain) <= abs(shift.shift) * _LEAST_GAIN_PER_SHIFT).any():

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.graph.edit import Editor, remove
+from calib.graph.types import infer_ranks
 from calib.graph.walk import attribute, constant, graph_of, input_of, op_of, operand, other_operand, sole_reader, stored
 
 
@@ -38,6 +39,27 @@ def join_hard_sigmoids(editor: Editor) -> None:
         editor.replace(clip, gate)
         editor.replace(divider, scaled if is_swish else gate)
         remove(add)
+
+
+def unwrap_softmaxes(editor: Editor) -> bool:
+    """ONNX's converter puts an old Softmax between a Flatten and a Reshape, which do nothing on the last axis."""
+    wrapped = [
+        (flatten, node, reshape)
+        for node in editor.model.graph
+        if op_of(node) == "Softmax" and attribute(node, "axis", -1) in (1, -1)
+        if (flatten := operand(node, 0).producer()) is not None and op_of(flatten) == "Flatten"
+        if (reshape := sole_reader(node.outputs[0])) is not None and op_of(reshape) == "Reshape"
+        if (shape := operand(reshape, 1).producer()) is not None and op_of(shape) == "Shape" and not shape.attributes
+        if shape.inputs[0] is flatten.inputs[0]
+    ]
+    ranks, changed = infer_ranks(editor.model) if wrapped else {}, False
+    for flatten, softmax, reshape in wrapped:
+        if attribute(flatten, "axis", 1) in (-1, ranks.get(operand(flatten, 0), 0) - 1):
+            softmax.replace_input_with(0, flatten.inputs[0])
+            softmax.attributes.pop("axis", None)
+            editor.replace(reshape, softmax.outputs[0])
+            changed = True
+    return changed
 
 
 def _number(value: ir.Value | None) -> float | None:

@@ -15,8 +15,9 @@ from calib.graph.opset import PER_CHANNEL_OPSET, OpsetError, raise_opset
 from calib.graph.types import infer_types
 from calib.prepare.affine import fold_affine
 from calib.prepare.constants import fold_constants, is_random
+from calib.prepare.needed_rows import keep_needed_rows
 from calib.prepare.normalize import forget_inner_shapes, normalize
-from calib.prepare.patterns import join_hard_sigmoids, plain_attributes
+from calib.prepare.patterns import join_hard_sigmoids, plain_attributes, unwrap_softmaxes
 from calib.prepare.precision import compute_in_float32, compute_layers_in_float32, other_precisions
 from calib.prepare.unfuse import unfuse_layers
 from calib.runtime.session import RuntimeRefusal, Session, session_options
@@ -40,10 +41,18 @@ class Prepared:
     """Whether it has double precision layers, around which the arithmetic was left as it is."""
     unfused: bool = False
     """Whether layers were taken out of Einsum or fused ops."""
+    trimmed: bool = False
+    """Whether work that no output needs was taken out."""
 
 
 def prepare(
-    path: Path, loaded: ir.Model, *, simplify: bool = True, keep_doubles: bool = True, unfuse: bool = True
+    path: Path,
+    loaded: ir.Model,
+    *,
+    simplify: bool = True,
+    keep_doubles: bool = True,
+    unfuse: bool = True,
+    trim: bool = False,
 ) -> Prepared:
     """Bring the model into normal form. `loaded` is only put in order."""
     loaded.graph.sort()
@@ -63,19 +72,23 @@ def prepare(
     plain_attributes(editor)
     tidy(model)
     forget_inner_shapes(model)
+    trimmed = trim and any([unwrap_softmaxes(editor), keep_needed_rows(editor)])
+    tidy(model)
     infer_types(model)
     if simplify:
         join_hard_sigmoids(editor)
         fold_affine(editor)
         tidy(model)
-    return Prepared(path, model, simplify, len(model_files(path, loaded)) > 1, bool(precisions), keeps_doubles, unfused)
+    has_external_data = len(model_files(path, loaded)) > 1
+    return Prepared(path, model, simplify, has_external_data, bool(precisions), keeps_doubles, unfused, trimmed)
 
 
 def prepare_checked(path: Path, loaded: ir.Model, sample: Sample) -> Prepared:
     """Prepare, as far as leaves the outputs for `sample` unchanged."""
     expected = _float_outputs(path, sample)
-    for simplify, unfuse in ((True, True), (True, False), (False, False)):
-        prepared = prepare(path, loaded, simplify=simplify, unfuse=unfuse)
+    # Fewer liberties are taken at each attempt.
+    for liberties in (3, 2, 1, 0):
+        prepared = prepare(path, loaded, simplify=liberties > 0, unfuse=liberties > 1, trim=liberties > 2)
         least_db = _SAME_DB_AT_HALF_PRECISION if prepared.changed_precision else _SAME_DB
         try:
             actual = Session(prepared.model, _one_run_options()).run(sample.feed)

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from calib.graph.edit import Editor, remove, tidy
+from calib.graph.edit import RUNTIME_DOMAIN, Editor, remove, tidy
 from calib.graph.walk import attribute, graph_of, input_of, op_of, stored
 from calib.prepare.einsum import einsum_as_matmul
 
-_VENDOR = "com.microsoft"
 Rule = Callable[[Editor, ir.Node], ir.Node | None]
 """Replaces a node, and gives the layer that takes its name. None if the node is left as it is."""
 
@@ -32,9 +31,7 @@ def _attributes(node: ir.Node, *names: str) -> dict[str, Any]:
 
 
 def _vendor_op(editor: Editor, graph: ir.Graph, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-    node = editor.node(graph, op_type, inputs, **attributes)
-    node.domain = _VENDOR
-    return node.outputs[0]
+    return editor.runtime_node(graph, op_type, inputs, **attributes).outputs[0]
 
 
 def _conv(editor: Editor, node: ir.Node) -> ir.Node | None:
@@ -128,9 +125,9 @@ def _embedding(editor: Editor, node: ir.Node) -> ir.Node | None:
 
 _RULES: dict[str, Rule] = {
     "Einsum": einsum_as_matmul,
-    f"{_VENDOR}.Attention": _attention,
-    f"{_VENDOR}.EmbedLayerNormalization": _embedding,
-    f"{_VENDOR}.FusedConv": _conv,
-    f"{_VENDOR}.FusedGemm": _gemm,
-    f"{_VENDOR}.FusedMatMul": _matmul,
+    f"{RUNTIME_DOMAIN}.Attention": _attention,
+    f"{RUNTIME_DOMAIN}.EmbedLayerNormalization": _embedding,
+    f"{RUNTIME_DOMAIN}.FusedConv": _conv,
+    f"{RUNTIME_DOMAIN}.FusedGemm": _gemm,
+    f"{RUNTIME_DOMAIN}.FusedMatMul": _matmul,
 }

@@ -15,7 +15,7 @@ _FLOAT_INPUTS = range(3, 8)
 
 
 def replace_lstm(editor: Editor, layer: Layer, weights: Sequence[ir.Value], scales: Sequence[Floats]) -> None:
-    """`weights` are the two stored matrices, as [direction, gate, input]. Each gate has one scale for all directions."""
+    """`weights` are the two stored matrices, as [direction, gate, input]. Directions share their scales."""
     node, graph = layer.node, graph_of(layer.node)
     shape = layer.weights[0].shape[:2]
     inputs = [node.inputs[0], *(editor.op(graph, "Transpose", weight, perm=[0, 2, 1]) for weight in weights)]

@@ -10,6 +10,7 @@ from calib.plan.model import Form
 from calib.plan.placement import Placement
 from calib.prepare.normalize import forget_inner_shapes
 from calib.rewrite.activations import ActivationWriter
+from calib.rewrite.blocked import keep_blocked
 from calib.rewrite.half import to_half
 from calib.rewrite.weights import WeightWriter
 from calib.targets.cpu import CPU
@@ -37,6 +38,8 @@ def apply_plan(placement: Placement, encoding: Encoding) -> None:
     keep_in_float(editor, dict.fromkeys(in_float), target.float_barrier)
     for add_barrier in barriers:
         add_barrier(editor)
+    if target.blocks_channels and not halves:
+        keep_blocked(editor, [layer for layer in layers if layer not in placement.integer_layers])
     to_half(editor, halves, with_quantizers=target.half_quantizers)
     target.work_around(model)
     if target.name != CPU.name:

@@ -11,6 +11,8 @@ from calib.graph.layers import Kind, Layer
 from calib.graph.walk import graph_of, input_of, operand
 from calib.numerics.weights import Floats
 from calib.plan.model import Form
+from calib.rewrite.patches import channels_first, channels_last, filters_as_matrix, patches
+from calib.targets.target import Target
 
 # An all-zero item has no range. Any positive scale quantizes it exactly.
 _LEAST_SCALE = np.float32(1e-30)
@@ -23,21 +25,29 @@ class _Quantized(NamedTuple):
 
 
 class RuntimeRanges:
-    def __init__(self, editor: Editor, layers: Iterable[Layer]) -> None:
-        self._editor = editor
+    def __init__(self, editor: Editor, layers: Iterable[Layer], target: Target) -> None:
+        self._editor, self._target = editor, target
+        self._turned: dict[tuple[ir.Value, ir.Graph], ir.Value] = {}
         self._item_axes = {layer: _within_item(layer, editor.model) for layer in layers if layer.activations}
         self._quantized: dict[tuple[ir.Value, Form, ir.Graph], _Quantized] = {}
 
     def replace(self, layer: Layer, form: Form, weights: ir.Value, scales: Floats, bias: Floats | None) -> None:
         """Put an integer product, and the nodes around it, in the layer's place."""
         editor, node, graph = self._editor, layer.node, graph_of(layer.node)
-        key = operand(node, 0), form, graph
+        source, as_product = operand(node, 0), self._target.as_product(layer, form)
+        if as_product and (source, graph) not in self._turned:
+            self._turned[source, graph] = channels_last(editor, layer, source)
+        key = self._turned[source, graph] if as_product else source, form, graph
         if key not in self._quantized and form is Form.DYNAMIC:
             self._quantized[key] = _Quantized(*editor.node(graph, "DynamicQuantizeLinear", key[:1], outputs=3).outputs)
         elif key not in self._quantized:
             self._quantized[key] = self._per_item(graph, key[0], self._item_axes[layer])
         integers, scale, zero_point = self._quantized[key]
-        product = self._product(layer, integers, weights, zero_point if form is Form.DYNAMIC else None)
+        if as_product:
+            rows = patches(editor, layer, integers, zero_point)
+            product = self._matrix_product(graph, rows, filters_as_matrix(editor, layer, weights), zero_point)
+        else:
+            product = self._product(layer, integers, weights, zero_point if form is Form.DYNAMIC else None)
         sums = product.outputs[0]
         if form is Form.PER_SAMPLE:
             # The integer ops take one zero point only, so each item's is taken out of the sums instead.
@@ -45,7 +55,7 @@ class RuntimeRanges:
             sums = editor.op(
                 graph, "Sub", sums, editor.op(graph, "Mul", offsets, self._weight_sums(layer, integers, weights))
             )
-        trailing = [1] * (len(layer.weights[0].shape) - 2)
+        trailing = [] if as_product else [1] * (len(layer.weights[0].shape) - 2)
         steps = editor.op(graph, "Mul", scale, editor.constant("scale", scales.reshape(-1, *trailing)))
         result = editor.op(graph, "Mul", editor.op(graph, "Cast", sums, to=ir.DataType.FLOAT), steps)
         if bias is not None:
@@ -53,7 +63,7 @@ class RuntimeRanges:
         elif (computed := input_of(node, 2)) is not None:
             shape = editor.constant("shape", np.array([-1, *trailing], np.int64))
             result = editor.op(graph, "Add", result, editor.op(graph, "Reshape", computed, shape))
-        editor.replace(layer.bias_add or node, result)
+        editor.replace(layer.bias_add or node, channels_first(editor, layer, result) if as_product else result)
         if layer.bias_add:
             remove(node)
         product.name = layer.name
@@ -61,8 +71,7 @@ class RuntimeRanges:
     def _product(self, layer: Layer, integers: ir.Value, weights: ir.Value, zero_point: ir.Value | None) -> ir.Node:
         editor, graph = self._editor, graph_of(layer.node)
         if layer.kind is not Kind.CONV:
-            inputs = [integers, weights, zero_point, editor.scalar("zero", np.int8(0))]
-            return editor.node(graph, "MatMulInteger", inputs if zero_point else inputs[:2])
+            return self._matrix_product(graph, integers, weights, zero_point)
         inputs = [
             integers,
             weights,
@@ -72,6 +81,12 @@ class RuntimeRanges:
         product = editor.node(graph, "ConvInteger", inputs)
         product.attributes.update(layer.node.attributes)
         return product
+
+    def _matrix_product(
+        self, graph: ir.Graph, rows: ir.Value, matrix: ir.Value, zero_point: ir.Value | None
+    ) -> ir.Node:
+        inputs = [rows, matrix, zero_point, self._editor.scalar("zero", np.int8(0))]
+        return self._editor.node(graph, "MatMulInteger", inputs if zero_point else inputs[:2])
 
     def _weight_sums(self, layer: Layer, integers: ir.Value, weights: ir.Value) -> ir.Value:
         """The layer's result for an input of ones. A convolution's is lower where it reaches into the padding."""

@@ -26,7 +26,7 @@ class WeightWriter:
     def __init__(self, editor: Editor, encoding: Encoding, target: Target) -> None:
         self._casts_integers = target.casts_integers
         self._editor, self._layers, self._weights = editor, encoding.layers, encoding.weights
-        self._ranges = RuntimeRanges(editor, encoding.layers)
+        self._ranges = RuntimeRanges(editor, encoding.layers, target)
         self._floats = encoding.floats
         self._stored: dict[ir.Value, ir.Value] = {}
 

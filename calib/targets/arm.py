@@ -12,7 +12,8 @@ ARM = replace(
     schemes=("qasymms8", "qasymmu8", "qsymms8"),
     aims_at_speed=False,
     architecture="arm",
+    blocks_channels=False,
     pair_limit=None,
     cpu_settings=cpu.NO_SATURATION,
-    first_revision={"pair_limit": cpu.PAIR_LIMIT},
+    first_revision={**cpu.CPU.first_revision, "pair_limit": cpu.PAIR_LIMIT},
 )

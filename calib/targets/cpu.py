@@ -43,10 +43,13 @@ CPU = Target(
     aims_at_speed=True,
     architecture="x86",
     has_runtime_ops=True,
+    multiplies_patches=True,
+    blocks_channels=True,
     integer_kinds=MULTIPLYING - {Kind.CONV_TRANSPOSE},
     pair_limit=PAIR_LIMIT,
     takes_unsigned_weights=takes_unsigned_weights,
     integer_barrier=integer_barrier,
+    first_revision={"multiplies_patches": False, "blocks_channels": False},
 )
 
 CPU_WITH_VNNI = replace(

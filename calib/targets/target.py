@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from calib.graph.edit import Editor
 from calib.graph.layers import Kind, Layer
+from calib.graph.rows import has_plain_patches
 from calib.numerics.schemes import Range, Scheme
 from calib.targets.forms import Form
 from calib.targets.ort_fusions import one_input_sum
@@ -50,6 +51,10 @@ class Target:
     """Of the CPUs whose profiles tell its speed, if any do."""
     has_runtime_ops: bool = False
     """Whether ONNX Runtime's own CPU kernels run it, so that ops outside the ONNX standard may be written."""
+    multiplies_patches: bool = False
+    """Whether a dynamic convolution is written as a matrix product, which is five times as fast as ConvInteger."""
+    blocks_channels: bool = False
+    """Whether float convolutions run in a memory layout of their own, which is worth staying in."""
     stored_kinds: frozenset[Kind] = frozenset(Kind)
     """The layers that can take the weights form."""
     casts_integers: bool = True
@@ -92,6 +97,9 @@ class Target:
     """The `--provider` that runs it on any machine, once its extra is installed."""
     first_revision: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The fields that differ for plans of revision 1, which must go on giving the same outputs."""
+
+    def as_product(self, layer: Layer, form: Form) -> bool:
+        return self.multiplies_patches and form is Form.DYNAMIC and has_plain_patches(layer)
 
     def at_revision(self, revision: int) -> "Target":
         return replace(self, **self.first_revision) if revision == 1 and self.first_revision else self

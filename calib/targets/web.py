@@ -12,6 +12,7 @@ WEB = replace(
     schemes=("qasymmu8",),
     # It aims at speed by x86's rates: with every layer static, a transformer runs slower than float there too.
     architecture=None,
+    blocks_channels=False,
     pair_limit=None,
     cpu_settings=cpu.NO_SATURATION,
 )

@@ -9,7 +9,9 @@ HIDDEN = 32
 def lstm(rng, inputs=24, direction="forward", attributes="", weights=None):
     count = 2 if direction == "bidirectional" else 1
     text = f"""g (float[T,2,{inputs}] x) => (float[T,{count},2,{HIDDEN}] y, float[{count},2,{HIDDEN}] cell) {{
-        y, last, cell = LSTM<hidden_size={HIDDEN}, direction="{direction}" {attributes}>(x, w, r, b, "", start, start, p)
+        y, last, cell = LSTM<hidden_size={HIDDEN}, direction="{direction}" {attributes}>(
+            x, w, r, b, "", start, start, p
+        )
     }}"""
     w, r = (np.stack([filters(rng, 4 * HIDDEN, size) for _ in range(count)]) for size in (inputs, HIDDEN))
     model = parse(

@@ -18,14 +18,16 @@ from calib.compare.results import LayerComparison
 from calib.compare.runner import Runner
 from calib.compare.timing import KernelRun
 from calib.data.dataset import Dataset, Sample
+from calib.graph.edit import Editor
 from calib.graph.files import load_model, weight_bytes
 from calib.graph.walk import name_of
 from calib.objective.expected import Expected
 from calib.objective.intervals import decibels
 from calib.objective.loss import Errors, Loss
 from calib.objective.options import CompareOptions
+from calib.prepare.needed_rows import keep_needed_rows, keeps_needed_rows
 from calib.prepare.noise import all_seeded
-from calib.prepare.normalize import normalize
+from calib.prepare.normalize import forget_inner_shapes, normalize
 from calib.progress import Progress
 from calib.runtime.machine import Machine
 from calib.runtime.memory import LARGE_BYTES, release_memory
@@ -57,6 +59,10 @@ def analyse_layers(
     # This also gives each layer the name that `--exclude` knows it by.
     normalize(before)
     normalize(after)
+    if keeps_needed_rows(after):
+        # So that the layers' results have the same shapes in both.
+        forget_inner_shapes(before)
+        keep_needed_rows(Editor(before))
     before, after = reference.pinned(float_model, before), reference.pinned(quantized, after)
     if weight_bytes(before) > LARGE_BYTES and not candidate.frugal and options.layers != "off":
         # Sessions borrow weights that are arrays. Those in a parsed file they would copy, and the file would stay.
