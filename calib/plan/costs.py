@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from calib.graph.layers import Kind, Layer
 from calib.graph.ops import Role, role_of
+from calib.graph.rows import has_plain_patches, taps
 from calib.graph.topology import past_clamp
 from calib.graph.walk import op_of, operand, stored
 from calib.plan.evidence import Evidence
@@ -59,9 +60,12 @@ class Costs:
             return time
         quantizer = Kernel.QUANTIZE if choice.form is Form.STATIC else Kernel.DYNAMIC_QUANTIZE
         for value in layer.inputs:
-            if layer.kind is not Kind.CONV or not self._can_be_integer(value.producer(), value):
+            may_be_integer = layer.kind is Kind.CONV and self._can_be_integer(value.producer(), value)
+            if choice.form is not Form.STATIC or not may_be_integer:
                 time += self._passes(value, quantizer) / len(self._topology.readers.get(value, [layer]))
-        return time + sum(self._after(layer, choice.form))
+        return time + sum(
+            self._around_patches(layer) if _as_product(layer, choice.form) else self._after(layer, choice.form)
+        )
 
     def border(self, value: ir.Value, reader: ir.Node) -> float:
         """What it costs when only one of a tensor's writer and this reader is in an integer region of convolutions."""
@@ -101,6 +105,16 @@ class Costs:
             if op_of(node) == "Add" and node in self._connectors and self._absorber(node) is layer.node:
                 yield self._rates.time([self._plain(node)._replace(kernel=Kernel.INTEGER_ARITHMETIC)])
 
+    def _around_patches(self, layer: Layer) -> Iterator[float]:
+        """A convolution that is a matrix product changes its layout twice, and takes no neighbour in."""
+        yield self._passes(layer.inputs[0], Kernel.REORDER) + self._passes(layer.result, Kernel.REORDER)
+        yield self._rates.time([self._pass_over(layer.result)])
+        yield from (self._rates.time([self._plain(n)]) for n in layer.result.consumers() if self._absorber(n))
+        if taps(layer) > 1:
+            # Each byte is sliced out and then joined, and a copy is priced by the float.
+            copied = 2 * self._kernel(layer, Form.DYNAMIC).inputs / 4
+            yield self._rates.time([Work(Kernel.COPY, outputs=copied, calls=sum(layer.weights[0].shape[2:]))])
+
     def _passes(self, value: ir.Value, *kernels: Kernel) -> float:
         return self._rates.time(Work(kernel, outputs=self.elements[value]) for kernel in kernels)
 
@@ -138,7 +152,7 @@ class Costs:
         if layer.kind is Kind.TABLE or not weights:
             return Work(Kernel.VIEW)
         shape = layer.weights[0].shape
-        if layer.kind is Kind.CONV:
+        if layer.kind is Kind.CONV and not _as_product(layer, form):
             dynamic = integer and form is not Form.STATIC
             return conv_work(shape, layer.groups, inputs, outputs, integer=integer, dynamic=dynamic)
         if layer.kind is Kind.CONV_TRANSPOSE:
@@ -147,7 +161,11 @@ class Costs:
             steps = max(inputs / shape[-1], 1)
             return recurrent_work(steps, steps, weights, integer=integer)
         rows = outputs / layer.output_channels
-        return linear_work(rows, layer.input_channels, layer.output_channels, integer=integer)
+        return linear_work(rows, layer.input_channels * taps(layer), layer.output_channels, integer=integer)
+
+
+def _as_product(layer: Layer, form: Form) -> bool:
+    return form is Form.DYNAMIC and has_plain_patches(layer)
 
 
 def _stacked(layer: Layer) -> int:
