@@ -11,7 +11,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "method": ("minmax", "percentile", "entropy", "mse", "cautious"),
     "effort": ("fast", "default", "max"),
     "optimize": ("speed", "size", "coverage"),
-    "activations": ("auto", "static", "dynamic", "per-sample"),
+    "activations": ("auto", "static", "dynamic", "per-sample", "per-row"),
     "scheme": ("qasymmu8", "qasymms8", "qsymms8", "qsymm16", "qasymmu16"),
     "weights": ("int8", "int4", "float16"),
     "float_type": ("float32", "float16"),

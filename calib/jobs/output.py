@@ -43,7 +43,7 @@ def write_model(prepared: Prepared, plan: Plan, path: Path) -> None:
 
 def write_encodings(prepared: Prepared, plan: Plan, path: Path, outputs: Outputs) -> None:
     """AIMET encodings in both layouts, and the float graph that they name."""
-    if any(layer.form in (Form.DYNAMIC, Form.PER_SAMPLE) for layer in plan.layers.values()):
+    if any(layer.form.finds_ranges for layer in plan.layers.values()):
         cause = "the plan finds some ranges at run time, and encodings hold only fixed ones"
         raise InputError("--export-encodings", cause, "Add --target qnn, or --activations static.")
     model = build(prepared.path, prepared.model, replace(plan, quantized_io=False, float_type=Plan.float_type)).model

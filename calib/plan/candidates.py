@@ -98,6 +98,8 @@ def integer_obstacle(layer: Layer, form: Form, target: Target) -> str | None:
         return "its bias is computed at run time"
     if form is not Form.STATIC and layer.kind not in (Kind.CONV, Kind.LINEAR):
         return "ranges are found at run time only for a Conv, or a product with a constant matrix"
+    if form is Form.PER_ROW and layer.kind is Kind.CONV and not target.as_product(layer, form):
+        return "this convolution cannot be written as a matrix product, so it has no rows"
     return None
 
 
@@ -159,7 +161,7 @@ def _wanted_forms(layer: Layer, plain: LayerPlan, asked: LayerSettings, target: 
     is_product = layer.kind is Kind.LINEAR or target.as_product(layer, Form.DYNAMIC)
     may_be_dynamic = Form.DYNAMIC in target.forms and is_product and asked.scheme in (None, DYNAMIC_SCHEME)
     if asked.activations == "auto" and may_be_dynamic:
-        forms.append(replace(plain, form=Form.DYNAMIC, scheme=DYNAMIC_SCHEME))
+        forms += [replace(plain, form=form, scheme=DYNAMIC_SCHEME) for form in (Form.DYNAMIC, Form.PER_ROW)]
     return forms
 
 

@@ -63,8 +63,12 @@ class Costs:
             may_be_integer = layer.kind is Kind.CONV and self._can_be_integer(value.producer(), value)
             if choice.form is not Form.STATIC or not may_be_integer:
                 time += self._passes(value, quantizer) / len(self._topology.readers.get(value, [layer]))
+        if choice.form is Form.PER_ROW:
+            time += self._rates.time(self._row_scaling(layer))
         return time + sum(
-            self._around_patches(layer) if _as_product(layer, choice.form) else self._after(layer, choice.form)
+            self._around_patches(layer, choice.form)
+            if _as_product(layer, choice.form)
+            else self._after(layer, choice.form)
         )
 
     def border(self, value: ir.Value, reader: ir.Node) -> float:
@@ -94,7 +98,7 @@ class Costs:
         result = past_clamp(layer.result)
         if layer.bias_add is not None and not _becomes_gemm(layer):
             # A float product leaves its bias to an Add. The dynamic kernel takes it in, and the static one does not.
-            if form is Form.DYNAMIC:
+            if form.shares_ranges:
                 yield -self._rates.time([self._plain(layer.bias_add)])
             else:
                 yield self._rates.time([Work(Kernel.DEQUANTIZE, outputs=layer.output_channels)])
@@ -105,15 +109,23 @@ class Costs:
             if op_of(node) == "Add" and node in self._connectors and self._absorber(node) is layer.node:
                 yield self._rates.time([self._plain(node)._replace(kernel=Kernel.INTEGER_ARITHMETIC)])
 
-    def _around_patches(self, layer: Layer) -> Iterator[float]:
+    def _around_patches(self, layer: Layer, form: Form) -> Iterator[float]:
         """A convolution that is a matrix product changes its layout twice, and takes no neighbour in."""
         yield self._passes(layer.inputs[0], Kernel.REORDER) + self._passes(layer.result, Kernel.REORDER)
         yield self._rates.time([self._pass_over(layer.result)])
         yield from (self._rates.time([self._plain(n)]) for n in layer.result.consumers() if self._absorber(n))
         if taps(layer) > 1:
-            # Each byte is sliced out and then joined, and a copy is priced by the float.
-            copied = 2 * self._kernel(layer, Form.DYNAMIC).inputs / 4
+            # Each value is sliced out and then joined. A copy is priced by the float, and dynamic patches are bytes.
+            copied = 2 * self._kernel(layer, form).inputs / (4 if form is Form.DYNAMIC else 1)
             yield self._rates.time([Work(Kernel.COPY, outputs=copied, calls=sum(layer.weights[0].shape[2:]))])
+
+    def _row_scaling(self, layer: Layer) -> Iterator[Work]:
+        """Finding each row's peak and dividing by it, and undoing that in the result."""
+        product = self._kernel(layer, Form.PER_ROW)
+        yield from (plain_work(op, product.inputs, product.inputs) for op in ("Abs", "Mul"))
+        yield Work(Kernel.REDUCTION, product.inputs, calls=3)
+        yield Work(Kernel.DYNAMIC_QUANTIZE, outputs=max(product.inputs - self.elements[layer.inputs[0]], 0), calls=0)
+        yield from (plain_work(op, product.outputs, product.outputs) for op in ("Mul", "Add"))
 
     def _passes(self, value: ir.Value, *kernels: Kernel) -> float:
         return self._rates.time(Work(kernel, outputs=self.elements[value]) for kernel in kernels)
@@ -165,7 +177,7 @@ class Costs:
 
 
 def _as_product(layer: Layer, form: Form) -> bool:
-    return form is Form.DYNAMIC and has_plain_patches(layer)
+    return form.shares_ranges and has_plain_patches(layer)
 
 
 def _stacked(layer: Layer) -> int:

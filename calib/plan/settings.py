@@ -69,7 +69,7 @@ def check_for_target(options: Options) -> None:
     if options.weights == FLOAT16.name and (options.activations != "auto" or options.scheme):
         flag = "--scheme" if options.scheme else "--activations"
         raise InputError(flag, "with float16 weights, no activation is an integer", "Use --float-type float16 instead.")
-    if options.activations in (Form.DYNAMIC, Form.PER_SAMPLE) and options.scheme not in (None, DYNAMIC_SCHEME):
+    if options.activations not in ("auto", "static") and options.scheme not in (None, DYNAMIC_SCHEME):
         cause = f"{options.activations} activations are always {DYNAMIC_SCHEME}"
         raise InputError("--scheme", cause, "Leave it out, or use --activations static.")
 

@@ -25,7 +25,14 @@ Penalty = Callable[[Layer, LayerPlan], float]
 # What it would cost to leave all weights in float, in shares of the float model's time.
 _SIZE_PRICE = {"speed": 1.0, "coverage": 0.1, "size": 100.0}
 # How much of a layer's coverage each form gives up.
-_COVERAGE_LOSS = {Form.STATIC: 0.0, Form.DYNAMIC: 0.5, Form.PER_SAMPLE: 0.5, Form.WEIGHTS: 1.0, Form.FLOAT: 1.1}
+_COVERAGE_LOSS = {
+    Form.STATIC: 0.0,
+    Form.DYNAMIC: 0.5,
+    Form.PER_SAMPLE: 0.5,
+    Form.PER_ROW: 0.6,
+    Form.WEIGHTS: 1.0,
+    Form.FLOAT: 1.1,
+}
 # Under that of the dynamic form, so that a layer that needs more precision stays static if it can.
 _WIDE_LOSS = 0.4
 # The minimum cut needs whole numbers.
@@ -75,7 +82,7 @@ class Solver:
             )
             return (share if self.covers else 1) * loss + (size if choice.form is Form.FLOAT else 0)
         time = costs.time(layer, choice)
-        if choice.form is Form.DYNAMIC and offered.prefers_static:
+        if choice.form.finds_ranges and offered.prefers_static:
             time = max(time, costs.time(layer, replace(choice, form=Form.STATIC)) + 1)
         return size + time / costs.float_time
 

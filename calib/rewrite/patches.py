@@ -23,13 +23,13 @@ def channels_first(editor: Editor, layer: Layer, value: ir.Value) -> ir.Value:
     return editor.op(graph_of(layer.node), "Transpose", value, perm=[0, _rank(layer) - 1, *range(1, _rank(layer) - 1)])
 
 
-def patches(editor: Editor, layer: Layer, integers: ir.Value, zero_point: ir.Value) -> ir.Value:
+def patches(editor: Editor, layer: Layer, values: ir.Value, zero: ir.Value | None = None) -> ir.Value:
     """From channels that stand last, to each position's taps with their channels side by side."""
     graph, kernel = graph_of(layer.node), layer.weights[0].shape[2:]
     strides, dilations = (attribute(layer.node, name, [1] * len(kernel)) for name in ("strides", "dilations"))
     if any(pads := attribute(layer.node, "pads", ())):
         sides = np.array([0, *pads[: len(kernel)], 0, 0, *pads[len(kernel) :], 0], np.int64)
-        integers = editor.op(graph, "Pad", integers, editor.constant("pads", sides), zero_point)
+        values = editor.op(graph, "Pad", values, editor.constant("pads", sides), zero)
     # An axis at a time takes fewer nodes than a tap at a time.
     for axis in reversed(range(len(kernel))):
         reach = (kernel[axis] - 1) * dilations[axis]
@@ -38,9 +38,9 @@ def patches(editor: Editor, layer: Layer, integers: ir.Value, zero_point: ir.Val
                 (start, start - reach or _END, axis + 1, strides[axis])
                 for start in range(0, reach + 1, dilations[axis])
             )
-            taps = [editor.op(graph, "Slice", integers, *map(editor.index, each)) for each in bounds]
-            integers = editor.op(graph, "Concat", *taps, axis=-1) if reach else taps[0]
-    return integers
+            taps = [editor.op(graph, "Slice", values, *map(editor.index, each)) for each in bounds]
+            values = editor.op(graph, "Concat", *taps, axis=-1) if reach else taps[0]
+    return values
 
 
 def filters_as_matrix(editor: Editor, layer: Layer, filters: ir.Value) -> ir.Value:

@@ -1,4 +1,4 @@
-"""Layers whose input is quantized with a range found at run time: one for the batch, or one for each item in it."""
+"""Layers whose input is quantized with a range found at run time: one for the batch, for each item or for each row."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -22,6 +22,8 @@ class _Quantized(NamedTuple):
     integers: ir.Value
     scale: ir.Value
     zero_point: ir.Value
+    peaks: ir.Value | None = None
+    """What each row was divided by."""
 
 
 class RuntimeRanges:
@@ -34,20 +36,12 @@ class RuntimeRanges:
     def replace(self, layer: Layer, form: Form, weights: ir.Value, scales: Floats, bias: Floats | None) -> None:
         """Put an integer product, and the nodes around it, in the layer's place."""
         editor, node, graph = self._editor, layer.node, graph_of(layer.node)
-        source, as_product = operand(node, 0), self._target.as_product(layer, form)
-        if as_product and (source, graph) not in self._turned:
-            self._turned[source, graph] = channels_last(editor, layer, source)
-        key = self._turned[source, graph] if as_product else source, form, graph
-        if key not in self._quantized and form is Form.DYNAMIC:
-            self._quantized[key] = _Quantized(*editor.node(graph, "DynamicQuantizeLinear", key[:1], outputs=3).outputs)
-        elif key not in self._quantized:
-            self._quantized[key] = self._per_item(graph, key[0], self._item_axes[layer])
-        integers, scale, zero_point = self._quantized[key]
+        as_product = self._target.as_product(layer, form)
+        integers, scale, zero_point, peaks = self._input(layer, form)
         if as_product:
-            rows = patches(editor, layer, integers, zero_point)
-            product = self._matrix_product(graph, rows, filters_as_matrix(editor, layer, weights), zero_point)
+            product = self._matrix_product(graph, integers, filters_as_matrix(editor, layer, weights), zero_point)
         else:
-            product = self._product(layer, integers, weights, zero_point if form is Form.DYNAMIC else None)
+            product = self._product(layer, integers, weights, zero_point if form.shares_ranges else None)
         sums = product.outputs[0]
         if form is Form.PER_SAMPLE:
             # The integer ops take one zero point only, so each item's is taken out of the sums instead.
@@ -58,6 +52,8 @@ class RuntimeRanges:
         trailing = [] if as_product else [1] * (len(layer.weights[0].shape) - 2)
         steps = editor.op(graph, "Mul", scale, editor.constant("scale", scales.reshape(-1, *trailing)))
         result = editor.op(graph, "Mul", editor.op(graph, "Cast", sums, to=ir.DataType.FLOAT), steps)
+        if peaks is not None:
+            result = editor.op(graph, "Mul", result, peaks)
         if bias is not None:
             result = editor.op(graph, "Add", result, editor.constant("bias", bias.reshape(-1, *trailing)))
         elif (computed := input_of(node, 2)) is not None:
@@ -67,6 +63,36 @@ class RuntimeRanges:
         if layer.bias_add:
             remove(node)
         product.name = layer.name
+
+    def _input(self, layer: Layer, form: Form) -> _Quantized:
+        """Layers that read one tensor in one form share its integers."""
+        editor, graph, values = self._editor, graph_of(layer.node), operand(layer.node, 0)
+        if as_product := self._target.as_product(layer, form):
+            if (values, graph) not in self._turned:
+                self._turned[values, graph] = channels_last(editor, layer, values)
+            values = self._turned[values, graph]
+            if form is Form.PER_ROW:
+                values = patches(editor, layer, values)
+        if (key := (values, form, graph)) not in self._quantized:
+            if form is Form.PER_SAMPLE:
+                self._quantized[key] = self._per_item(graph, values, self._item_axes[layer])
+            else:
+                self._quantized[key] = (self._per_row if form is Form.PER_ROW else self._whole)(graph, values)
+        found = self._quantized[key]
+        if as_product and form is Form.DYNAMIC:
+            return found._replace(integers=patches(editor, layer, found.integers, found.zero_point))
+        return found
+
+    def _whole(self, graph: ir.Graph, values: ir.Value) -> _Quantized:
+        return _Quantized(*self._editor.node(graph, "DynamicQuantizeLinear", [values], outputs=3).outputs)
+
+    def _per_row(self, graph: ir.Graph, values: ir.Value) -> _Quantized:
+        """The kernel takes one range, so each row is first brought to a peak of 1. Quiet ones then keep detail."""
+        editor = self._editor
+        peaks = editor.reduce(graph, "ReduceMax", editor.op(graph, "Abs", values), [-1])
+        peaks = editor.op(graph, "Max", peaks, editor.scalar("least", _LEAST_SCALE))
+        scaled = editor.op(graph, "Mul", values, editor.op(graph, "Reciprocal", peaks))
+        return self._whole(graph, scaled)._replace(peaks=peaks)
 
     def _product(self, layer: Layer, integers: ir.Value, weights: ir.Value, zero_point: ir.Value | None) -> ir.Node:
         editor, graph = self._editor, graph_of(layer.node)

@@ -1,9 +1,11 @@
 """Running candidate plans on calibration samples, against the user's own float model."""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import onnx_ir as ir
@@ -18,27 +20,30 @@ from calib.encode.quantizer import WeightQuantizer
 from calib.errors import InputError
 from calib.graph.files import weight_bytes
 from calib.graph.walk import name_of, op_of
-from calib.objective.expected import Outputs
+from calib.objective.expected import Expected, Outputs
 from calib.objective.intervals import decibels
 from calib.objective.loss import Loss
 from calib.objective.metric import Metric, Prediction
 from calib.objective.resolve import Request
 from calib.objective.results import MetricResult
 from calib.objective.score_checks import metric_points
-from calib.plan.model import Form, Plan
+from calib.plan.model import Plan
 from calib.prepare.noise import feed_for
 from calib.prepare.prepared import Prepared
 from calib.rewrite.build import Built, build
-from calib.runtime.half import HalfSimulation, has_half
+from calib.runtime.cluster import map_job
 from calib.runtime.machine import Machine
 from calib.runtime.memory import release_memory
-from calib.runtime.session import Session, pack
+from calib.runtime.session import pack
 from calib.runtime.stages import run_stagewise
 from calib.runtime.workers import map_threads
+from calib.search.candidate import Candidate
 
 logger = logging.getLogger(__name__)
 # Memory holds such a model only about once, beside the candidate's weights.
 _HUGE_BYTES = 1 << 30
+# Two plans' losses on the same samples rise and fall together, so this few tell which is ahead.
+_LEAST_EARLY_SAMPLES = 4
 _TIMING_SECONDS, _TIMED_SAMPLES = 1.0, 5
 
 
@@ -47,6 +52,8 @@ class Verdict:
     noise: float
     missed: str | None
     """The first thing that was not reached."""
+    early_noise: float = math.inf
+    """On the first quarter of the samples."""
 
     @property
     def db(self) -> float:
@@ -91,15 +98,29 @@ class Bench:
         return build(self._prepared.path, part or self._model, replace(plan, quantized_io=False), self.quantizer)
 
     def judge(self, plan: Plan) -> Verdict:
-        shares_ranges = any(layer.form is Form.DYNAMIC for layer in plan.layers.values())
-        batches = self.batches if shares_ranges else self.singles
+        verdict = self.judge_rival(plan, math.inf)
+        assert verdict is not None
+        return verdict
+
+    def judge_rival(self, plan: Plan, most_early_noise: float) -> Verdict | None:
+        """None as soon as the first quarter of the samples shows more noise than that."""
+        batches = self.batches if any(layer.form.shares_ranges for layer in plan.layers.values()) else self.singles
         expected = [one for batch in batches for one in batch.members]
-        pairs = list(zip(expected, self._run(plan, batches), strict=True))
-        noise = self.loss.worst(list(map_threads(lambda pair: self.loss.errors(*pair), pairs, self.machine.threads)))
+        results, threads = zip(expected, self._run(plan, batches), strict=True), self.machine.threads
+        pairs = list(islice(results, max(len(expected) // 4, _LEAST_EARLY_SAMPLES)))
+        errors = list(map_threads(lambda pair: self.loss.errors(*pair), pairs, threads))
+        if (early_noise := self.loss.worst(errors)) > most_early_noise:
+            return None
+        pairs += results
+        errors += map_threads(lambda pair: self.loss.errors(*pair), pairs[len(errors) :], threads)
+        noise = self.loss.worst(errors)
+        return Verdict(noise, self._missed(noise, pairs), early_noise)
+
+    def _missed(self, noise: float, pairs: Sequence[tuple[Expected, Outputs]]) -> str | None:
         if decibels(1, noise) < self.loss.aim_db:
-            return Verdict(noise, f"the aim of {self.loss.aim_db:.3g} dB")
+            return f"the aim of {self.loss.aim_db:.3g} dB"
         if self.has_own_aim:
-            return Verdict(noise, None)
+            return None
         found = self.objective.assess(
             map_threads(lambda pair: self.objective.observe(*pair), pairs, self.machine.threads)
         )
@@ -109,11 +130,11 @@ class Bench:
                 Prediction.of(one.sample, outputs, partial(dict, one.outputs)) for one, outputs in pairs
             )
             if after is None:
-                return Verdict(noise, f"{metric.name} is NaN or infinite")
+                return f"{metric.name} is NaN or infinite"
             found = replace(found, metric=MetricResult(metric.name, before, after))
         # What cannot be computed is the gate's to refuse: no plan would change it.
         failed = (c for c in self.objective.checks(found, with_margin=True) if not c.passed and not c.is_uncomputable)
-        return Verdict(noise, next((f"{check.name}: {check.detail}" for check in failed), None))
+        return next((f"{check.name}: {check.detail}" for check in failed), None)
 
     def size(self, plan: Plan) -> int:
         """Of the written model, or a few bytes for each weight more."""
@@ -150,20 +171,18 @@ class Bench:
             self.notes.append(f"{metric.name} gives no number on the calibration samples, so it only gates the result.")
         return None if value is None else (metric, value)
 
-    def _run(self, plan: Plan, batches: Sequence[Batch]) -> list[Outputs]:
+    def _run(self, plan: Plan, batches: Sequence[Batch]) -> Iterator[Outputs]:
         self.release_memory()
         built = self.build(plan)
         self.quantizer.keep_only(built.weights.values())
         model, feeds = built.model, [self.feed(batch) for batch in batches]
         if self._bytes > _HUGE_BYTES:
             layers = (node for node in model.graph if op_of(node) in ("Conv", "Gemm", "MatMul", "MatMulInteger"))
-            results = [
-                *map(detached, run_stagewise(model, [name_of(n.outputs[0]) for n in layers], feeds, self.machine))
-            ]
+            cuts = [name_of(node.outputs[0]) for node in layers]
+            results: Iterator[Outputs] = map(detached, run_stagewise(model, cuts, feeds, self.machine))
         else:
-            session = HalfSimulation(model) if has_half(model) else Session(model, provider=self.machine.provider)
-            results = [*map_threads(lambda feed: detached(session.run(feed)), feeds, self.machine.threads)]
-        return [part for batch, outputs in zip(batches, results, strict=True) for part in batch.split(outputs)]
+            results = map_job(Candidate(model, self.machine.provider), feeds, self.machine)
+        return (part for batch, outputs in zip(batches, results, strict=True) for part in batch.split(outputs))
 
     def feed(self, batch: Batch) -> dict[str, Any]:
         return feed_for(self._model, batch.sample)

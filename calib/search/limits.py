@@ -73,9 +73,7 @@ def _fast_enough(trials: Trials, speed: float) -> Choices | None:
     logger.info("The fastest plan is timed at %.2f times the float model's speed", most)
     if most < speed:
         return None
-    trials.probe(
-        [(layer, choice) for layer, choice in fastest.items() if choice.form.is_integer] + trials.integer_trials()
-    )
+    trials.probe(trial for trial in fastest.items() if trial[1].form.is_integer)
     predicted = 1 - trials.time_share(fastest)
     wanted = predicted * (1 - 1 / speed) / (1 - 1 / most) if min(speed, most) > 1 else 0.0
     for _ in range(_ROUNDS):

@@ -17,6 +17,10 @@ from calib.search.trials import Trials
 _CLEAR_WIN = 10 ** (-0.5 / 10)
 # Measuring layers one by one takes longer than the rest of the search, so a small gain is not worth it.
 _WORTH_PROBING = 10 ** (-2 / 10)
+# Where less of the integer work has fixed ranges, no method of choosing them makes a clear win.
+_LEAST_STATIC_SHARE = 0.25
+# Plans whose times differ by this share of the float model's are as fast as each other.
+_SAME_TIME = 0.01
 # From a price that moves no layer to one that moves all; and the ratio within which two prices give one plan.
 _PRICES, _SAME_PRICE = (1e-3, 1e9), 1.05
 # This far past the default aim, under one answer in a hundred changes, and more accuracy buys nothing.
@@ -51,10 +55,7 @@ class Search:
         if not bench.has_own_aim and (limited := most_accurate_within(trials)) is not None:
             return self._found(limited, reason=", and the limits on size and speed leave room to avoid that")
         if trials.judge(choices).missed:
-            stored = self._without_integers()
-            trials.probe(
-                trials.integer_trials() + (trials.storage_trials(stored) if trials.judge(stored).missed else [])
-            )
+            trials.probe(trials.fastest_trials())
             met, missed = self._bisect()
             if met is None:
                 least = min(trials.judge(one).noise for one in missed)
@@ -79,10 +80,12 @@ class Search:
         """On the fastest plan, unless some layer there is so noisy that it would hide the difference."""
         trials, planner = self._trials, self._planner
         choices = planner.cautious_choices() if trials.judge(planner.fastest).missed else planner.fastest
-        if planner.settings.options.method or all(choice.form is not Form.STATIC for choice in choices.values()):
+        times = {one: planner.costs.time(one, choice) for one, choice in choices.items() if choice.form.is_integer}
+        static = sum(time for layer, time in times.items() if choices[layer].form is Form.STATIC)
+        if planner.settings.options.method or static <= _LEAST_STATIC_SHARE * sum(times.values()):
             return
         for methods in trials.effort.methods:
-            noise, method = min((trials.judge(choices, method).noise, method) for method in methods)
+            noise, method = min((trials.rival_noise(choices, method), method) for method in methods)
             if noise < trials.judge(choices).noise * _CLEAR_WIN:
                 trials.method = method
                 return
@@ -100,10 +103,15 @@ class Search:
         """The cheapest useful choices that met the objective, and the useful ones that missed it, cheapest first."""
         trials, met, missed = self._trials, None, [self._planner.fastest]
         low, high = _PRICES
+        latest: Choices | None = missed[0]
         last_run = len(trials.verdicts) + trials.effort.bisections
         while high / low > _SAME_PRICE and (len(trials.verdicts) < last_run or met is None):
-            price = math.sqrt(low * high)
+            price = self._promising_price(low, high, latest)
             choices = self._cheapest(price)
+            if choices == met or choices in missed:
+                price = math.sqrt(low * high)
+                choices = self._cheapest(price)
+            latest = choices if trials.is_useful(choices) else None
             if not trials.is_useful(choices):
                 high = price
             elif trials.judge(choices).missed:
@@ -111,7 +119,28 @@ class Search:
                 missed.append(choices)
             else:
                 high, met = price, choices
+            if met and self._is_near_enough(met, missed[-1]):
+                break
         return met, missed
+
+    def _is_near_enough(self, met: Choices, missed: Choices) -> bool:
+        """Whether no plan between the two could be clearly faster and still meet the aim."""
+        trials = self._trials
+        is_at_aim = trials.judge(met).noise >= 10 ** (-trials.bench.loss.aim_db / 10) * _CLEAR_WIN**2
+        return is_at_aim or trials.time_share(met) - trials.time_share(missed) < _SAME_TIME
+
+    def _promising_price(self, low: float, high: float, latest: Choices | None) -> float:
+        """The lowest at which the layers' losses add up to the aim, once they are scaled to fit the latest run."""
+        trials = self._trials
+        if latest is None or not (predicted := trials.predicted_noise(latest)):
+            return math.sqrt(low * high)
+        allowed = 10 ** (-trials.bench.loss.aim_db / 10) * _CLEAR_WIN * predicted / trials.judge(latest).noise
+        prices = low, high
+        while prices[1] / prices[0] > _SAME_PRICE:
+            middle = math.sqrt(prices[0] * prices[1])
+            is_enough = trials.predicted_noise(self._cheapest(middle)) <= allowed
+            prices = (prices[0], middle) if is_enough else (middle, prices[1])
+        return prices[1] if prices[1] < high and prices[0] > low else math.sqrt(low * high)
 
     def _polish(self, choices: Choices) -> Choices:
         """Beyond the default aim, buy the accuracy that costs next to no time."""
@@ -140,7 +169,7 @@ class Search:
         integer = {trial for trial in fastest.items() if trial[1].form.is_integer}
         yielding = self._planner.solver.solve(lambda *trial: _TIME_FOR_HALF_THE_NOISE / 4 * (trial in integer))
         if trials.judge(yielding).noise < trials.judge(fastest).noise * _WORTH_PROBING:
-            trials.probe([trial for trial in trials.integer_trials() if yielding[trial[0]] != fastest[trial[0]]])
+            trials.probe(trial for trial in fastest.items() if trial in integer and yielding[trial[0]] != trial[1])
 
     def _shortfall(self, choices: Choices) -> str:
         known = self._trials.sensitivities

@@ -1,62 +1,74 @@
-"""Measuring each layer's sensitivity: the loss when that layer alone takes a form."""
+"""Measuring each layer's sensitivity: the loss when that layer alone takes a form.
 
-from collections.abc import Sequence
+Running a slow model on to its outputs for every layer would take longer than the rest of the search. So each layer is
+then run only to the end of its stage, and the one that drifts most there shows how much of such drift the outputs get.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 from calib.compare.batches import Batch
 from calib.graph.layers import Layer
 from calib.graph.walk import name_of
-from calib.objective.loss import Errors
 from calib.plan.model import LayerPlan
 from calib.plan.planner import Planner
 from calib.progress import Progress
-from calib.runtime.stages import Stage, StagedModel, Values, stage_session
-from calib.runtime.workers import map_threads
+from calib.runtime.cluster import map_job
+from calib.runtime.session import pack
 from calib.search.bench import Bench
+from calib.search.probing import Finding, Probe, Prober
 
 Trial = tuple[Layer, LayerPlan]
 # So that a high enough price moves any layer.
 _LEAST_NOISE = 1e-12
+_STAGE = "Measuring each layer's sensitivity"
 
 
-def measure_sensitivities(
-    planner: Planner,
-    bench: Bench,
-    staged: StagedModel,
-    trials: Sequence[Trial],
-    method: str,
-    count: int,
-    progress: Progress,
-) -> dict[Trial, float]:
-    """Only the stage that holds a layer is rebuilt, and only it and the stages after it are run again."""
-    found: dict[Trial, float] = {}
-    batches = _first(bench.batches, count)
-    states: list[Values] = [bench.feed(batch) for batch in batches]
-    by_name: dict[str, list[Trial]] = {}
-    for trial in trials:
-        by_name.setdefault(trial[0].name, []).append(trial)
+class Sensitivities:
+    def __init__(self, planner: Planner, bench: Bench, count: int, progress: Progress, *, estimates: bool) -> None:
+        """On `count` samples. Without `estimates`, every trial is run on to the outputs."""
+        self._planner, self._bench, self._progress, self._estimates = planner, bench, progress, estimates
+        self._batches = _first(bench.batches, count)
+        self._prober = Prober(planner.topology, [*map(bench.feed, self._batches)], bench.machine.provider)
+        stages = enumerate(self._prober.staged.stages)
+        self._stage_of = {name_of(node): index for index, stage in stages for node in stage.model.graph.all_nodes()}
+        self._gains: dict[int, float] = {}
+        """By stage: the loss for each unit of drift."""
 
-    def sensitivity(index: int, stage: Stage, states: list[Values], trial: Trial) -> float:
-        plan = planner.plan_alone(*trial, method)
-        session = stage_session(bench.build(plan, stage.model).model, bench.machine.provider)
-        errors: list[Errors] = []
-        for batch, state in zip(batches, states, strict=True):
-            outputs = staged.finish(stage.carry(stage.run(state, session)), index + 1)
-            errors += map(bench.loss.errors, batch.members, batch.split(outputs))
-        return max(bench.loss.mean(errors), _LEAST_NOISE)
+    def measure(self, trials: Sequence[Trial], method: str) -> dict[Trial, float]:
+        drifts = {trial: found.drift for trial, found in self._run(trials, method, False)} if self._estimates else {}
+        drifts = {trial: drift for trial, drift in drifts.items() if math.isfinite(drift)}
+        leaders = {self._stage(trial): trial for trial in sorted(drifts, key=drifts.__getitem__)}
+        followed = [trial for trial in trials if trial not in drifts]
+        followed += [trial for stage, trial in leaders.items() if stage not in self._gains and drifts[trial]]
+        losses = {}
+        for trial, found in self._run(followed, method, True):
+            parts = (part for batch, one in zip(self._batches, found.outputs, strict=True) for part in batch.split(one))
+            members = (one for batch in self._batches for one in batch.members)
+            losses[trial] = self._bench.loss.mean(list(map(self._bench.loss.errors, members, parts)))
+            if trial in drifts:
+                self._gains[self._stage(trial)] = losses[trial] / drifts[trial]
+        estimated = {trial: drift * self._gains.get(self._stage(trial), 0) for trial, drift in drifts.items()}
+        return {trial: max(loss, _LEAST_NOISE) for trial, loss in (estimated | losses).items()}
 
-    for index, stage in enumerate(staged.stages):
-        inside = [trial for node in stage.model.graph.all_nodes() for trial in by_name.get(name_of(node), ())]
-        measured = map_threads(partial(sensitivity, index, stage, states), inside, bench.machine.threads)
-        for trial, noise in zip(inside, measured, strict=True):
-            found[trial] = noise
-            progress("Measuring each layer's sensitivity", len(found), len(trials))
-        bench.release_memory()
-        if len(found) == len(trials):
-            break
-        states = [stage.carry(values) for values in map_threads(stage.run, states, bench.machine.threads)]
-    return found
+    def _stage(self, trial: Trial) -> int:
+        return self._stage_of[trial[0].name]
+
+    def _run(self, trials: Sequence[Trial], method: str, goes_on: bool) -> Iterator[tuple[Trial, Finding]]:
+        """Only the stage that holds a layer is rebuilt."""
+
+        def probe(trial: Trial) -> Probe:
+            part = self._prober.staged.stages[self._stage(trial)].model
+            built = self._bench.build(self._planner.plan_alone(*trial, method), part)
+            return Probe(self._stage(trial), pack(built.model), goes_on)
+
+        ordered = sorted(trials, key=self._stage)
+        findings = map_job(self._prober, map(probe, ordered), self._bench.machine) if ordered else ()
+        for done, (trial, found) in enumerate(zip(ordered, findings, strict=True), 1):
+            self._progress(_STAGE, done, len(ordered))
+            yield trial, found
+        self._bench.release_memory()
 
 
 def _first(batches: Sequence[Batch], count: int) -> list[Batch]:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,10 +22,10 @@ from calib.prepare.prepared import Prepared
 from calib.progress import Progress
 from calib.record import CandidateRecord
 from calib.runtime.machine import Machine
-from calib.runtime.stages import StagedModel
 from calib.search.bench import Bench, Verdict
 from calib.search.hessians import can_compensate, measure_hessians
-from calib.search.sensitivity import Trial, measure_sensitivities
+from calib.search.probing import staged_model
+from calib.search.sensitivity import Sensitivities, Trial
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,10 @@ EFFORTS = {
 }
 # On fewer, a loss is uncertain by several decibels.
 _LEAST_SAMPLES = 16
+# One sample can leave a layer's weak spot untouched.
+_LEAST_PROBED_SAMPLES = 2
+# Of the loss that is aimed for, and over the root of the number of layers. The rest gain little from another form.
+_NOTABLE_SHARE = 0.1
 # A plan that quantizes less of the weights and of the work is the float model by another name.
 USEFUL_SHARE = 0.25
 _STAGE = "Searching for the best plan"
@@ -80,7 +84,7 @@ class Trials:
         # Rounding that is fitted to a sample flatters the plan there, so each sample serves one purpose only.
         judged = min(self._affordable(self.effort.most_samples), math.ceil(len(order) / 2) if layers else len(order))
         fitted = samples.subset(order[judged:][-self._affordable(2 * self.effort.most_samples) :])
-        may_share = any(one.form is Form.DYNAMIC for offered in planner.candidates.values() for one in offered.choices)
+        may_share = any(one.form.shares_ranges for offered in planner.candidates.values() for one in offered.choices)
         self.bench = make_bench(
             prepared,
             planner.topology.model,
@@ -93,28 +97,44 @@ class Trials:
         )
         if layers and len(fitted):
             fitted = all_seeded(fitted) if reference.noise_names else fitted
-            self.bench.quantizer = WeightQuantizer(measure_hessians(self._staged(), layers, fitted, machine.threads))
+            self.bench.release_memory()
+            staged = staged_model(planner.topology, machine.provider)
+            self.bench.quantizer = WeightQuantizer(measure_hessians(staged, layers, fitted, machine.threads))
 
     def plan(self, choices: Choices) -> Plan:
         return self.planner.plan(choices, self.method)
 
-    def judge(self, choices: Choices, method: str | None = None) -> Verdict:
-        key = method or self.method, tuple(choices[layer] for layer in self.planner.candidates)
-        if key not in self.verdicts:
+    def judge(self, choices: Choices) -> Verdict:
+        if (key := self._key(choices, self.method)) not in self.verdicts:
             self._progress(_STAGE, len(self.verdicts), None)
-            verdict = self.verdicts[key] = self.bench.judge(self.planner.plan(choices, key[0]))
-            forms = Counter(choice.form.value for choice in choices.values())
-            logger.info(
-                "Candidate %d (%s; ranges by %s): fidelity %.1f dB, predicted speed %.2fx, weights %.2f MB; %s",
-                len(self.verdicts),
-                ", ".join(f"{count} {form}" for form, count in forms.most_common()),
-                key[0],
-                verdict.db,
-                1 / self.time_share(choices),
-                self.size(choices) / 1e6,
-                f"missed {verdict.missed}" if verdict.missed else "met",
-            )
+            self._note(choices, self.method, self.bench.judge(self.plan(choices)))
         return self.verdicts[key]
+
+    def rival_noise(self, choices: Choices, method: str) -> float:
+        """With another method's ranges. It is given up, as infinite, if it starts out worse."""
+        verdict = self.bench.judge_rival(self.planner.plan(choices, method), self.judge(choices).early_noise)
+        if verdict is None:
+            logger.info("Ranges by %s were given up, since they started out worse", method)
+            return math.inf
+        self._note(choices, method, verdict)
+        return verdict.noise
+
+    def _key(self, choices: Choices, method: str) -> tuple[str, tuple[LayerPlan, ...]]:
+        return method, tuple(choices[layer] for layer in self.planner.candidates)
+
+    def _note(self, choices: Choices, method: str, verdict: Verdict) -> None:
+        self.verdicts[self._key(choices, method)] = verdict
+        forms = Counter(choice.form.value for choice in choices.values())
+        logger.info(
+            "Candidate %d (%s; ranges by %s): fidelity %.1f dB, predicted speed %.2fx, weights %.2f MB; %s",
+            len(self.verdicts),
+            ", ".join(f"{count} {form}" for form, count in forms.most_common()),
+            method,
+            verdict.db,
+            1 / self.time_share(choices),
+            self.size(choices) / 1e6,
+            f"missed {verdict.missed}" if verdict.missed else "met",
+        )
 
     def records(self, chosen: Choices) -> tuple[CandidateRecord, ...]:
         """Every plan that was run, for the report."""
@@ -127,25 +147,46 @@ class Trials:
                 records.append(CandidateRecord(verdict.db, time_share, size, counts, method, verdict is written))
         return tuple(records)
 
-    def probe(self, trials: list[Trial]) -> None:
-        if not (trials := [trial for trial in trials if trial not in self.sensitivities]):
+    def probe(self, trials: Iterable[Trial]) -> None:
+        """Measure these, and then the other forms of the layers that turn out to matter."""
+        if not (trials := [trial for trial in dict.fromkeys(trials) if trial not in self.sensitivities]):
             return
-        # A probe runs half the model, on average. Any model gets one sample, however long that takes.
-        count = int(self.effort.probe_seconds / (len(trials) * self._seconds / 2))
-        count = min(max(count, 1), self.effort.most_samples // 4)
-        found = measure_sensitivities(
-            self.planner, self.bench, self._staged(), trials, self.method, count, self._progress
-        )
+        self.bench.release_memory()
+        study = self._study(len(trials))
+        self._measure(study, trials)
+        notable = _NOTABLE_SHARE * min(10 ** (-self.bench.loss.aim_db / 10), sum(self.sensitivities.values()))
+        others = [
+            (layer, other)
+            for layer, choice in trials
+            if choice.form.is_integer and self.sensitivities[layer, choice] > notable / len(trials) ** 0.5
+            for other in self.planner.candidates[layer].choices
+            if other.form is not Form.FLOAT and (layer, other) not in self.sensitivities and self._may_pay(layer, other)
+        ]
+        self._measure(study, list(dict.fromkeys(others)))
+
+    def _study(self, trials: int) -> Sensitivities:
+        # A probe that goes on to the outputs runs half the model, on average.
+        count = int(self.effort.probe_seconds / (trials * self._seconds / 2))
+        estimates = count < _LEAST_PROBED_SAMPLES
+        count = min(max(count, _LEAST_PROBED_SAMPLES), self.effort.most_samples // 4)
+        return Sensitivities(self.planner, self.bench, count, self._progress, estimates=estimates)
+
+    def _measure(self, study: Sensitivities, trials: list[Trial]) -> None:
+        found = study.measure(trials, self.method)
         for (layer, choice), noise in found.items():
             logger.debug("%s alone, as %s: %.1f dB", layer.name, choice.form.value, decibels(1, noise))
         self.sensitivities |= found
 
-    def integer_trials(self) -> list[Trial]:
-        """A layer that is slower in integers would never be chosen so, and is not measured."""
-        layers = (layer for layer, choice in self.planner.fastest.items() if choice.form.is_integer)
-        return [
-            (layer, one) for layer in layers for one in self.planner.candidates[layer].choices if one.form.is_integer
-        ]
+    def _may_pay(self, layer: Layer, choice: LayerPlan) -> bool:
+        """A form that is slower than float would never be chosen for speed, and is not measured."""
+        costs = self.planner.costs
+        is_wanted = self.planner.solver.covers or self.planner.candidates[layer].insists
+        return is_wanted or costs.time(layer, choice) <= costs.time(layer, _FLOAT)
+
+    def fastest_trials(self) -> list[Trial]:
+        """Each layer's fastest form, where it is quantized and has another to take."""
+        free = (item for item in self.planner.fastest.items() if len(self.planner.candidates[item[0]].choices) > 1)
+        return [(layer, choice) for layer, choice in free if choice.form is not Form.FLOAT]
 
     def storage_trials(self, choices: Choices) -> list[Trial]:
         """The layers that these choices store in fewer bits, and that could be left in float."""
@@ -156,6 +197,10 @@ class Trials:
         """The measured loss. An integer form that was not measured is ruled out, unless it is the fastest."""
         is_untried = choice.form.is_integer and choice != self.planner.fastest[layer]
         return self.sensitivities.get((layer, choice), math.inf if is_untried else 0)
+
+    def predicted_noise(self, choices: Choices) -> float:
+        """The layers' errors are nearly independent, so their losses add up."""
+        return sum(self.sensitivities.get(trial, 0) for trial in choices.items())
 
     def time_share(self, choices: Choices) -> float:
         """The predicted time over the float model's."""
@@ -192,14 +237,6 @@ class Trials:
     def _compensated_layers(self) -> list[Layer]:
         topology, fastest = self.planner.topology, self.planner.fastest
         return [one for one in topology.layers if can_compensate(topology, one) and fastest[one].form is not Form.FLOAT]
-
-    def _staged(self) -> StagedModel:
-        topology = self.planner.topology
-        hooks = [
-            name for name, value in topology.hooks.items() if value in topology.writers or value in topology.channels
-        ]
-        self.bench.release_memory()
-        return StagedModel(topology.model, hooks, provider=self._machine.provider, may_cross=topology.may_cross)
 
 
 _FLOAT = LayerPlan(Form.FLOAT, "")

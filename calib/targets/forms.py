@@ -7,9 +7,20 @@ class Form(StrEnum):
     STATIC = "static"
     DYNAMIC = "dynamic"
     PER_SAMPLE = "per-sample"
+    PER_ROW = "per-row"
     WEIGHTS = "weights"
     FLOAT = "float"
 
     @property
     def is_integer(self) -> bool:
-        return self in (Form.STATIC, Form.DYNAMIC, Form.PER_SAMPLE)
+        return self in (Form.STATIC, Form.DYNAMIC, Form.PER_SAMPLE, Form.PER_ROW)
+
+    @property
+    def finds_ranges(self) -> bool:
+        """Whether its activations' range is found at run time."""
+        return self.is_integer and self is not Form.STATIC
+
+    @property
+    def shares_ranges(self) -> bool:
+        """Whether that range is one for a whole batch. Rows that were brought to one size first share it too."""
+        return self in (Form.DYNAMIC, Form.PER_ROW)

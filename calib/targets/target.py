@@ -99,7 +99,7 @@ class Target:
     """The fields that differ for plans of revision 1, which must go on giving the same outputs."""
 
     def as_product(self, layer: Layer, form: Form) -> bool:
-        return self.multiplies_patches and form is Form.DYNAMIC and has_plain_patches(layer)
+        return self.multiplies_patches and form.shares_ranges and has_plain_patches(layer)
 
     def at_revision(self, revision: int) -> "Target":
         return replace(self, **self.first_revision) if revision == 1 and self.first_revision else self
