@@ -127,9 +127,12 @@ class Options(Serving):
     """Keep weights safe on x86 without VNNI, even if the profile is of a CPU that has it."""
     standard_ops: bool = False
     """Write only ops of the ONNX standard, even where one of ONNX Runtime's own is faster."""
+    cache: str | None = None
+    """A folder in which `run` keeps what it measures, for later runs on the same model and data."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "cache", None if self.cache is None else str(self.cache))
         _check(self)
         if self.aim is not None and not math.isfinite(self.aim):
             raise InputError("--aim", f"{self.aim} is not a finite number", "Give decibels, as in --aim 30.")

@@ -42,11 +42,12 @@ def gather(
     earlier: Statistics | None = None,
     checkpoint: Callable[[Statistics], None] | None = None,
     progress: Progress = silent,
+    observer: Observer | None = None,
 ) -> Statistics:
     """Statistics of one shard of the samples. What `earlier` holds is kept, and not run again."""
     if batch_size < 1:
         raise InputError("--batch-size", f"{batch_size} is not a number of samples", "Give 1 or more.")
-    observer = Observer(topology, origin, machine.provider)
+    observer = observer or Observer(topology, origin, machine.provider)
     if batch_size > 1 and not (can_stack(topology.model) and _stacks(observer, samples, batch_size)):
         samples.warnings.append("The model takes no stacked samples, so --batch-size has no effect.")
         batch_size = 1

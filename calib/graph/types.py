@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from calib.graph.detached import detach_weights
-from calib.graph.walk import all_values, stored
+from calib.graph.walk import all_values, name_of, stored
 
 _RANKED_RESHAPE_OPSET = 14
 
@@ -35,7 +35,7 @@ def infer_ranks(model: ir.Model) -> dict[ir.Value, int]:
         proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
     kinds = {info.name: info.type.tensor_type for info in (*proto.graph.input, *proto.graph.value_info)}
     values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
-    return {v: len(kind.shape.dim) for v in values if (kind := kinds.get(v.name)) and kind.HasField("shape")}
+    return {v: len(kind.shape.dim) for v in values if (kind := kinds.get(name_of(v))) and kind.HasField("shape")}
 
 
 def tensor_type(value: ir.Value | None) -> ir.DataType | None:

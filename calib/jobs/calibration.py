@@ -7,10 +7,13 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from calib.collect.collector import gather
+from calib.collect.cache import Cache
+from calib.collect.collector import gather, observe_all
+from calib.collect.observer import Observer
 from calib.collect.outliers import outlier_batches
 from calib.collect.statistics import Origin, Statistics
 from calib.compare.reference import Reference
+from calib.data.dataset import Dataset
 from calib.graph.files import weight_bytes
 from calib.graph.topology import Topology
 from calib.jobs.float_model import check_has_layers
@@ -21,7 +24,7 @@ from calib.options import Options
 from calib.plan.account import account
 from calib.plan.evidence import Evidence
 from calib.plan.model import Form, Plan
-from calib.plan.planner import Planner
+from calib.plan.planner import Planner, sample_seconds
 from calib.plan.settings import Settings
 from calib.plan.validation import check_plan
 from calib.prepare.noise import all_seeded
@@ -33,6 +36,12 @@ from calib.runtime.memory import release_memory
 from calib.search.bench import Bench
 from calib.search.search import Found, Search
 from calib.search.trials import Trials
+
+# Predicted seconds on one core, which keeps calibration about as long as the search.
+_CALIBRATION_SECONDS = 8.0
+# Half of these judge the candidates, and half are for fitting the weights' rounding.
+_LEAST_CALIBRATED = 32
+_PILOT_SAMPLES = 2
 
 
 class Calibration:
@@ -54,6 +63,8 @@ class Calibration:
         self._reference = reference
         self._topology = Topology(reference.pinned(prepared.path, prepared.model), every_tensor=options.integer_only)
         self._outliers: list[str] = []
+        self._notes: list[str] = []
+        self._cache = Cache()
         self._ungated: tuple[str, ...] = ()
         check_has_layers(prepared.path, self._topology)
 
@@ -81,6 +92,7 @@ class Calibration:
                     self._progress,
                     fits_rounding=self.samples.measured_on != "calibration",
                     make_bench=make_bench,
+                    cache=self._cache,
                 )
                 found, notes = Search(trials).run(), trials.bench.notes
         record = self._account(planner.evidence, found, [*planner.notes, *notes])
@@ -91,17 +103,20 @@ class Calibration:
     def follow(self, plan: Plan, path: Path) -> tuple[Plan, QuantizationRecord]:
         check_plan(path, plan, self._topology)
         check_quantizes(path, plan)
-        is_plain = self._options == Options(**self._options.stated())  # those still apply to the timing
+        is_plain = self._options == Options(**self._options.stated(), cache=self._options.cache)  # these still apply
         return plan, self._account(self._collect(), Found(plan), [] if is_plain else [PLAN_WINS])
 
     def _collect(self) -> Evidence:
-        statistics = self._gather()
+        observer = Observer(self._topology, self._origin, self._machine.provider)
+        self._thin(observer)
+        statistics = self._gather(observer)
         for index in np.flatnonzero(outlier_batches(statistics)).tolist():
             self._outliers += statistics.batches[index].samples
         if self._outliers:
             # Their share of the channels' totals cannot be taken out again.
             self.samples = replace(self.samples, calibration=without(self.samples.calibration, self._outliers))
-            statistics = self._gather()
+            statistics = self._gather(observer)
+        del observer
         release_memory(weight_bytes(self._prepared.model))
         evidence = Evidence(self._topology, statistics)
         if self.samples.measured_on == "held-back":
@@ -111,12 +126,31 @@ class Calibration:
             self.samples = replace(self.samples, gated=without(self.samples.gated, self._outliers))
         return evidence
 
-    def _gather(self) -> Statistics:
+    def _thin(self, observer: Observer) -> None:
+        """A slow model has large tensors, whose ranges settle after fewer samples."""
+        given = self.samples.calibration
+        if not self.samples.may_thin or self._options.effort == "max" or len(given) <= _LEAST_CALIBRATED:
+            return
+        pilot = observe_all(observer, self._seeded(given.spread(_PILOT_SAMPLES)), self._machine)
+        seconds = sample_seconds(Evidence(self._topology, pilot))
+        if (count := max(int(_CALIBRATION_SECONDS / seconds), _LEAST_CALIBRATED)) < len(given):
+            chosen = np.sort(np.random.default_rng(0).permutation(len(given))[:count])
+            self.samples = replace(self.samples, calibration=given.subset(chosen.tolist()))
+            self._notes.append(
+                f"To save time, {count} of the {len(given)} calibration samples were used. --limit 0 uses them all."
+            )
+
+    def _seeded(self, samples: Dataset) -> Dataset:
+        return all_seeded(samples) if self._reference.noise_names else samples
+
+    def _gather(self, observer: Observer) -> Statistics:
         samples, size = self.samples.calibration, self._batch_size
-        samples = all_seeded(samples) if self._reference.noise_names else samples
-        return gather(self._topology, self._origin, samples, self._machine, batch_size=size, progress=self._progress)
+        facts = self._origin, self._machine.provider, size, self._topology.every_tensor
+        self._cache = Cache.open(self._options.cache).under(*facts).for_samples(samples)
+        job = self._topology, self._origin, self._seeded(samples), self._machine
+        return self._cache.statistics(lambda: gather(*job, batch_size=size, progress=self._progress, observer=observer))
 
     def _account(self, evidence: Evidence, found: Found, notes: list[str]) -> QuantizationRecord:
-        record = account(evidence, found.plan, found.shortfall, notes)
+        record = account(evidence, found.plan, found.shortfall, [*self._notes, *notes])
         outliers = (*self._outliers, *record.outliers)
         return replace(record, outliers=outliers, candidates=found.candidates, left_out_of_gate=self._ungated)

@@ -26,6 +26,8 @@ class Samples:
     gated: Dataset
     measured_on: str
     mistakes: list[str]
+    may_thin: bool = False
+    """Whether the user left open how many to calibrate on."""
 
 
 def open_samples(
@@ -39,9 +41,10 @@ def open_samples(
         gated = open_dataset(
             evaluation, source.path, replace(options, limit=None), graph=source.graph, progress=progress
         )
-        return Samples(samples, gated, "evaluation", likely_mistakes(samples, gated))
+        return Samples(samples, gated, "evaluation", likely_mistakes(samples, gated), options.limit is None)
     calibration, held = _hold_back(samples)
-    return Samples(calibration, held or samples, "held-back" if held else "calibration", likely_mistakes(samples))
+    measured_on = "held-back" if held else "calibration"
+    return Samples(calibration, held or samples, measured_on, likely_mistakes(samples), options.limit is None)
 
 
 def gated_part(data: DataSource) -> DataSource:

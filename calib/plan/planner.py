@@ -29,6 +29,11 @@ LEAST_LOCAL_DB = 25.0
 _NEGLIGIBLE_NANOSECONDS = 100_000
 
 
+def sample_seconds(evidence: Evidence) -> float:
+    """The predicted time of one sample in calib's own runs, which are not as the model will be served."""
+    return Costs(evidence, load_profile(None).rates()).float_time / 1e9
+
+
 class Planner:
     def __init__(self, settings: Settings, evidence: Evidence) -> None:
         topology = evidence.topology
@@ -68,8 +73,7 @@ class Planner:
 
     @cached_property
     def run_seconds(self) -> float:
-        """The predicted time of one sample in the search, which does not run as the model will be served."""
-        return Costs(self.evidence, load_profile(None).rates()).float_time / 1e9
+        return sample_seconds(self.evidence)
 
     @cached_property
     def fastest(self) -> Choices:

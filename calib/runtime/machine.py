@@ -29,7 +29,7 @@ class Machine:
     provider: str = CPU_PROVIDER
     """An ONNX Runtime execution provider."""
     scheduler: str | None = None
-    """The address of a Dask scheduler that collection and comparison are spread over."""
+    """The address of a Dask scheduler that collection, the search and comparison are spread over."""
 
     def __post_init__(self) -> None:
         if self.threads < 1:

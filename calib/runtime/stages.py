@@ -15,7 +15,7 @@ import onnxruntime as ort
 from calib.graph.walk import name_of, values_read
 from calib.runtime.machine import CPU_PROVIDER, Machine
 from calib.runtime.memory import release_memory
-from calib.runtime.session import Session, session_options
+from calib.runtime.session import PackedModel, Session, session_options
 from calib.runtime.workers import map_threads
 
 Values = dict[str, Any]
@@ -93,7 +93,7 @@ def run_stagewise(model: ir.Model, cuts: Collection[str], feeds: Sequence[Values
     return states
 
 
-def stage_session(model: ir.Model, provider: str = CPU_PROVIDER) -> Session:
+def stage_session(model: ir.Model | PackedModel, provider: str = CPU_PROVIDER) -> Session:
     """A one-thread session that shares its working memory with all others made here."""
     _share_arena()
     options = session_options()

@@ -8,6 +8,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
+
+from calib.collect.cache import Cache
 from calib.compare.batches import Batch
 from calib.graph.layers import Layer
 from calib.graph.walk import name_of
@@ -26,22 +30,30 @@ _STAGE = "Measuring each layer's sensitivity"
 
 
 class Sensitivities:
-    def __init__(self, planner: Planner, bench: Bench, count: int, progress: Progress, *, estimates: bool) -> None:
+    def __init__(
+        self, planner: Planner, bench: Bench, count: int, progress: Progress, cache: Cache, *, estimates: bool
+    ) -> None:
         """On `count` samples. Without `estimates`, every trial is run on to the outputs."""
         self._planner, self._bench, self._progress, self._estimates = planner, bench, progress, estimates
         self._batches = _first(bench.batches, count)
         self._prober = Prober(planner.topology, [*map(bench.feed, self._batches)], bench.machine.provider)
         stages = enumerate(self._prober.staged.stages)
         self._stage_of = {name_of(node): index for index, stage in stages for node in stage.model.graph.all_nodes()}
-        self._gains: dict[int, float] = {}
-        """By stage: the loss for each unit of drift."""
+        self._gains = np.full(len(self._prober.staged.stages), np.nan)
+        """By stage: the loss for each unit of drift, once that is known."""
+        self._cache = cache.under(count, estimates)
 
     def measure(self, trials: Sequence[Trial], method: str) -> dict[Trial, float]:
+        self._cache = self._cache.under([(layer.name, choice) for layer, choice in trials], method)
+        losses, self._gains = self._cache.arrays(2, np.float64, lambda: [self._losses(trials, method), self._gains])
+        return dict(zip(trials, losses.tolist(), strict=True))
+
+    def _losses(self, trials: Sequence[Trial], method: str) -> NDArray[np.float64]:
         drifts = {trial: found.drift for trial, found in self._run(trials, method, False)} if self._estimates else {}
         drifts = {trial: drift for trial, drift in drifts.items() if math.isfinite(drift)}
         leaders = {self._stage(trial): trial for trial in sorted(drifts, key=drifts.__getitem__)}
         followed = [trial for trial in trials if trial not in drifts]
-        followed += [trial for stage, trial in leaders.items() if stage not in self._gains and drifts[trial]]
+        followed += [trial for stage, trial in leaders.items() if np.isnan(self._gains[stage]) and drifts[trial]]
         losses = {}
         for trial, found in self._run(followed, method, True):
             parts = (part for batch, one in zip(self._batches, found.outputs, strict=True) for part in batch.split(one))
@@ -49,8 +61,8 @@ class Sensitivities:
             losses[trial] = self._bench.loss.mean(list(map(self._bench.loss.errors, members, parts)))
             if trial in drifts:
                 self._gains[self._stage(trial)] = losses[trial] / drifts[trial]
-        estimated = {trial: drift * self._gains.get(self._stage(trial), 0) for trial, drift in drifts.items()}
-        return {trial: max(loss, _LEAST_NOISE) for trial, loss in (estimated | losses).items()}
+        losses = {trial: drift and drift * self._gains[self._stage(trial)] for trial, drift in drifts.items()} | losses
+        return np.maximum([losses[trial] for trial in trials], _LEAST_NOISE)
 
     def _stage(self, trial: Trial) -> int:
         return self._stage_of[trial[0].name]

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from calib.collect.cache import Cache
 from calib.compare.reference import Reference
 from calib.data.dataset import Dataset
 from calib.encode.quantizer import WeightQuantizer
 from calib.graph.layers import Layer
+from calib.numerics.weights import Floats
 from calib.objective.intervals import decibels
 from calib.objective.resolve import Request
 from calib.plan.model import Form, LayerPlan, Plan
@@ -72,12 +74,13 @@ class Trials:
         *,
         fits_rounding: bool,
         make_bench: Callable[..., Bench] = Bench,
+        cache: Cache,
     ) -> None:
         self.planner, self._machine, self._progress = planner, machine, progress
         self.effort, self.method = EFFORTS[planner.settings.options.effort], planner.method
         self.verdicts: dict[tuple[str, tuple[LayerPlan, ...]], Verdict] = {}
         self.sensitivities: dict[Trial, float] = {}
-        self._seconds = planner.run_seconds
+        self._seconds, self._cache = planner.run_seconds, cache
         progress(_STAGE, 0, None)
         order = np.random.default_rng(0).permutation(len(samples)).tolist()
         layers = self._compensated_layers() if fits_rounding else []
@@ -96,10 +99,22 @@ class Trials:
             aim_db=planner.settings.options.aim,
         )
         if layers and len(fitted):
-            fitted = all_seeded(fitted) if reference.noise_names else fitted
+            self._fit_rounding(layers, all_seeded(fitted) if reference.noise_names else fitted)
+        options = replace(planner.settings.options, aim=None, cache=None)
+        self._cache = self._cache.under(
+            options, planner.settings.server.full_range, request.thresholds, request.options
+        )
+
+    def _fit_rounding(self, layers: list[Layer], samples: Dataset) -> None:
+        def measure() -> list[Floats]:
             self.bench.release_memory()
-            staged = staged_model(planner.topology, machine.provider)
-            self.bench.quantizer = WeightQuantizer(measure_hessians(staged, layers, fitted, machine.threads))
+            staged = staged_model(self.planner.topology, self._machine.provider)
+            found = measure_hessians(staged, layers, samples, self._machine.threads)
+            return [found.get(layer.name, np.empty(0, np.float32)) for layer in layers]
+
+        self._cache = self._cache.under([layer.name for layer in layers], list(samples.names))
+        hessians = zip(layers, self._cache.arrays(len(layers), np.float32, measure), strict=True)
+        self.bench.quantizer = WeightQuantizer({layer.name: hessian for layer, hessian in hessians if hessian.size})
 
     def plan(self, choices: Choices) -> Plan:
         return self.planner.plan(choices, self.method)
@@ -169,7 +184,7 @@ class Trials:
         count = int(self.effort.probe_seconds / (trials * self._seconds / 2))
         estimates = count < _LEAST_PROBED_SAMPLES
         count = min(max(count, _LEAST_PROBED_SAMPLES), self.effort.most_samples // 4)
-        return Sensitivities(self.planner, self.bench, count, self._progress, estimates=estimates)
+        return Sensitivities(self.planner, self.bench, count, self._progress, self._cache, estimates=estimates)
 
     def _measure(self, study: Sensitivities, trials: list[Trial]) -> None:
         found = study.measure(trials, self.method)

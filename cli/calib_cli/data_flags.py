@@ -46,7 +46,7 @@ _FLAGS = [
         "--limit",
         type=click.IntRange(min=0),
         metavar="N",
-        help=f"Use a seeded sample of N across the whole set; 0 uses all. [default: {DEFAULT_LIMIT} for run, else all]",
+        help=f"Use N samples, picked at random; 0 uses all. [default: up to {DEFAULT_LIMIT} for run, else all]",
     ),
     click.option("--skip-bad", is_flag=True, help="List damaged samples and go on without them."),
     click.option("--loader", metavar="FILE.py:FUNCTION", help="A function of yours that yields feeds."),

@@ -14,7 +14,7 @@ _GROUPS = {
     "Text": "--tokenizer --text-column --max-length",
     "Audio": "--sample-rate --window --hop",
     "Labels, tables and other data": "--labels --label-column --column --limit --skip-bad --input --state --loader",
-    "The search": "--effort --aim --optimize --exclude --method --range --plan --save-plan",
+    "The search": "--effort --aim --cache --optimize --exclude --method --range --plan --save-plan",
     "Number formats and files": (
         "--weights --activations --scheme --float-type --block-size --per-tensor --io --integer-only"
         " --standard-ops --file-names --export-encodings"

@@ -35,7 +35,7 @@ def test_the_file_is_standard_qdq(tmp_path, rng):
 
 
 @pytest.mark.parametrize(("dims", "shape"), [("N", (5,)), ("2,3", (2, 3)), ("N,T", (2, 3))])
-@pytest.mark.parametrize("activations", ["static", "dynamic", "per-sample"])
+@pytest.mark.parametrize("activations", ["static", "dynamic", "per-sample", "per-row"])
 def test_linear_layers_run_as_integer_kernels(tmp_path, rng, dims, shape, activations):
     result = quantized(tmp_path, mlp(rng, dims=dims), noise(rng, *shape, 32), activations=activations)
 

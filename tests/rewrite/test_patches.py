@@ -28,10 +28,11 @@ def conv(rng, kernel, attributes="", channels=16, weights=None):
         ((2, 1, 3), "pads=[1,0,1,0,0,1]"),
     ],
 )
-def test_it_computes_the_convolution_at_any_size(tmp_path, rng, kernel, attributes):
+@pytest.mark.parametrize("form", ["dynamic", "per-row"])
+def test_it_computes_the_convolution_at_any_size(tmp_path, rng, kernel, attributes, form):
     feeds = [feed for size in (8, 9, 10) for feed in noise(rng, 2, 16, *range(size, size + len(kernel)), count=4)]
 
-    result = quantized(tmp_path, conv(rng, kernel, attributes), feeds, activations="dynamic", effort="fast")
+    result = quantized(tmp_path, conv(rng, kernel, attributes), feeds, activations=form, effort="fast")
 
     result.assert_sound(35)
     assert result.kernels["MatMulIntegerToFloat"] + result.kernels["DynamicQuantizeMatMul"] == 1

@@ -51,9 +51,12 @@ def test_a_cluster_gives_the_local_result_whatever_becomes_of_its_parts(cluster,
     machine, scheduler, worker = cluster
     job = save(residual_cnn(rng), tmp_path), save_feeds(noise(rng, 1, 3, 8, 8, count=60), tmp_path / "data")
     calib.collect_statistics(*job, tmp_path / "local")
-    calib.run(*job, tmp_path / "local.onnx")
+    # The fastest plan misses this aim, so the workers also measure each layer.
+    options, stages = calib.Options(aim=38), set()
+    calib.run(*job, tmp_path / "local.onnx", options=options, progress=lambda stage, *_: stages.add(stage))
 
-    assert calib.run(*job, tmp_path / "spread.onnx", machine=machine).passed
+    assert "Measuring each layer's sensitivity" in stages
+    assert calib.run(*job, tmp_path / "spread.onnx", options=options, machine=machine).passed
     calib.collect_statistics(*job, tmp_path / "survived", machine=machine, progress=killing(worker, 30))
 
     assert worker.poll() is not None

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -217,3 +219,72 @@ def test_a_request_about_ranges_gets_the_form_that_has_them(tmp_path, rng, optio
     result = quantized(tmp_path, mlp(rng, 512), noise(rng, 1, 4, 512), effort="fast", **options)
 
     assert result.forms["first"] == form
+
+
+def test_a_slow_models_sensitivities_are_estimated_from_drift(tmp_path, rng, monkeypatch):
+    model, feeds, found = residual_cnn(rng, 16), noise(rng, 1, 3, 8, 8), []
+    measure = trials.Sensitivities.measure
+    monkeypatch.setattr(trials.Sensitivities, "measure", lambda *given: found.append(measure(*given)) or found[-1])
+
+    def decibels(probe_seconds):
+        effort = replace(trials.EFFORTS["default"], probe_seconds=probe_seconds, most_samples=8)
+        monkeypatch.setitem(trials.EFFORTS, "default", effort)
+        found.clear()
+        quantized(tmp_path, model, feeds, aim=60, method="cautious")
+        return 10 * np.log10(list(found[0].values()))
+
+    exact, estimated = decibels(100), decibels(0)
+
+    assert 0 < np.abs(estimated - exact).max() < 6
+
+
+def test_quiet_rows_get_a_range_of_their_own(tmp_path, rng):
+    text = """g (float[N,256] x) => (float[N,256] y) {
+        p = MatMul(x, w)
+        y = LayerNormalization<epsilon=1e-12>(p, gain)
+    }"""
+    model = parse(text, w=matrix(rng, 256, 256), gain=np.ones(256, np.float32))
+    feeds = [{"x": feed["x"] * np.logspace(-3, 0, 64, dtype=np.float32)[:, None]} for feed in noise(rng, 64, 256)]
+
+    result = quantized(tmp_path, model, feeds)
+
+    assert result.forms == {"p": "per-row"}
+    assert result.kernels["DynamicQuantizeMatMul"] == 1
+    result.assert_sound(35)
+
+
+def test_a_slow_model_is_calibrated_on_fewer_samples_unless_told_otherwise(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr("calib.jobs.calibration.sample_seconds", lambda evidence: 0.2)
+    model, feeds = mlp(rng), noise(rng, 1, 4, 32, count=50)
+
+    def record(**run_options):
+        return quantized(tmp_path, model, feeds, effort="fast", run_options=run_options).report.quantization
+
+    thinned, whole = record(), record(data_options=calib.DataOptions(limit=0))
+
+    assert (thinned.calibration_samples, whole.calibration_samples) == (40, 50)
+    assert "40 of the 50" in thinned.notes[0]
+    assert not whole.notes
+
+
+def test_a_second_run_takes_its_measurements_from_the_cache(tmp_path, fragile, monkeypatch):
+    model, feeds = fragile
+    cache, stages = tmp_path / "kept" / "cache", []
+
+    def run(feeds, **options):
+        stages.clear()
+        watched = {"progress": lambda stage, *_: stages.append(stage.split()[0])}
+        return quantized(tmp_path, model, feeds, run_options=watched, **options).path.read_bytes()
+
+    plain = run(feeds)
+    assert run(feeds, cache=cache) == plain
+    assert {"Collecting", "Measuring"} <= set(stages)
+    with monkeypatch.context() as patch:
+        patch.delattr(trials, "measure_hessians")
+        assert run(feeds, cache=cache) == plain
+    assert not {"Collecting", "Measuring"} & set(stages)
+    for file in cache.iterdir():
+        file.write_bytes(file.read_bytes()[:-40])
+    assert run(feeds, cache=cache) == plain
+    others = [{"x": feed["x"] * 2} for feed in feeds]
+    assert run(others, cache=cache) == run(others) != plain

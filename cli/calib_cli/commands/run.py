@@ -25,6 +25,7 @@ from calib_cli.verbose_flag import verbose_flag
 )
 @choice("effort", "How long to search. fast decides from the statistics alone.", "default")
 @click.option("--aim", type=float, metavar="DB", help="The fastest plan of this fidelity, as a report lists it.")
+@click.option("--cache", type=PATH, metavar="FOLDER", help="Keep measurements here, so that a later run is quicker.")
 @plan_flags
 @gate_flags
 @batch_size_flag
