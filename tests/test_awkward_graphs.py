@@ -333,7 +333,7 @@ def test_recurrent_weights_and_tables_are_stored_in_8_bits(tmp_path, rng):
     result = quantized(tmp_path, model, [{"ids": rng.integers(-200, 200, (6, 1), np.int32)} for _ in range(24)])
 
     result.assert_sound(35)
-    assert result.forms == {"embedded": "weights", "y": "weights"}
+    assert result.forms == {"embedded": "weights", "y": "dynamic"}
     assert result.report.comparison.shrink > 3
 
 

@@ -19,8 +19,8 @@ _CLEAR_WIN = 10 ** (-0.5 / 10)
 _WORTH_PROBING = 10 ** (-2 / 10)
 # Where less of the integer work has fixed ranges, no method of choosing them makes a clear win.
 _LEAST_STATIC_SHARE = 0.25
-# Plans whose times differ by this share of the float model's are as fast as each other.
-_SAME_TIME = 0.01
+# Plans whose times and sizes differ by less than this share are as good as each other.
+_SAME_COST = 0.01
 # From a price that moves no layer to one that moves all; and the ratio within which two prices give one plan.
 _PRICES, _SAME_PRICE = (1e-3, 1e9), 1.05
 # This far past the default aim, under one answer in a hundred changes, and more accuracy buys nothing.
@@ -104,7 +104,7 @@ class Search:
         trials, met, missed = self._trials, None, [self._planner.fastest]
         low, high = _PRICES
         latest: Choices | None = missed[0]
-        last_run = len(trials.verdicts) + trials.effort.bisections
+        last_run = len(trials.verdicts) + trials.effort.bisections * (2 if trials.bench.has_own_aim else 1)
         while high / low > _SAME_PRICE and (len(trials.verdicts) < last_run or met is None):
             price = self._promising_price(low, high, latest)
             choices = self._cheapest(price)
@@ -124,10 +124,16 @@ class Search:
         return met, missed
 
     def _is_near_enough(self, met: Choices, missed: Choices) -> bool:
-        """Whether no plan between the two could be clearly faster and still meet the aim."""
+        """Whether no plan between the two could be clearly better and still meet the aim.
+
+        An aim of the user's own names a plan from a report, which only a full search is sure to find again.
+        """
         trials = self._trials
+        if trials.bench.has_own_aim:
+            return False
         is_at_aim = trials.judge(met).noise >= 10 ** (-trials.bench.loss.aim_db / 10) * _CLEAR_WIN**2
-        return is_at_aim or trials.time_share(met) - trials.time_share(missed) < _SAME_TIME
+        extra = trials.time_share(met) - trials.time_share(missed), trials.size(met) / trials.size(missed) - 1
+        return is_at_aim or max(extra) < _SAME_COST
 
     def _promising_price(self, low: float, high: float, latest: Choices | None) -> float:
         """The lowest at which the layers' losses add up to the aim, once they are scaled to fit the latest run."""
