@@ -21,6 +21,8 @@ _WORTH_PROBING = 10 ** (-2 / 10)
 _LEAST_STATIC_SHARE = 0.25
 # Plans whose times and sizes differ by less than this share are as good as each other.
 _SAME_COST = 0.01
+# Reports give a plan's fidelity to this precision, rounded down.
+_PRINTED_DB = 0.1
 # From a price that moves no layer to one that moves all; and the ratio within which two prices give one plan.
 _PRICES, _SAME_PRICE = (1e-3, 1e9), 1.05
 # This far past the default aim, under one answer in a hundred changes, and more accuracy buys nothing.
@@ -67,11 +69,12 @@ class Search:
     def _found(self, choices: Choices, shortfall: str | None = None, reason: str = "") -> Found:
         trials = self._trials
         trials.judge(choices)
-        plan = trials.finished(choices, reason)
         # A limit of the user's may yet fail on the gate's samples. The advice then needs a more accurate plan to offer.
         if not trials.bench.loss.is_default and trials.is_useful(stored := self._without_integers()):
-            trials.judge(stored)
-        return Found(plan, shortfall, trials.records(choices))
+            above_aim = trials.judge(stored).db - trials.bench.loss.aim_db
+            if trials.bench.has_own_aim and 0 <= above_aim < _PRINTED_DB:
+                choices, shortfall = stored, None  # the aim names this plan, which no price leads to
+        return Found(trials.finished(choices, reason), shortfall, trials.records(choices))
 
     def _without_integers(self) -> Choices:
         return self._planner.solver.solve(lambda layer, choice: 1e3 * choice.form.is_integer)

@@ -29,7 +29,7 @@ RUN = "calib run model.onnx --data data --report 'the report.json' --threads 1"
 def here(tmp_path, rng, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save(residual_cnn(rng), tmp_path)
-    save_feeds(noise(rng, 1, 3, 8, 8, count=40), tmp_path / "data")
+    save_feeds(noise(rng, 1, 3, 8, 8, count=160), tmp_path / "data")
     return tmp_path
 
 
@@ -136,7 +136,7 @@ def test_another_tool_s_model_is_replaced_by_calib_s_and_left_as_it_is(tmp_path,
 def test_an_option_that_binds_the_search_is_named_and_dropping_it_passes(tmp_path, rng, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save(parse("g (float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", w=matrix(rng, 64, 64)), tmp_path)
-    save_feeds(noise(rng, 4, 64, count=40), tmp_path / "data")
+    save_feeds(noise(rng, 4, 64, count=160), tmp_path / "data")
 
     advice, after = followed(f"{RUN} --weights int4 --block-size 64 --min-sqnr 30")
 

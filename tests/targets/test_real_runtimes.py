@@ -62,7 +62,7 @@ def test_the_sample_models_run_wholly_on_qualcomms_emulator(tmp_path, name, opti
     emulator = QnnModel(load_model(path))
 
     # Beyond 50 dB, the float16 of the nodes that stay in float sets the limit.
-    assert db(source, emulator, feeds[:3]) > min(db(source, Session(path), feeds[:3]), 50) - 5
+    assert db(source, emulator, feeds[:12]) > min(db(source, Session(path), feeds[:12]), 50) - 5
     assert emulator.fallen_back == {}
     assert any(node.op_type == "Max" for node in load_model(path).graph) == ("exclude" in options)
     assert calib.check_target(path, "qnn").breaches == ()
