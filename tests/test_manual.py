@@ -31,7 +31,7 @@ def test_links_lead_to_a_page_and_a_heading(page):
 @every_page
 def test_commands_have_only_flags_that_exist(page):
     text = page.read_text(encoding="utf-8").replace("\\\n", " ")
-    for name, rest in re.findall(rf"^ *calib ({'|'.join(cli.commands)}) (.*)", text, re.MULTILINE):
+    for name, rest in re.findall(rf"^[ $]*calib ({'|'.join(cli.commands)}) (.*)", text, re.MULTILINE):
         command = cli.commands[name]
         _, left_over, _ = command.make_parser(click.Context(command)).parse_args(shlex.split(rest, comments=True))
         assert not left_over, rest

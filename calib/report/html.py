@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from pathlib import PurePath
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -62,7 +61,7 @@ def to_html(report: Report) -> str:
         report=report,
         comparison=comparison,
         record=record,
-        title=PurePath(comparison.quantized_model.path).name,
+        title=wording.model_name(comparison),
         other_outputs=[wording.output_row(output) for output in outputs[_PLOTTED_OUTPUTS:]],
         plotted=outputs[:_PLOTTED_OUTPUTS],
         headline=headline(report),

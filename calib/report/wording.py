@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from calib.compare.results import Comparison, Encoding
 from calib.objective.check import Check
@@ -29,6 +30,12 @@ def printable(text: object) -> str:
 
 def verdict(report: Report) -> str:
     return "PASSED" if report.passed else "FAILED"
+
+
+def model_name(comparison: Comparison) -> str:
+    """With its folder if the float model's file has the same name."""
+    source, path = PurePath(comparison.float_model.path), PurePath(comparison.quantized_model.path)
+    return str(PurePath(*path.parts[-2:])) if path.name == source.name else path.name
 
 
 def basis(report: Report) -> str:

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from pathlib import PurePath
 from typing import NamedTuple
 
 from rich.cells import cell_len
@@ -70,7 +69,7 @@ class _Screen:
 
     def _verdict(self, most: int) -> list[Text]:
         report = self._report
-        word, name = wording.verdict(report), PurePath(report.comparison.quantized_model.path).name
+        word, name = wording.verdict(report), wording.model_name(report.comparison)
         figure = headline(report) + ", on calibration data" * (report.measured_on == "calibration")
         lines = self._wrapped(Text(f"{word}  ", "bold green" if report.passed else "bold red") + plain(figure))
         lines += self._wrapped(plain(f"It {word.lower()} {wording.basis(report)}: {name}"))

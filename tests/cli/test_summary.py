@@ -103,3 +103,13 @@ def test_no_color_is_respected(monkeypatch):
     assert "31m" in shown(example_report(), force_terminal=True, color_system="standard")
     monkeypatch.setenv("NO_COLOR", "1")
     assert "31m" not in shown(example_report(), force_terminal=True, color_system="standard")
+
+
+def test_a_model_that_is_named_like_the_float_one_is_shown_with_its_folder():
+    report = example_report()
+    files = {
+        field: replace(getattr(report.comparison, field), path=path)
+        for field, path in (("float_model", "hub/net/model.onnx"), ("quantized_model", "hub/net-int8/model.onnx"))
+    }
+
+    assert "net-int8/model.onnx" in shown(replace(report, comparison=replace(report.comparison, **files)))

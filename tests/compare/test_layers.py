@@ -225,7 +225,7 @@ def test_a_tight_budget_still_finds_the_culprit_and_says_what_it_left_out(tmp_pa
     comparison = report_on(tmp_path, model, spoiled, feeds, options=CompareOptions(layers="quick")).comparison
 
     assert [layer.name for layer in comparison.ranked_layers] == ["v_node", "down_node"]
-    assert "Harm was measured for 2 of" in comparison.layers_note
+    assert "Shares of error were measured for 2 of" in comparison.layers_note
 
 
 def test_a_model_that_will_not_run_in_parts_is_still_gated(tmp_path, rng, monkeypatch):

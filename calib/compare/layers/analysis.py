@@ -146,7 +146,7 @@ class _Study:
             )
         note = f"Layers were traced on {len(chosen)} sample{'s' * (len(chosen) > 1)}."
         if len(harms) < len(erring):
-            note += f" Harm was measured for {len(harms)} of {len(erring)}, the largest own errors first."
+            note += f" Shares of error were measured for {len(harms)} of {len(erring)} layers, the noisiest first."
         alone = {places[index] for index in own.keys() - self.tracer.rescaled}
         return rank_layers(with_partners(matches, measured, alone)), note
 
