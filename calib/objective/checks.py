@@ -110,5 +110,5 @@ def _samples(output: OutputComparison) -> Check:
     if output.lost_samples:
         names = [f"{sample.name} ({sample.sqnr_db:z.1f} dB)" for sample in output.worst_samples if sample.lost]
         detail = f"{output.lost_samples:,} of {output.samples:,} lost: {', '.join(names)}"
-        detail += ", ..." if output.lost_samples > len(names) else ""
+        detail += f" and {output.lost_samples - len(names):,} more" if output.lost_samples > len(names) else ""
     return Check(*named("worst samples", output.name), not output.lost_samples, detail, worst.sqnr_db)

@@ -17,6 +17,8 @@ _COSTS = ("speed-up", "size", "baseline size")
 _NOT_ACCURACY = (*_COSTS, "weights", "batches")
 _RUNS_ON = "runs on "
 _HEAVY_CLIPPING = 0.01
+# Closer than this, a search would most likely end at the plan that was run.
+_WORTH_A_PLAN_BETWEEN_DB = 1.0
 # Options that cost accuracy and that the search may not overrule, each with its flag and its default.
 _BINDING = {
     "weights": ("--weights", "int8"),
@@ -80,9 +82,10 @@ def _for_accuracy(report: Report, trades: list[Trade], accuracy: list[Check], co
     binding = [flag_of(name) for name in ("max_size", "min_speedup") if getattr(limits, name) is not None]
     if enough := [trade for trade in trades if trade.gain_db >= needed and _fits(report, trade)]:
         trade = next((trade for trade in enough if trade.gain_db >= wanted), enough[-1])
-        # A plan between the two may be faster, but only the one that was run is known to fit a size or a speed.
-        gain = trade.gain_db if binding else min(trade.gain_db, wanted)
-        yield NextStep(_promise(worst, trade, gain), aim_flags(written + gain))
+        yield NextStep(_promise(worst, trade), aim_flags(trade.candidate.fidelity_db))
+        if not binding and trade.gain_db > wanted + _WORTH_A_PLAN_BETWEEN_DB:
+            text = "Or look for a plan between the two. It may be faster or smaller, but is less sure to pass."
+            yield NextStep(text, aim_flags(written + wanted))
     elif not binding and report.quantization.failure is None:
         text = "The search met its aim, but the gate's samples proved harder. It ran no plan that is accurate enough."
         yield NextStep(f"{text} Send it after one, which will be slower or larger.", aim_flags(written + wanted))
@@ -110,10 +113,10 @@ def _fits(report: Report, trade: Trade) -> bool:
     return trade.speedup >= limits.pop("speed-up", 0) and trade.bytes <= min(limits.values(), default=math.inf)
 
 
-def _promise(check: Check, trade: Trade, gain_db: float) -> str:
-    figure = forecast.expected_figure(check, gain_db)
-    accuracy = f"{wording.check_name(check)} near {figure}" if figure else f"{gain_db:.0f} dB less error"
-    speed = f"{'at least ' * (gain_db < trade.gain_db)}{trade.speedup:.1f}x the float model's speed"
+def _promise(check: Check, trade: Trade) -> str:
+    figure = forecast.expected_figure(check, trade.gain_db)
+    accuracy = f"{wording.check_name(check)} near {figure}" if figure else f"{trade.gain_db:.0f} dB less error"
+    speed = f"{trade.speedup:.1f}x the float model's speed"
     return f"The search ran a plan that should pass. Expect {accuracy}, about {wording.size(trade.bytes)}, and {speed}."
 
 

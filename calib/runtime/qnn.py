@@ -45,7 +45,8 @@ class QnnModel:
         if not self.fallen_back:
             return [f"The quantized model ran wholly on {place}."]
         kinds = ", ".join(f"{count} {op_type}" for op_type, count in Counter(self.fallen_back.values()).most_common())
-        names = ", ".join([*self.fallen_back][:_LISTED_NODES]) + ", ..." * (len(self.fallen_back) > _LISTED_NODES)
+        more = len(self.fallen_back) - _LISTED_NODES
+        names = ", ".join([*self.fallen_back][:_LISTED_NODES]) + f" and {more} more" * (more > 0)
         return [f"On {place}, these nodes fell back to the CPU: {kinds} ({names})."]
 
     def _compile(self, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Session:
