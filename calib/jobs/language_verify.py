@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from calib.compare.results import Comparison, LayerComparison, ModelSummary, WeightCount
+from calib.compare.serving import serving_notes, timed_threads
 from calib.compare.timing import BusyWatch, KernelRun, is_integer, kernel_uses
 from calib.compare.weights import count_weights
 from calib.errors import InputError
@@ -22,7 +23,7 @@ from calib.language.interface import read_interface
 from calib.language.measure import Scores, score_passages
 from calib.language.passages import Passage, PassageReader
 from calib.language.recipe import check_honoured
-from calib.language.speed import measure_speeds, profile_step
+from calib.language.speed import measure_speeds, on_threads, profile_step
 from calib.objective.options import CompareOptions
 from calib.objective.results import Example, TaskResult
 from calib.objective.thresholds import Thresholds
@@ -40,8 +41,8 @@ _EXAMPLES, _EXAMPLE_TOKENS, _TITLE_CHARACTERS = 3, 24, 160
 _MIXER_VALUES = 256 * 256
 # Their constants are sines and cosines, not weights.
 _ROTARY_OPS = ("GroupQueryAttention", "RotaryEmbedding")
-# Each thread holds a passage's logits a few times over. Together they may take this much, or what the model takes.
-_THREADS_BYTES, _BYTES_PER_LOGIT = 2**29, 12
+# Each thread holds a passage's logits a few times over. Together they may take this much, and half the model's size.
+_THREADS_BYTES, _BYTES_PER_LOGIT = 400_000_000, 12
 
 
 @dataclass(frozen=True)
@@ -87,12 +88,14 @@ class Gate:
         vocabulary = reference.scores(longest[:1], 0).shape[1]
         release_memory(total_size(source.files))
         kernels = profile_step(candidate, longest)
-        watch = BusyWatch()
-        prompt, decoding = measure_speeds(reference, candidate, longest)
-        was_busy = watch.was_busy() and resolve_provider(self.machine.provider) == CPU_PROVIDER
+        release_memory(total_size(files))
+        with on_threads((reference, candidate), timed_threads(self.options)):
+            watch = BusyWatch()
+            prompt, decoding = measure_speeds(reference, candidate, longest)
+            was_busy = watch.was_busy() and resolve_provider(self.machine.provider) == CPU_PROVIDER
         examples = tuple(self._examples(source.folder, text, reference, candidate))
-        room = max(_THREADS_BYTES, total_size(source.files)) // (_BYTES_PER_LOGIT * vocabulary * len(longest))
-        quality = verdict.assess(self._scores(reference, candidate, text, max(2, room)))
+        room = (_THREADS_BYTES + total_size(source.files) // 2) // (_BYTES_PER_LOGIT * vocabulary * len(longest))
+        quality = verdict.assess(self._scores(reference, candidate, text, max(1, room)))
 
         reason = "the folder holds a decoder that predicts the next token"
         figures = verdict.figures(quality, prompt, decoding)
@@ -113,6 +116,7 @@ class Gate:
             tasks=(TaskResult(verdict.TASK, (source.interface.logits,), reason, figures, examples),),
             weights=weights,
             machine_was_busy=was_busy,
+            timed_threads=timed_threads(self.options),
         )
         checks = run_gate(
             comparison, [*verdict.check_quality(quality, self.thresholds)], self.thresholds, self._baseline()
@@ -167,6 +171,7 @@ class Gate:
             yield "The two graphs are the same file, byte for byte, so nothing quantized was measured."
         if (baseline := self._baseline()) and baseline.samples_sha256 != comparison.samples_sha256:
             yield "The baseline was measured on other text, so a difference may come from the data."
+        yield from serving_notes(self.options)
         if self.options.layers not in (None, "off"):
             yield "--layers has no effect on a language model."
 

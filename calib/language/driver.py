@@ -13,7 +13,8 @@ from calib.graph.files import loadable
 from calib.language.interface import Interface, Values
 from calib.numerics.weights import Floats
 from calib.runtime.machine import CPU_PROVIDER
-from calib.runtime.session import PackedModel, RuntimeRefusal, Session, session_options
+from calib.runtime.session import PackedModel, RuntimeRefusal, Session
+from calib.runtime.stages import sharing_options
 
 # Shared, so that a decoder can be pickled and two models never load at once.
 _LOADING = threading.Lock()
@@ -28,13 +29,12 @@ class Decoder:
     interface: Interface
     provider: str = CPU_PROVIDER
     session: Session | None = None
+    threads: int = 1
 
     def load(self, profile_prefix: Path | None = None) -> Session:
         with _LOADING:
             if self.session is None:
-                options = session_options()
-                # Every step has other shapes, so a plan of its memory would never be used again.
-                options.enable_mem_pattern = False
+                options = sharing_options(self.threads)
                 if profile_prefix:
                     options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
                 try:

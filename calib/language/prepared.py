@@ -1,7 +1,7 @@
 """A float decoder in normal form, shown to decode as it should."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from calib.errors import InputError
 from calib.folders.layout import Layout, ModelFolder
 from calib.graph.branches import keep_branch
 from calib.graph.edit import Editor, tidy
+from calib.graph.external import stored_tensors
 from calib.graph.files import weight_bytes
 from calib.graph.walk import attribute, constant, graph_of, input_of, name_of, op_of, operand
 from calib.language.attention import shapes_needed, simplify_attention
@@ -22,8 +23,9 @@ from calib.language.shapes import merge_sizes, size_values
 from calib.numerics.weights import Floats
 from calib.prepare.normalize import forget_inner_shapes
 from calib.prepare.prepared import prepare
-from calib.runtime.memory import release_memory
+from calib.runtime.memory import LARGE_BYTES, release_memory
 from calib.runtime.session import RuntimeRefusal, Session, session_options
+from calib.scratch import Scratch
 
 # Batch size, new tokens and cached tokens. No two of their sums or products agree in all three.
 _PROBES = ((2, 5, 7), (3, 1, 13), (1, 11, 0))
@@ -43,6 +45,8 @@ class PreparedDecoder:
     matrices: list[Matrix]
     ranks: dict[str, int]
     """By the node's name: of the tensor that a product multiplies, or that a lookup gives."""
+    weights_folder: Scratch | None = None
+    """Where the model's weights are, if its own file held them. It lasts as long as this does."""
 
 
 def prepare_decoder(folder: ModelFolder, path: Path, loaded: ir.Model) -> PreparedDecoder:
@@ -57,13 +61,14 @@ def prepare_decoder(folder: ModelFolder, path: Path, loaded: ir.Model) -> Prepar
     _read_small_constants(model)
     # A merged decoder holds the model twice. The branch that reads the cache also serves for an empty one.
     keep_branch(model, BRANCH, taken=True)
+    weights_folder = _move_weights_to_disk(model)
     matrices = find_matrices(model.graph, interface.tokens)
     if not any(matrix.product for matrix in matrices):
         raise InputError(path, "it has no matrix product with float weights", "Give a float model with such layers.")
     for matrix in matrices:
         if not np.isfinite(matrix.rows().sum()):
             raise InputError(path, f"the weights of {matrix.name} hold NaN or infinity", "Export the model again.")
-    return PreparedDecoder(path, model, interface, matrices, {})
+    return PreparedDecoder(path, model, interface, matrices, {}, weights_folder)
 
 
 def checked(decoder: PreparedDecoder) -> PreparedDecoder:
@@ -141,6 +146,17 @@ def _read_small_constants(model: ir.Model) -> None:
         for name, found in list(node.attributes.items()):
             if found.type == ir.AttributeType.TENSOR:
                 node.attributes[name] = ir.AttrTensor(name, read(found.value))
+
+
+def _move_weights_to_disk(model: ir.Model) -> Scratch | None:
+    """Then only the layers at work are in memory. ONNX Runtime takes one folder for all of a model's data."""
+    if weight_bytes(model) < LARGE_BYTES or any(isinstance(t, ir.ExternalTensor) for t, _ in stored_tensors(model)):
+        return None
+    folder = Scratch()
+    with suppress(OSError):  # with no room there, they stay where they are
+        ir.external_data.unload_from_model(model, folder.path, "weights", size_threshold_bytes=_SMALL_BYTES)
+        return folder
+    return None
 
 
 @contextmanager

@@ -21,10 +21,10 @@ _TARGETS = ("cpu", "arm", "web")
 _HONOURED = Honoured(
     "a language model",
     {
-        "Options": ("exclude", "effort", "weights", "block_size", "target", "rules", "file_names"),
+        "Options": ("exclude", "effort", "weights", "block_size", "target", "rules", "file_names", "serve_threads"),
         "Rule": ("match", "exclude", "weights", "block_size"),
         "Thresholds": ("max_kl", "max_perplexity_rise", "min_agreement", "min_speedup", "max_size", "baseline"),
-        "CompareOptions": ("layers",),
+        "CompareOptions": ("layers", "serve_threads"),
         "DataOptions": ("limit", "skip_bad", "tokenizer", "max_length"),
     },
     {"Thresholds": "Gate it with --max-kl, --max-perplexity-rise or --min-agreement."},

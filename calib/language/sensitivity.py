@@ -16,7 +16,7 @@ from calib.language.matrices import Matrix, by_source
 from calib.language.passages import Passage
 from calib.language.prepared import PreparedDecoder, measuring_copy
 from calib.language.rounding import Format
-from calib.numerics.weights import Floats
+from calib.numerics.weights import Floats, chunks
 from calib.progress import Progress
 from calib.runtime.cluster import map_job
 from calib.runtime.machine import Machine
@@ -159,7 +159,9 @@ class _Trials:
         weights = encode_group(group, self.formats, self.worth_rotating, self.moments)
         for matrix in group:
             error, rotation = weights.rounded[matrix.name].decoded(), weights.rotations.get(matrix.source)
-            error = rotation.undone(error) if rotation else error
+            if rotation:
+                for part in chunks(error):
+                    error[part] = rotation.undone(error[part])
             error -= matrix.rows()
             trial = [dict(live) for live in (self.feeds if matrix.lookup else states)]
             for index, live in enumerate(trial):

@@ -4,7 +4,8 @@ import json
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 from calib.compare.timing import KernelRun, speedup
 from calib.folders.tokenizer import Tokens
 from calib.language.driver import Decoder, Sequence
+from calib.runtime.memory import release_memory
 from calib.scratch import Scratch
 
 _PROMPT_TOKENS, _PROMPTS, _STEPS = 128, 3, 48
@@ -22,12 +24,30 @@ _PROMPT_TOKENS, _PROMPTS, _STEPS = 128, 3, 48
 @dataclass(frozen=True)
 class Speed:
     float_rate: float
-    """Tokens a second, on one thread."""
+    """Tokens a second."""
     speedup: float
 
     @property
     def rate(self) -> float:
         return self.float_rate * self.speedup
+
+
+@contextmanager
+def on_threads(decoders: Collection[Decoder], threads: int) -> Iterator[None]:
+    """Afterwards they are on one thread again, as results that repeat need."""
+
+    def reload(count: int) -> None:
+        for decoder in (decoder for decoder in decoders if decoder.threads != count):
+            decoder.session, decoder.threads = None, count
+            release_memory()
+
+    reload(threads)
+    try:
+        for decoder in decoders:
+            decoder.load()
+        yield
+    finally:
+        reload(1)
 
 
 def measure_speeds(reference: Decoder, candidate: Decoder, tokens: Tokens) -> tuple[Speed, Speed]:

@@ -95,12 +95,17 @@ def run_stagewise(model: ir.Model, cuts: Collection[str], feeds: Sequence[Values
 
 def stage_session(model: ir.Model | PackedModel, provider: str = CPU_PROVIDER) -> Session:
     """A one-thread session that shares its working memory with all others made here."""
+    return Session(model, sharing_options(), provider)
+
+
+def sharing_options(threads: int = 1) -> ort.SessionOptions:
+    """For sessions that take turns with one working memory, on inputs of ever other shapes."""
     _share_arena()
-    options = session_options()
+    options = session_options(threads)
     options.enable_mem_pattern = False
     options.add_session_config_entry("session.use_env_allocators", "1")
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-    return Session(model, options, provider)
+    return options
 
 
 @cache

@@ -13,6 +13,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import calib
 from calib import DataOptions, InputError, Options, Rule, Thresholds
+from calib.jobs.folder_model import FolderModel
+from calib.language import prepared
+from calib.runtime.machine import usable_cores
 from calib_cli.main import cli
 from decoders import CONTEXT, HEAD, HEADS, WORDS, decoder, merged, words, write_folder, write_text
 
@@ -263,6 +266,28 @@ def test_the_statistics_of_shards_merge_and_fit_a_size(model, text, tmp_path):
     with pytest.raises(InputError, match="at least"):
         calib.quantize(model, whole, tmp_path / "tiny", max_size=1000)
     assert not (tmp_path / "tiny").exists()
+
+
+def test_serving_threads_change_only_the_timing(model, text, tmp_path):
+    alone = calib.run(model, text, tmp_path / "alone")
+    served = calib.run(model, text, tmp_path / "served", options=Options(serve_threads=2))
+
+    assert served.comparison.timed_threads == min(2, usable_cores())
+    assert files(tmp_path / "served") == files(tmp_path / "alone") and figure(served) == figure(alone)
+
+
+@pytest.mark.parametrize("layout", ["optimum", "merged"])
+def test_weights_that_wait_on_disk_give_the_same_folder(layout, text, tmp_path, monkeypatch):
+    source = write_folder(tmp_path / "model", layout, merged(decoder()) if layout == "merged" else None)
+    settings = {"options": Options(exclude="1/o*"), "thresholds": Thresholds(max_size=105_000)}
+    calib.run(source, text, tmp_path / "in memory", **settings)
+    monkeypatch.setattr(prepared, "LARGE_BYTES", 0)
+    monkeypatch.setattr(prepared, "_SMALL_BYTES", 5000)
+
+    calib.run(source, text, tmp_path / "on disk", **settings)
+
+    assert FolderModel(source).prepared().weights_folder is not None
+    assert files(tmp_path / "on disk") == files(tmp_path / "in memory")
 
 
 def test_threads_do_not_change_the_bytes(model, text, tmp_path):
