@@ -4,9 +4,11 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import onnxruntime as ort
+
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
-from calib.errors import flag_of
+from calib.errors import InputError, flag_of
 from calib.files import total_size
 from calib.folders.layout import ModelFolder
 from calib.folders.output import FolderWriter
@@ -78,6 +80,7 @@ class Run:
             plan = replace(plan, notes=(*plan.notes, *[PLAN_WINS] * is_overruled))
         else:
             planner = Planner(matrices, self.options, self.gate.thresholds.max_size, output.size_with)
+            _check_runtime(planner)
             effort = EFFORTS[self.options.effort]
             tokens = effort.calibration_tokens // (1 if planner.may_use_4_bits else 2)
             passages = within(passages, tokens, self.data_options.limit)
@@ -132,6 +135,13 @@ def overview_of(source: FolderModel, data: Path | None, options: DataOptions) ->
 
 def unused(**given: bool) -> list[str]:
     return [f"{flag_of(name)} has no effect on a language model." for name, is_given in given.items() if is_given]
+
+
+def _check_runtime(planner: Planner) -> None:
+    """The gate would only find out after all the work."""
+    if planner.needs_newer_kernels and tuple(map(int, ort.__version__.split(".")[:2])) < (1, 23):
+        cause = f"version {ort.__version__} cannot run a token table or 8-bit weights in blocks"
+        raise InputError("onnxruntime", cause, "Install 1.23 or newer, or leave out --max-size and --block-size.")
 
 
 def _evaluation_text(reader: PassageReader, data: DataSource, limit: int | None) -> Text:

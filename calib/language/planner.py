@@ -51,6 +51,12 @@ class Planner:
         return any(ladder[0].bits == 4 for ladder in self._recipe.ladders.values())
 
     @property
+    def needs_newer_kernels(self) -> bool:
+        """Whether it may choose 8 bits in blocks, or blocks for a table."""
+        choices = ((m, form) for m in self._matrices for form in self._recipe.ladders.get(m.name, ()))
+        return any(form.block and (form.bits == 8 or matrix.lookup) for matrix, form in choices)
+
+    @property
     def blocked(self) -> list[Matrix]:
         """The matrices that may have blocks."""
         return [m for m in self._matrices if any(form.block for form in self._recipe.ladders.get(m.name, ()))]

@@ -401,6 +401,14 @@ def test_what_cannot_be_honoured_is_refused(arguments, message, model, text, tmp
     assert files(tmp_path) == before
 
 
+def test_a_runtime_without_the_kernels_is_named_before_the_work(model, text, monkeypatch):
+    monkeypatch.setattr(ort, "__version__", "1.22.1")
+
+    with pytest.raises(InputError, match=r"Install 1\.23"):
+        calib.run(model, text, thresholds=Thresholds(max_size=95_000))
+    assert calib.run(model, text, options=Options(weights="int4")).passed
+
+
 def test_compare_does_not_guess_among_graphs(model, text, tmp_path):
     calib.run(model, text, tmp_path / "out")
     shutil.copy(tmp_path / "out/model.onnx", model / "model_quantized.onnx")
