@@ -9,12 +9,12 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from calib.graph.edit import Editor
+from calib.graph.edit import Editor, tidy
 from calib.graph.layers import Kind, Layer
 from calib.graph.ops import Role, data_inputs, role_of
 from calib.graph.walk import constant, graph_of, input_of, name_of, op_of, operand, other_operand, sole_reader, stored
 from calib.numerics.schemes import Scheme
-from calib.targets.qdq import is_weight
+from calib.targets.qdq import TURNING, is_weight
 
 
 def one_input_sum(editor: Editor, graph: ir.Graph, value: ir.Value) -> ir.Value:
@@ -100,8 +100,20 @@ def unshare_weights(model: ir.Model, *, only_zero_points: bool) -> None:
         if weight is None or zero_point is None or not is_weight(operand(node, weight)):
             continue
         for index in (zero_point,) if only_zero_points else (weight, zero_point):
-            value = input_of(node, index)
+            value, turns = input_of(node, index), list[ir.Node]()
+            while value is not None and (turn := value.producer()) is not None and op_of(turn) in TURNING:
+                value, turns = operand(turn, 0), [turn, *turns]
             if value is not None and (tensor := stored(value)) is not None and tensor.dtype == ir.DataType.INT8:
                 if value in seen:
-                    node.replace_input_with(index, editor.constant(name_of(value), tensor.numpy()))
+                    node.replace_input_with(
+                        index, _turned(editor, editor.constant(name_of(value), tensor.numpy()), turns)
+                    )
                 seen.add(value)
+    if not only_zero_points:
+        tidy(model)
+
+
+def _turned(editor: Editor, value: ir.Value, turns: Iterable[ir.Node]) -> ir.Value:
+    for turn in turns:
+        value = editor.op(graph_of(turn), turn.op_type, value, **turn.attributes)
+    return value

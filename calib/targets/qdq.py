@@ -8,6 +8,9 @@ import onnx_ir as ir
 from calib.graph.ops import Role, role_of
 from calib.graph.walk import attribute, constant, input_of, op_of, operand, stored
 
+TURNING = ("Transpose", "Flatten")
+"""What may stand between a stored weight and its reader. Runtimes fold these at load."""
+
 
 def is_op(node: ir.Node | None, op_type: str) -> bool:
     """In any domain, since older tools put 16-bit quantizers in ONNX Runtime's own."""
@@ -15,7 +18,7 @@ def is_op(node: ir.Node | None, op_type: str) -> bool:
 
 
 def is_weight(value: ir.Value) -> bool:
-    while (node := value.producer()) is not None and node.op_type in ("QuantizeLinear", "Transpose", "Cast", "Add"):
+    while (node := value.producer()) is not None and node.op_type in (*TURNING, "QuantizeLinear", "Cast", "Add"):
         if node.op_type == "Add" and stored(node.inputs[1]) is None:
             return False
         value = operand(node, 0)

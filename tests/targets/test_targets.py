@@ -211,3 +211,15 @@ def test_many_tables_and_layers_load_with_the_cure_for_saturation(tmp_path, rng,
     assert result.report.comparison.outputs[0].sqnr_db > 28
     if second == "w2":
         assert result.sqnr() > 28
+
+
+@pytest.mark.parametrize("second", ["w1", "w2"], ids=["shared", "apart"])
+@pytest.mark.parametrize("target", ["arm", "web"])
+def test_convolutions_written_as_products_load_with_the_cure_for_saturation(tmp_path, rng, target, second):
+    text = f"g (float[1,32,6,6] x) => (float[1,32,2,2] y) {{ h = Conv(x, w1)  y = Conv(h, {second}) }}"
+    model = parse(text, w1=filters(rng, 32, 32, 3, 3), w2=filters(rng, 32, 32, 3, 3))
+
+    result = quantized(tmp_path, model, noise(rng, 1, 32, 6, 6), target=target, activations="dynamic", effort="fast")
+
+    assert [node.op_type for node in onnx.load(result.path).graph.node].count("MatMulInteger") == 2
+    assert result.report.comparison.outputs[0].sqnr_db > 28
