@@ -6,7 +6,8 @@ DATA holds one .npz for each sample. RUNTIME is one of:
 
     qnn, openvino  need calib's extras of those names
     web            needs Node.js, and `npm install onnxruntime-web` in a folder that NODE_PATH names
-    arm            needs ARM_PYTHON, the command of an aarch64 Python with onnxruntime, as in `qemu-aarch64 -L ...`
+    arm            needs ARM_PYTHON, the command of an aarch64 Python with onnxruntime, as in `qemu-aarch64 -L ROOT ...`.
+                   Under qemu, ONNX Runtime crashes unless ROOT/proc/cpuinfo describes an Arm CPU
 """
 
 import json
@@ -53,7 +54,7 @@ def on_the_web(source, model, files):
                 feeds[-1].append({"name": name, "type": array.dtype.name, "shape": array.shape, "file": raw})
         Path(folder, "feeds.json").write_text(json.dumps(feeds))
         script = Path(__file__).with_name("web_runner.cjs")
-        before, after = (json.loads(subprocess.check_output(["node", script, one, folder])) for one in (source, model))
+        before, after = json.loads(subprocess.check_output(["node", script, source, model, folder]))
         speedup = statistics.median(slow / fast for slow, fast in zip(before, after, strict=True))
         return written(folder, files), f"{speedup:.2f} times as fast as float"
 

@@ -46,7 +46,7 @@ class Target:
     forms: frozenset[Form]
     weights: tuple[str, ...] = ("int8",)
     aims_at_speed: bool = False
-    """Whether the default profile suits its kernels, so that a layer that is slower in integers can stay in float."""
+    """Whether the default profile is of its kernels, so that a layer that is slower in integers can stay in float."""
     architecture: str | None = None
     """Of the CPUs whose profiles tell its speed, if any do."""
     has_runtime_ops: bool = False

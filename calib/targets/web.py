@@ -10,7 +10,7 @@ WEB = replace(
     name="web",
     accepts=Accepted(types("uint8 int8"), cpu.CPU.accepts.weights),
     schemes=("qasymmu8",),
-    # It aims at speed by x86's rates: with every layer static, a transformer runs slower than float there too.
+    aims_at_speed=False,
     architecture=None,
     blocks_channels=False,
     pair_limit=None,
