@@ -41,6 +41,8 @@ from calib.search.trials import Trials
 _CALIBRATION_SECONDS = 8.0
 # Half of these judge the candidates, and half are for fitting the weights' rounding.
 _LEAST_CALIBRATED = 32
+# A sample that takes seconds holds hundreds of frames or tokens, so half as many will do.
+_MOST_CALIBRATION_SECONDS = 32.0
 _PILOT_SAMPLES = 2
 
 
@@ -129,11 +131,12 @@ class Calibration:
     def _thin(self, observer: Observer) -> None:
         """A slow model has large tensors, whose ranges settle after fewer samples."""
         given = self.samples.calibration
-        if not self.samples.may_thin or self._options.effort == "max" or len(given) <= _LEAST_CALIBRATED:
+        if not self.samples.may_thin or self._options.effort == "max" or len(given) <= _LEAST_CALIBRATED // 2:
             return
         pilot = observe_all(observer, self._seeded(given.spread(_PILOT_SAMPLES)), self._machine)
         seconds = sample_seconds(Evidence(self._topology, pilot))
-        if (count := max(int(_CALIBRATION_SECONDS / seconds), _LEAST_CALIBRATED)) < len(given):
+        least = np.clip(_MOST_CALIBRATION_SECONDS // seconds, _LEAST_CALIBRATED // 2, _LEAST_CALIBRATED)
+        if (count := int(max(_CALIBRATION_SECONDS / seconds, least))) < len(given):
             chosen = np.sort(np.random.default_rng(0).permutation(len(given))[:count])
             self.samples = replace(self.samples, calibration=given.subset(chosen.tolist()))
             self._notes.append(

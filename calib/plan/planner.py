@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from calib.graph.flow import length_deciders
 from calib.graph.layers import Kind, Layer
+from calib.graph.ops import Role, role_of
 from calib.graph.topology import input_layout, past_clamp
-from calib.graph.walk import name_of
+from calib.graph.walk import name_of, op_of, operand
 from calib.numerics.schemes import SCHEMES, Scheme
 from calib.plan.candidates import Candidates, candidates_for
 from calib.plan.costs import Costs
@@ -34,6 +35,12 @@ def sample_seconds(evidence: Evidence) -> float:
     return Costs(evidence, load_profile(None).rates()).float_time / 1e9
 
 
+def _is_from_softmax(value: ir.Value) -> bool:
+    while (node := value.producer()) is not None and (op_of(node) == "Cast" or role_of(node) is Role.PASS_THROUGH):
+        value = operand(node, 0)
+    return op_of(node) == "Softmax"
+
+
 class Planner:
     def __init__(self, settings: Settings, evidence: Evidence) -> None:
         topology = evidence.topology
@@ -43,6 +50,9 @@ class Planner:
         self.costs = Costs(self.evidence, settings.server.rates)
         self._own_notes = [*settings.server.notes]
         self.solver = self._solver()
+        if not self.solver.covers:
+            self._spare_attention_weights()
+            self.solver = self._solver()
         self._tensors = TensorPlanner(self.evidence, self.settings)
         self.method = self._tensors.method
         self.float_types = FloatTypes(settings, evidence)
@@ -65,6 +75,15 @@ class Planner:
         for layer in [layer for layer in self.candidates if layer.node in deciders and not layer.obstacle]:
             exact = replace(self.candidates[layer].choices[-1], form=Form.FLOAT, weights="int8", block_size=None)
             self.candidates[layer] = Candidates((exact,), "it decides the length of an output")
+
+    def _spare_attention_weights(self) -> None:
+        """Their integer product is faster only on long inputs, where most of them are under one step of 8 bits."""
+        for layer, offered in self.candidates.items():
+            is_free = not offered.insists and self.settings.layers[layer].activations == "auto"
+            if is_free and not layer.weights and not offered.limit and _is_from_softmax(layer.inputs[0]):
+                self.candidates[layer] = Candidates(
+                    offered.choices[-1:], "it reads a Softmax, which 8 bits would spoil"
+                )
 
     @property
     def notes(self) -> list[str]:

@@ -114,7 +114,8 @@ class Search:
             if choices == met or choices in missed:
                 price = math.sqrt(low * high)
                 choices = self._cheapest(price)
-            latest = choices if trials.is_useful(choices) else None
+            # Predictions that have missed twice would go on creeping towards the aim.
+            latest = choices if trials.is_useful(choices) and (met or len(missed) < 2) else None
             if not trials.is_useful(choices):
                 high = price
             elif trials.judge(choices).missed:

@@ -42,18 +42,22 @@ class SystemPlanner(Planner):
     def __init__(self, rewriter: Rewriter, settings: Settings, evidence: Evidence) -> None:
         super().__init__(settings, evidence)
         for layer, offered in self.candidates.items():
-            self.candidates[layer] = _narrowed(layer, offered, in_decoder=layer.name in rewriter.joined.decoder_nodes)
+            in_decoder, is_stepped = layer.name in rewriter.joined.decoder_nodes, layer.name in rewriter.stepped
+            self.candidates[layer] = _narrowed(layer, offered, in_decoder=in_decoder, is_stepped=is_stepped)
         self.costs = SteppedCosts(evidence, settings, rewriter.stepped)
         self.solver = self._solver()
 
 
-def _narrowed(layer: Layer, offered: Candidates, *, in_decoder: bool) -> Candidates:
+def _narrowed(layer: Layer, offered: Candidates, *, in_decoder: bool, is_stepped: bool) -> Candidates:
     if in_decoder and not layer.weights:
         return Candidates(offered.choices[-1:], "it would have to quantize its whole cache again for each token")
-    is_free = not (offered.insists or offered.prefers_static)
-    if is_free and any(choice.form is Form.DYNAMIC for choice in offered.choices):
+    if offered.insists or offered.prefers_static:
+        return offered
+    if any(choice.form is Form.DYNAMIC for choice in offered.choices):
         # A range that is found at run time costs a few per cent, and leaves the search half as much to measure.
-        return replace(offered, choices=tuple(choice for choice in offered.choices if choice.form is not Form.STATIC))
+        # A step has one row, so there the dynamic form already has a range for each.
+        needless = (Form.STATIC, Form.PER_ROW) if is_stepped else (Form.STATIC,)
+        return replace(offered, choices=tuple(choice for choice in offered.choices if choice.form not in needless))
     return offered
 
 

@@ -263,6 +263,15 @@ def test_only_the_boxes_that_survive_count_in_a_raw_head(rng):
     assert failures(wanted, faint) == {"matched boxes"}
 
 
+@pytest.mark.parametrize(("has_classes", "failed"), [(True, set()), (False, {"matched boxes"})])
+def test_a_crowd_counts_as_one_box_only_where_there_are_other_classes(rng, has_classes, failed):
+    wanted = [table * [1, 1, 1, 1, 1, has_classes] for table in detections(rng)]
+    crowd = np.array([[20 * at, 900, 20 * at + 15, 915, 0.9, 7 * has_classes] for at in range(30)])
+    whole, thinned = ([np.vstack([table, rows]) for table in wanted] for rows in (crowd, crowd[8:]))
+
+    assert failures(whole, thinned, clues={"chosen_by": "NonMaxSuppression"}) == failed
+
+
 def test_boxes_are_matched_whatever_their_order_and_number(rng):
     wanted, clues = detections(rng), {"chosen_by": "NonMaxSuppression"}
     doubtful = np.float32([[900, 900, 950, 950, 0.26, 1]])

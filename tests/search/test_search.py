@@ -40,6 +40,17 @@ def test_only_the_layer_at_fault_gives_way(tmp_path, fragile, effort):
     result.assert_sound(30)
 
 
+@pytest.mark.parametrize(("target", "is_spared"), [("cpu", True), ("arm", False)])
+def test_the_product_after_a_softmax_stays_in_float_unless_the_aim_is_coverage(tmp_path, rng, target, is_spared):
+    text = """g (float[256,256] x) => (float[256,256] y) {
+        scores = MatMul(x, w)  shares = Softmax(scores)  y = MatMul(shares, x)
+    }"""
+    model, samples = parse(text, w=matrix(rng, 256, 256)), noise(rng, 256, 256, count=4)
+    result = quantized(tmp_path, model, samples, target=target)
+
+    assert ("reads a Softmax" in (result.reasons.get("y") or "")) == is_spared
+
+
 def test_the_gates_thresholds_steer_the_search(tmp_path, fragile):
     def integer_layers(db):
         result = quantized(tmp_path, *fragile, thresholds=calib.Thresholds(min_sqnr=db))

@@ -1,10 +1,16 @@
 import numpy as np
 import onnx
+import onnx_ir as ir
+import pytest
 
 import calib
 from calib.graph.files import load_model
+from calib.graph.layers import find_layers
+from calib.plan.candidates import Candidates
+from calib.plan.model import Form, LayerPlan
 from calib.runtime.session import Session
-from calib.seq2seq.search import range_for_each_token
+from calib.seq2seq.search import _narrowed, range_for_each_token
+from graphs import matrix, parse
 
 
 def test_a_whole_text_is_rounded_as_its_tokens_are_one_at_a_time(rng, tmp_path):
@@ -23,3 +29,26 @@ def test_a_whole_text_is_rounded_as_its_tokens_are_one_at_a_time(rng, tmp_path):
     stepped = np.concatenate([real.run({"x": token})["y"] for token in np.split(tokens, 5, 1)], 1)
     np.testing.assert_allclose(Session(simulated).run({"x": tokens})["y"], stepped, rtol=1e-3, atol=1e-4)
     assert not np.allclose(real.run({"x": tokens})["y"], stepped, rtol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_stepped", "kept"),
+    [
+        ("keys", False, "dynamic per-row float"),
+        ("keys", True, "dynamic float"),
+        ("scores", False, "static float"),
+        ("scores", True, "float"),
+    ],
+)
+def test_a_layer_is_offered_only_the_forms_that_can_serve_it(name, is_stepped, kept, rng):
+    text = """g (float[8,8] x) => (float[8,8] y) {
+        keys = MatMul(x, w)  scores = MatMul(x, keys)  shares = Softmax(scores)  y = MatMul(shares, x)
+    }"""
+    layers = find_layers(ir.from_proto(parse(text, w=matrix(rng, 8, 8))))
+    layer = next(layer for layer in layers if layer.name == f"{name}_node")
+    forms = "static dynamic per-row float" if layer.weights else "static float"
+    offered = Candidates(tuple(LayerPlan(Form(form), "qasymmu8") for form in forms.split()))
+
+    narrowed = _narrowed(layer, offered, in_decoder=is_stepped, is_stepped=is_stepped)
+
+    assert [choice.form for choice in narrowed.choices] == kept.split()

@@ -78,6 +78,7 @@ class Boxes(Task):
         if not (scores > self._cut_off).any():
             self._cut_off = float(scores.max(initial=0)) / 2
         self._in_pixels = any(rows.boxes is not None and rows.boxes.max(initial=0) > _LARGEST_SHARE for rows in found)
+        self._has_classes = len(np.unique(np.concatenate([rows.class_indices for rows in found]))) > 1
         self._names = class_names(clues.config, clues.metadata)
 
     def _set_up(self, clues: Clues) -> None:
@@ -118,18 +119,20 @@ class Boxes(Task):
 
     def signals(self, expected: Expected) -> Sequence[float]:
         rows = self.read(expected.outputs)
-        return [float(self._weights(rows).sum()) if rows else 0.0]
+        return [float(self._weights(rows).sum()) if rows else 0.0] * 3
 
     def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        """In the partners' scores and values, in their boxes, and in the rows without one."""
         wanted, actual = self.read(expected.outputs), self.read(got)
         if wanted is None or actual is None or not all(np.isfinite(got[name]).all() for name in self.outputs):
-            return [np.nan]
+            return [np.nan] * 3
         ours, theirs, alike = self._match(wanted, actual)
         noises = np.square(wanted.scores[ours] - actual.scores[theirs])
         noises += np.square(wanted.values[ours] - actual.values[theirs]).sum(1) / max(wanted.values.shape[1], 1)
-        noises += 0 if wanted.boxes is None else _NOISE_PER_OVERLAP * np.square(1 - alike)
-        unmatched = self._unmatched(wanted, actual, ours, theirs) / 2
-        return [float(self._weights(wanted)[ours] @ noises) + _NOISE_PER_UNMATCHED * unmatched]
+        apart = (wanted.boxes is not None) * _NOISE_PER_OVERLAP * np.square(1 - alike)
+        # However poor a partner is, it is no worse than none.
+        paired = np.minimum([noises, apart], _NOISE_PER_UNMATCHED) @ self._weights(wanted)[ours]
+        return [*paired.tolist(), _NOISE_PER_UNMATCHED * self._unmatched(wanted, actual, ours, theirs) / 2]
 
     def note(self, expected: Expected, got: Outputs) -> Note | None:
         wanted, actual = self.read(expected.outputs), self.read(got)
@@ -196,7 +199,12 @@ class Boxes(Task):
         return match(wanted, got, self._cut_off / 5)
 
     def _weights(self, rows: Rows) -> Array:
-        return np.asarray(np.clip((rows.scores - self._cut_off) / (1 - self._cut_off), 0, 1))
+        """mAP is a mean over classes, so a shelf of thirty books counts no more than one dog."""
+        weights = np.clip((rows.scores - self._cut_off) / (1 - self._cut_off), 0, 1)
+        if not self._has_classes:
+            return np.asarray(weights)
+        classes = np.unique(rows.class_indices, return_inverse=True)[1]
+        return np.asarray(weights / np.maximum(np.bincount(classes, weights), 1)[classes])
 
     def _unmatched(self, wanted: Rows, got: Rows, ours: Indices, theirs: Indices) -> float:
         """A partner that has lost its score is as good as none, and so is one that has gained it."""
