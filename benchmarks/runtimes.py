@@ -6,7 +6,7 @@ DATA holds one .npz for each sample. RUNTIME is one of:
 
     qnn, openvino  need calib's extras of those names
     web            needs Node.js, and `npm install onnxruntime-web` in a folder that NODE_PATH names
-    arm            needs ARM_PYTHON, the command of an aarch64 Python with onnxruntime, as in `qemu-aarch64 -L ROOT ...`.
+    arm            needs ARM_PYTHON, the command of an aarch64 Python with onnxruntime: `qemu-aarch64 -L ROOT ...`.
                    Under qemu, ONNX Runtime crashes unless ROOT/proc/cpuinfo describes an Arm CPU
 """
 

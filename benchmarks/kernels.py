@@ -1,0 +1,41 @@
+"""Where a model's time goes in ONNX Runtime, by kernel.
+
+python benchmarks/kernels.py MODEL.onnx SAMPLE.npz
+"""
+
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from measure import print_header, print_row
+
+from calib.profile.trace import recorded_calls
+from calib.runtime.session import session_options
+
+INTEGER_PRODUCTS = {
+    *("QLinearConv", "ConvInteger", "QLinearMatMul", "QGemm", "QAttention", "DynamicQuantizeLSTM"),
+    *("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulNBits"),
+}
+RUNS = 8
+
+
+def kernel_shares(model: Path, sample: Path) -> dict[str, float]:
+    """In per cent, on one thread, largest first. The first run is left out, since it allocates."""
+    options = session_options()
+    options.intra_op_num_threads = 1
+    calls = recorded_calls(model, options, dict(np.load(sample)), RUNS)
+    times = Counter[str]()
+    for call in calls[len(calls) // RUNS :]:
+        times[call.op_type] += round(call.nanoseconds)
+    return {op: 100 * time / times.total() for op, time in times.most_common()}
+
+
+def integer_share(model: Path, sample: Path) -> float:
+    return sum(share for op, share in kernel_shares(model, sample).items() if op in INTEGER_PRODUCTS)
+
+
+if __name__ == "__main__":
+    print_header(["Kernel", "Share of the time, %"])
+    for row in kernel_shares(Path(sys.argv[1]), Path(sys.argv[2])).items():
+        print_row(*row)
