@@ -9,11 +9,12 @@ import onnxruntime as ort
 from calib.compare.timing import BusyWatch
 from calib.errors import InputError
 from calib.files import check_outputs
-from calib.profile.cpu import architecture, cpu_name, saturates
+from calib.profile.cpu import architecture, cpu_name
 from calib.profile.file import Profile, save_profile
 from calib.profile.measure import Stopwatch, fit_rates
 from calib.progress import Progress, silent
 from calib.runtime.machine import usable_cores
+from calib.runtime.saturation import saturates
 
 logger = logging.getLogger(__name__)
 

@@ -19,6 +19,8 @@ from calib.graph.files import load_model, loadable
 from calib.runtime.machine import CPU_PROVIDER
 from calib.runtime.providers import resolve_provider as resolve_provider
 from calib.runtime.providers import working_provider
+from calib.runtime.saturation import saturates
+from calib.targets.cpu import NO_SATURATION
 from calib.targets.ort_fusions import unshare_weights
 from calib.targets.table import marked_target
 from calib.targets.target import METADATA_KEY
@@ -148,7 +150,9 @@ def _as_on_its_target(
     if target is None or not target.cpu_settings:
         return model
     for key, value in target.cpu_settings.items():
-        options.add_session_config_entry(key, value)
+        # ONNX Runtime applies the cure with VNNI too, where it only makes the model up to three times slower.
+        if key not in NO_SATURATION or saturates():
+            options.add_session_config_entry(key, value)
     graph = graph.clone()
     unshare_weights(graph, only_zero_points=False)
     return graph

@@ -5,10 +5,11 @@ import pytest
 
 import calib
 from calib.profile import measure, probes
-from calib.profile.cpu import architecture, saturates
+from calib.profile.cpu import architecture
 from calib.profile.file import load_profile
 from calib.profile.rates import Kernel, KernelRates, Rates, Work
 from calib.profile.trace import trace, works_of
+from calib.runtime.saturation import saturates
 from graphs import filters, matrix, noise, normal, parse, quantized, residual_cnn, save, session
 
 

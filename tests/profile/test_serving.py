@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import onnxruntime as ort
@@ -8,7 +9,8 @@ from click.testing import CliRunner
 import calib
 import translators
 from calib.compare import models, serving
-from calib.profile.cpu import saturates
+from calib.runtime import session
+from calib.runtime.saturation import saturates
 from calib_cli.main import cli
 from graphs import all_initializers, matrix, mlp, noise, parse, quantized, save, save_feeds, sqnr
 from profiles import write_profile
@@ -148,6 +150,18 @@ def test_with_vnni_weights_have_their_full_range_and_the_gate_is_right_anywhere(
     assert "x86 with VNNI" in " ".join(calib.check_target(result.path, "cpu").notes)
     again = calib.quantize(result.source, None, tmp_path / "again.onnx", plan=saved["save_plan"])
     assert again.path.read_bytes() == result.path.read_bytes() and needs_vnni(again.notes)
+
+
+@pytest.mark.parametrize("overflows", [False, True])
+def test_the_slow_cure_for_saturation_is_set_only_where_products_overflow(overflows, loud, tmp_path, monkeypatch):
+    model, feeds, given = loud
+    path, options = quantized(tmp_path, model, feeds, **given).path, session.session_options()
+    monkeypatch.setattr(session, "saturates", lambda: overflows)
+
+    session.Session(path, options)
+
+    with nullcontext() if overflows else pytest.raises(RuntimeError, match="does not have configuration"):
+        assert options.get_session_config_entry("session.x64quantprecision") == "1"
 
 
 def test_a_portable_model_keeps_its_weights_narrow(loud, tmp_path):
