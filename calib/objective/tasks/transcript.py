@@ -21,8 +21,6 @@ class Transcript(Tokens):
 
     name = "transcript"
     has_score = True
-    # No frame is fed back, so errors do not add up over a text. Here the divergence has its healthy value.
-    aim_db = 16.0
 
     def __init__(self, clues: Clues, reason: str) -> None:
         super().__init__(clues, reason)
