@@ -6,8 +6,7 @@ from dataclasses import replace
 from calib.objective.check import Check, bounded, named, uncomputable
 from calib.objective.results import KL, POINTS_LOST, TaskFigure, TaskResult
 from calib.objective.score_checks import check_figure, check_points_lost, check_standard
-from calib.objective.tasks.classes import KL_STANDARD
-from calib.objective.tasks.task import mean_figure
+from calib.objective.tasks.task import DEFAULT_DROP, HEALTHY_DROP, Standard, mean_figure
 from calib.objective.tasks.words import CHANGED, WORDS_STANDARD, Texts, text_examples, text_figures
 from calib.objective.thresholds import Thresholds
 from calib.seq2seq.measure import Written
@@ -18,6 +17,9 @@ TEXT = "text"
 _NEVER_EXCUSED = 2 * WORDS_STANDARD.limit
 # What the search's own aim gives. At this divergence only tokens that were about as likely trade places.
 _HARMLESS_KL = 0.002
+# A model that transcribes is sure of most tokens, so its divergence is about the share of chance that moves to wrong
+# ones. On clear recordings that changes few words, and on hard ones many, so it is held to the points a score may lose.
+_KL_STANDARD = Standard("kl", KL, limit=DEFAULT_DROP / 100, healthy=HEALTHY_DROP / 100)
 
 
 def assess(written: Sequence[Written], texts: Sequence[Texts]) -> TaskResult:
@@ -41,7 +43,7 @@ def check_texts(written: Sequence[Written], result: TaskResult, limits: Threshol
         yield check_figure("kl", TEXT, figures[KL], limits.max_kl, upper=True)
     if not scored and limits.min_agreement is limits.max_drop is limits.max_kl is None:
         yield _words_changed(figures[CHANGED], figures[KL])
-        yield check_standard(KL_STANDARD, TEXT, figures[KL], KL_STANDARD.limit)
+        yield check_standard(_KL_STANDARD, TEXT, figures[KL], _KL_STANDARD.limit)
 
 
 def _words_changed(changed: TaskFigure, divergence: TaskFigure) -> Check:

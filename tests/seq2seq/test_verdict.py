@@ -22,7 +22,7 @@ def failures(quantized_texts, divergence, float_text=TEXT):
         (["a b c d e f g h y z"] * 20, 0.005, ["words changed"]),
         ([TEXT] * 9 + ["a " * 100], 0.005, ["words changed"]),
         (["a b c d e v w x y z"] * 20, 0.0005, []),
-        ([TEXT] * 20, 0.3, ["kl"]),
+        ([TEXT] * 20, 0.05, ["kl"]),
     ],
     ids=["healthy", "bad luck", "damaged", "one text loops", "near ties", "same words from other chances"],
 )
