@@ -151,7 +151,10 @@ def float_weights_note(report: Report) -> list[str]:
         return []
     if not weights.quantized_share:
         return ["No weight of this model is quantized."]
-    reason = weights.in_float[0].reason
+    counts = Counter[str]()
+    for held in weights.in_float:
+        counts[held.reason] += held.count
+    reason = max(counts, key=counts.__getitem__)
     nodes = some_of([held.node for held in weights.in_float if held.reason == reason])
     return [f"{1 - weights.quantized_share:.0%} of the weights stay in float, above all in {nodes}: {reason}."]
 
@@ -196,7 +199,7 @@ def significant(value: float | None, digits: int = 3) -> str:
 
 
 def ratio(value: float, more: str, less: str) -> str:
-    return f"{value:.2f}x {more}" if value >= 1 else f"{1 / value:.2f}x {less}"
+    return f"{value:.2f}x {more}" if round(value, 2) >= 1 else f"{1 / value:.2f}x {less}"
 
 
 def size(count: int) -> str:

@@ -12,7 +12,7 @@ from calib.report.wording import size
 from calib_cli.terminal import plain
 
 if TYPE_CHECKING:
-    from calib.jobs.overview import DataOverview
+    from calib.jobs.overview import DataOverview, Overview
 
 _SHOWN_LAYERS = 100
 
@@ -25,11 +25,8 @@ def show_model(console: Console, model: Path, data: Path | None, data_options: D
     console.print(plain(summary, "bold"), soft_wrap=True)
     _table(console, ["Input", "Type"], ([port.name, port.type] for port in found.inputs))
     _table(console, ["Output", "Type"], ([port.name, port.type] for port in found.outputs))
-    rows = [[layer.name or "(no name)", layer.op_type, f"{layer.weights:,}"] for layer in found.layers[:_SHOWN_LAYERS]]
-    if len(found.layers) > len(rows):
-        rows.append([f"and {len(found.layers) - len(rows):,} more", "", ""])
-    if rows:
-        _table(console, ["Layer", "Op", "Weights"], rows)
+    if found.layers:
+        _show_layers(console, found)
     console.print()
     console.print(plain("Nodes: " + ", ".join(f"{count} {op}" for op, count in found.op_counts.items())))
     if found.data is not None:
@@ -39,6 +36,19 @@ def show_model(console: Console, model: Path, data: Path | None, data_options: D
     console.print(plain(f"  {found.command}"), soft_wrap=True)
     if "--preprocess PRESET" in found.command:
         console.print(plain(f"PRESET is {', '.join(PRESETS)} or a preprocessor_config.json. Arrays need none."))
+
+
+def _show_layers(console: Console, found: "Overview") -> None:
+    """The name comes last and is never folded, so that it can be copied into --exclude."""
+    shown = found.layers[:_SHOWN_LAYERS]
+    width = max(len(layer.op_type) for layer in shown)
+    console.print()
+    console.print(plain(f"{'Op':{width}}  {'Weights':>11}  Layer", "bold"))
+    for layer in shown:
+        line = f"{layer.op_type:{width}}  {layer.weights:11,}  {layer.name or '(no name)'}"
+        console.print(plain(line), soft_wrap=True)
+    if more := len(found.layers) - len(shown):
+        console.print(plain(f"and {more:,} more"))
 
 
 def _show_data(console: Console, data: "DataOverview") -> None:
@@ -60,7 +70,7 @@ def _show_data(console: Console, data: "DataOverview") -> None:
 def _table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=None, pad_edge=False)
     for heading in headings:
-        table.add_column(heading, overflow="fold", justify="right" if heading == "Weights" else "left")
+        table.add_column(heading, overflow="fold")
     for row in rows:
         table.add_row(*map(plain, row))
     console.print()

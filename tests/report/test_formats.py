@@ -8,9 +8,11 @@ import jsonschema
 import pytest
 from markdown_it import MarkdownIt
 
+from calib.compare.results import FloatWeights, WeightCount
 from calib.gate.baseline import read_baseline
 from calib.gate.verdict import run_gate
 from calib.report.files import write_report
+from calib.report.wording import float_weights_note, ratio
 from report.examples import CULPRIT, LAYERS, OUTPUT, TENSOR, example_report, tensor_record
 from report.make_schema import PUBLISHED, make_schema
 
@@ -76,3 +78,16 @@ def test_reports_stay_small_for_a_large_model(tmp_path):
     )
     assert len(written(tmp_path, "r.md", large)) < 5000
     assert len(written(tmp_path, "r.html", large).encode()) < 3_000_000
+
+
+def test_weights_in_float_are_put_down_to_the_reason_that_holds_most():
+    report, small = example_report(), [FloatWeights(f"n{index}", "Conv", 10, "exact") for index in range(3)]
+    weights = WeightCount(100, (FloatWeights("large", "Conv", 20, "noisy"), *small))
+
+    notes = float_weights_note(replace(report, comparison=replace(report.comparison, weights=weights)))
+
+    assert notes == ["50% of the weights stay in float, above all in n0, n1, n2: exact."]
+
+
+def test_a_difference_too_small_to_print_is_not_called_a_loss():
+    assert [ratio(value, "faster", "slower") for value in (0.999, 0.5)] == ["1.00x faster", "2.00x slower"]
