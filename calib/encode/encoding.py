@@ -13,6 +13,7 @@ from calib.graph.walk import constant, name_of, op_of, operand
 from calib.numerics.weights import INT8, Floats, GridSpec, WeightFormat
 from calib.plan.model import Form
 from calib.plan.placement import Placement
+from calib.runtime.workers import map_threads
 from calib.targets.cpu import PAIR_LIMIT
 
 # Half of int32, which leaves the other half for the products that are added to it.
@@ -56,11 +57,12 @@ class Encoding:
 
 def encode(placement: Placement, quantizer: WeightQuantizer) -> Encoding:
     quantized_layers = [layer for layer in placement.topology.layers if placement.has_integer_weights(layer)]
-    weights: dict[ir.Value, EncodedWeight] = {}
+    first_uses: dict[ir.Value, tuple[Layer, Weight]] = {}
     for layer in quantized_layers:
         for weight in layer.weights:
-            if weight.source not in weights:
-                weights[weight.source] = _encode_weight(placement, quantizer, layer, weight)
+            first_uses.setdefault(weight.source, (layer, weight))
+    each = map_threads(lambda use: _encode_weight(placement, quantizer, *use), first_uses.values(), quantizer.threads)
+    weights = dict(zip(first_uses, each, strict=True))
     cached = {layer.name: weights[layer.weights[0].source].quantized for layer in quantized_layers if layer.weights}
     layers = {layer: _encode_layer(placement, layer, cached.get(layer.name)) for layer in quantized_layers}
     for layer, encoded in layers.items():

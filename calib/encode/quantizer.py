@@ -15,6 +15,9 @@ from calib.numerics.compensation import into_bands, round_compensated
 from calib.numerics.weights import Floats, Grid, GridSpec, WeightFormat, chunks
 from calib.plan.model import Equalization, Rounding
 
+# Each holds a few float copies of the weight that it works on.
+_MOST_THREADS = 4
+
 
 @dataclass(frozen=True)
 class WeightSpec:
@@ -42,8 +45,12 @@ class WeightQuantizer:
     """
 
     def __init__(
-        self, hessians: Mapping[str, Floats] | None = None, roundings: Mapping[str, Rounding] | None = None
+        self,
+        hessians: Mapping[str, Floats] | None = None,
+        roundings: Mapping[str, Rounding] | None = None,
+        threads: int = 1,
     ) -> None:
+        self.threads = min(threads, _MOST_THREADS)
         self._hessians, self._roundings = hessians or {}, roundings or {}
         self._known: dict[tuple[str, str, WeightSpec], QuantizedWeight] = {}
 

@@ -37,7 +37,7 @@ from calib.runtime.session import pack
 from calib.seq2seq.generation import Generation
 from calib.seq2seq.measure import SystemPair, Written, check_takes_batches, profile
 from calib.seq2seq.system import System
-from calib.seq2seq.verdict import TEXT, assess, check_texts
+from calib.seq2seq.verdict import TEXT, assess, check_texts, near_tie_notes
 
 # Each takes dozens of steps, over which the noise of timing evens out.
 TIMED_SAMPLES = 3
@@ -104,7 +104,7 @@ class TextGate:
             kernels=kernel_uses(kernels),
             layers=tuple(LayerComparison(layer.name, layer.op_type, layer.form, layer.reason) for layer in layers),
             layers_note="An encoder-decoder is judged by its texts, so its layers' errors are not traced.",
-            warnings=(*self.generation.notes, *self._warnings(quantized, written)),
+            warnings=(*near_tie_notes(result), *self.generation.notes, *self._warnings(quantized, written)),
             tasks=(result,),
             weights=weights,
             timed_threads=timed_threads(self.options),

@@ -76,7 +76,8 @@ class Bench:
         """`model` is the prepared one with its noise pinned. `in_batches` says that some plan may share ranges."""
         self._prepared, self._model, self.machine = prepared, model, machine
         self._serving, self._batched_inputs = request.options, reference.batched_inputs
-        self._bytes, self.quantizer = weight_bytes(model), WeightQuantizer()
+        self._bytes = weight_bytes(model)
+        self.quantizer = WeightQuantizer(threads=1 if self._bytes > _HUGE_BYTES else machine.threads)
         self.expected = list(reference.hold(samples, range(len(samples)), machine.threads).values())
         self.singles = singles(self.expected)
         self.batches = (

@@ -114,7 +114,8 @@ class Trials:
 
         self._cache = self._cache.under([layer.name for layer in layers], list(samples.names))
         hessians = zip(layers, self._cache.arrays(len(layers), np.float32, measure), strict=True)
-        self.bench.quantizer = WeightQuantizer({layer.name: hessian for layer, hessian in hessians if hessian.size})
+        by_name = {layer.name: hessian for layer, hessian in hessians if hessian.size}
+        self.bench.quantizer = WeightQuantizer(by_name, threads=self.bench.quantizer.threads)
 
     def plan(self, choices: Choices) -> Plan:
         return self.planner.plan(choices, self.method)

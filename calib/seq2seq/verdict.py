@@ -46,14 +46,28 @@ def check_texts(written: Sequence[Written], result: TaskResult, limits: Threshol
         yield check_standard(_KL_STANDARD, TEXT, figures[KL], _KL_STANDARD.limit)
 
 
+def near_tie_notes(result: TaskResult) -> Iterator[str]:
+    figures = {figure.name: figure for figure in result.figures}
+    if _parts_at_near_ties(figures[CHANGED], figures[KL]):
+        yield (
+            "Many words changed, but the texts part only where the float model finds two tokens about as likely. "
+            "Read the examples in an HTML report, and add --min-agreement if you need the same words."
+        )
+
+
+def _parts_at_near_ties(changed: TaskFigure, divergence: TaskFigure) -> bool:
+    """A summary or a caption can go many ways, and never comes back after one swap."""
+    return (
+        (changed.value or 0) > WORDS_STANDARD.limit and divergence.high is not None and divergence.high <= _HARMLESS_KL
+    )
+
+
 def _words_changed(changed: TaskFigure, divergence: TaskFigure) -> Check:
     if changed.value is None:
         return _no_words(WORDS_STANDARD.kind, WORDS_STANDARD.limit)
-    if changed.value > WORDS_STANDARD.limit and divergence.high is not None and divergence.high <= _HARMLESS_KL:
-        # A summary or a caption can go many ways, and never comes back after one swap.
+    if _parts_at_near_ties(changed, divergence):
         detail = f"{changed.value:.1f}%, but the texts part only at near ties: KL divergence is {divergence.value:.2g}"
-        caveat = "the words differ, but the float model finds them about as likely. Read the examples in the report."
-        return Check(*named(WORDS_STANDARD.kind, TEXT), True, detail, changed.value, caveat=caveat)
+        return Check(*named(WORDS_STANDARD.kind, TEXT), True, detail, changed.value)
     judged = replace(changed, low=None) if changed.value > _NEVER_EXCUSED else changed
     return check_standard(WORDS_STANDARD, TEXT, judged, WORDS_STANDARD.limit)
 

@@ -3,7 +3,7 @@ import pytest
 from calib.objective.tasks.words import Texts
 from calib.objective.thresholds import Thresholds
 from calib.seq2seq.measure import Written
-from calib.seq2seq.verdict import assess, check_texts
+from calib.seq2seq.verdict import assess, check_texts, near_tie_notes
 
 TEXT = "a b c d e f g h i j"
 
@@ -32,3 +32,10 @@ def test_the_default_verdict(texts, divergence, expected):
 
 def test_no_words_at_all_prove_nothing():
     assert failures([""] * 5, 0.0, float_text="") == ["words changed"]
+
+
+@pytest.mark.parametrize(("text", "divergence", "notes"), [("a b x", 0.0005, 1), ("a b x", 0.05, 0), (TEXT, 0.0005, 0)])
+def test_a_pass_with_many_changed_words_is_explained(text, divergence, notes):
+    written = [Written("s", None, b"", [], [], True, 10 * divergence, 10)] * 20
+
+    assert len([*near_tie_notes(assess(written, [Texts("s", TEXT, text)] * 20))]) == notes
