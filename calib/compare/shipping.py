@@ -18,6 +18,8 @@ from calib.graph.files import load_model
 from calib.numerics.schemes import MASK_MAGNITUDE
 from calib.objective.check import Check, named
 from calib.objective.intervals import decibels
+from calib.profile.cpu import architecture
+from calib.runtime.machine import CPU_PROVIDER
 from calib.runtime.providers import EXTRAS, build_clash, is_installed, resolve_provider
 from calib.runtime.session import RuntimeRefusal, unpack
 from calib.runtime.shipped import RUNTIMES, Loader, Shipped, shipping_runtime
@@ -72,6 +74,7 @@ class Shipping:
         self.runner = _with_runtime(plain, runtime) if runtime else plain
         self.oldest_runtime = oldest_runtime(graph)
         self._warnings = target.warnings if target else ()
+        self._elsewhere = target.name if target and target.architecture != architecture() else None
         self._provider, self._unproven = resolve_provider(plain.provider), None
         if target and target.provider != self._provider:
             self._unproven = target.provider
@@ -85,6 +88,8 @@ class Shipping:
             notes += self.runner.shipped.notes if self.runner.shipped else ()
         if self._provider in EXTRAS:
             notes.append("Speed, kernels and each layer's error were measured in ONNX Runtime on this CPU.")
+        elif self._elsewhere and self._provider == CPU_PROVIDER:
+            notes.append(f"Latency was timed in ONNX Runtime on this CPU. Time it again on {self._elsewhere}.")
         if self._unproven is None:
             return (), notes
         if not is_installed(self._unproven):

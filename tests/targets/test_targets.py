@@ -93,6 +93,13 @@ def test_tensorrt_gets_a_quantized_skip_and_a_float_conv_output(tmp_path, rng):
     assert [makers[name] for name in add.input] == ["Conv", "DequantizeLinear"]
 
 
+@pytest.mark.parametrize("target", ["cpu", "tensorrt", "web"])
+def test_a_latency_from_another_runtime_than_the_targets_is_marked(tmp_path, rng, target):
+    warnings = quantized(tmp_path, residual_cnn(rng), noise(rng, 1, 3, 8, 8), target=target).report.warnings
+
+    assert any(f"Time it again on {target}" in note for note in warnings) == (target != "cpu")
+
+
 def test_qnn_gives_sixteen_bits_to_the_layer_that_needs_them(tmp_path, rng):
     text = """g (float[1,16,32] x) => (float[1,16,32] y) <float gain = {80}> {
         a = Conv(x, w)
