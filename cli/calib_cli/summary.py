@@ -15,7 +15,7 @@ from calib.report.report import NextStep, Report
 from calib_cli.terminal import plain
 
 _LINES, _WIDEST = 23, 100
-_LABEL_WIDTH, _VALUE_WIDTH = 16, 14
+_LABEL_WIDTH, _WIDEST_LABEL, _VALUE_WIDTH = 16, 20, 14
 
 
 class _Layout(NamedTuple):
@@ -87,10 +87,11 @@ class _Screen:
             Figure(f"{port.direction.title()} {port.name}", "integer", wording.encoding(port.encoding))
             for port in comparison.ports[:2]
         ]
-        lines = []
+        lines, widths = [], [len(figure.label) for figure in figures if len(figure.label) <= _WIDEST_LABEL]
+        label_width = max([_LABEL_WIDTH, *widths])
         for figure in figures:
-            start = plain(f"{figure.label:<{_LABEL_WIDTH}} ") + plain(f"{figure.value:<{_VALUE_WIDTH}} ", "bold")
-            indent = _LABEL_WIDTH + _VALUE_WIDTH + 2
+            start = plain(f"{figure.label:<{label_width}} ") + plain(f"{figure.value:<{_VALUE_WIDTH}} ", "bold")
+            indent = label_width + _VALUE_WIDTH + 2
             if start.cell_len > indent or self._width < 2 * indent:
                 lines += self._wrapped(start + plain(figure.detail))
                 continue
