@@ -1,7 +1,7 @@
 """From statistics and options to plans."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -50,8 +50,8 @@ class Planner:
         self.costs = Costs(self.evidence, settings.server.rates)
         self._own_notes = [*settings.server.notes]
         self.solver = self._solver()
-        if not self.solver.covers:
-            self._spare_attention_weights()
+        if not self.solver.covers and (spared := dict(self._attention_products())):
+            self.candidates.update(spared)
             self.solver = self._solver()
         self._tensors = TensorPlanner(self.evidence, self.settings)
         self.method = self._tensors.method
@@ -76,14 +76,12 @@ class Planner:
             exact = replace(self.candidates[layer].choices[-1], form=Form.FLOAT, weights="int8", block_size=None)
             self.candidates[layer] = Candidates((exact,), "it decides the length of an output")
 
-    def _spare_attention_weights(self) -> None:
-        """Their integer product is faster only on long inputs, where most of them are under one step of 8 bits."""
+    def _attention_products(self) -> Iterator[tuple[Layer, Candidates]]:
+        """They stay in float. Integers are faster only on long inputs, where most weights are under one step."""
         for layer, offered in self.candidates.items():
             is_free = not offered.insists and self.settings.layers[layer].activations == "auto"
             if is_free and not layer.weights and not offered.limit and _is_from_softmax(layer.inputs[0]):
-                self.candidates[layer] = Candidates(
-                    offered.choices[-1:], "it reads a Softmax, which 8 bits would spoil"
-                )
+                yield layer, Candidates(offered.choices[-1:], "it reads a Softmax, which 8 bits would spoil")
 
     @property
     def notes(self) -> list[str]:

@@ -153,6 +153,8 @@ def _as_on_its_target(
         # ONNX Runtime applies the cure with VNNI too, where it only makes the model up to three times slower.
         if key not in NO_SATURATION or saturates():
             options.add_session_config_entry(key, value)
+    if not saturates():
+        return model  # only the cure needs each weight to have one reader
     graph = graph.clone()
     unshare_weights(graph, only_zero_points=False)
     return graph

@@ -41,9 +41,7 @@ def test_a_whole_text_is_rounded_as_its_tokens_are_one_at_a_time(rng, tmp_path):
     ],
 )
 def test_a_layer_is_offered_only_the_forms_that_can_serve_it(name, is_stepped, kept, rng):
-    text = """g (float[8,8] x) => (float[8,8] y) {
-        keys = MatMul(x, w)  scores = MatMul(x, keys)  shares = Softmax(scores)  y = MatMul(shares, x)
-    }"""
+    text = "g (float[8,8] x) => (float[8,8] scores) { keys = MatMul(x, w)  scores = MatMul(x, keys) }"
     layers = find_layers(ir.from_proto(parse(text, w=matrix(rng, 8, 8))))
     layer = next(layer for layer in layers if layer.name == f"{name}_node")
     forms = "static dynamic per-row float" if layer.weights else "static float"
