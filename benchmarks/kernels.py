@@ -10,21 +10,17 @@ from pathlib import Path
 import numpy as np
 from measure import print_header, print_row
 
+from calib.compare.timing import is_integer
+from calib.graph.flow import multiplies
 from calib.profile.trace import recorded_calls
 from calib.runtime.session import session_options
 
-INTEGER_PRODUCTS = {
-    *("QLinearConv", "ConvInteger", "QLinearMatMul", "QGemm", "QAttention", "DynamicQuantizeLSTM"),
-    *("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulNBits"),
-}
 RUNS = 8
 
 
 def kernel_shares(model: Path, sample: Path) -> dict[str, float]:
     """In per cent, on one thread, largest first. The first run is left out, since it allocates."""
-    options = session_options()
-    options.intra_op_num_threads = 1
-    calls = recorded_calls(model, options, dict(np.load(sample)), RUNS)
+    calls = recorded_calls(model, session_options(threads=1), dict(np.load(sample)), RUNS)
     times = Counter[str]()
     for call in calls[len(calls) // RUNS :]:
         times[call.op_type] += round(call.nanoseconds)
@@ -32,7 +28,7 @@ def kernel_shares(model: Path, sample: Path) -> dict[str, float]:
 
 
 def integer_share(model: Path, sample: Path) -> float:
-    return sum(share for op, share in kernel_shares(model, sample).items() if op in INTEGER_PRODUCTS)
+    return sum(share for op, share in kernel_shares(model, sample).items() if multiplies(op) and is_integer(op))
 
 
 if __name__ == "__main__":

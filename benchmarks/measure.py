@@ -33,6 +33,10 @@ def _run(command: list[str]) -> Usage:
     return Usage(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024, code)
 
 
+def run_calib(folder: Path, *flags: object, command: Path = CALIB) -> Usage:
+    return measured(command, "run", folder / "model.onnx", "--data", folder / "data", *flags)
+
+
 def run_peer(python: str, peer: str, folder: Path, output: Path) -> Usage | None:
     """None if the peer gives up on this model."""
     usage = measured(python, Path(__file__).with_name("peers.py"), peer, folder, output)

@@ -17,7 +17,7 @@ import click
 import numpy as np
 import onnx
 import onnxruntime as ort
-from measure import CALIB, measured, print_header, print_row, run_peer
+from measure import print_header, print_row, run_calib, run_peer
 from peers import PEERS
 
 from calib import DataOptions, InputError
@@ -110,7 +110,7 @@ def main(model: Path, data: Path, evaluation: Path, score: str, peers: list[str]
         for tool in ("calib", *peers):
             output = folder / f"{tool}.onnx"
             if tool == "calib":
-                usage = measured(CALIB, "run", source, "--data", folder / "data", "-o", output)
+                usage = run_calib(folder, "-o", output)
             elif theirs := run_peer(sys.executable, tool, folder, output):
                 usage = theirs
             else:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from measure import CALIB, Usage, measured
+from measure import run_calib
 from onnx import TensorProto, helper, numpy_helper
 
 
@@ -57,22 +57,18 @@ def chain_model(folder: Path, length: int, width: int = 32) -> None:
     _save(folder, nodes, weights, width, samples=20)
 
 
-def run(folder: Path, *flags: str) -> Usage:
-    return measured(CALIB, "run", folder / "model.onnx", "--data", folder / "data", *flags)
-
-
 if __name__ == "__main__":
     times = []
     for nodes in (1_000, 10_000):
         with tempfile.TemporaryDirectory() as scratch:
             chain_model(Path(scratch), nodes)
-            times.append(run(Path(scratch), "--effort", "fast").seconds)
+            times.append(run_calib(Path(scratch), "--effort", "fast").seconds)
     print(f"1,000 nodes: {times[0]:.1f} s. 10,000 nodes: {times[1]:.1f} s, {times[1] / times[0]:.1f} times as long.")
     with tempfile.TemporaryDirectory() as scratch:
         wide_model(Path(scratch), layers=34, width=4096)
         size = Path(scratch, "weights.bin").stat().st_size / 2**20
         # A strict threshold leaves the weights form, which takes the most memory to load.
         for flags in ((), ("--min-sqnr", "25")):
-            usage = run(Path(scratch), *flags)
+            usage = run_calib(Path(scratch), *flags)
             peak = f"peak {usage.peak_mib / size:.2f} times its size"
             print(f"{size:.0f} MiB {flags}: exit {usage.exit_code}, {usage.seconds:.0f} s, {peak}.")

@@ -17,15 +17,11 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from kernels import integer_share
-from measure import CALIB, Usage, measured, print_header, print_row, run_peer
+from measure import print_header, print_row, run_calib, run_peer
 from peers import PEERS
 
 FIGURES = ("float", "quantized", "agreement", "speedup", "shrink")
 TITLES = ("Float score", "Score", "Agreement", "Speed", "Shrink", "In integer kernels, %", "Seconds", "Peak MiB")
-
-
-def run_calib(command: Path, folder: Path, output: Path) -> Usage:
-    return measured(command, "run", folder / "model.onnx", "--data", folder / "data", "-o", output)
 
 
 def compare_tools(given: argparse.Namespace, outputs: Path) -> None:
@@ -37,9 +33,10 @@ def compare_tools(given: argparse.Namespace, outputs: Path) -> None:
             output = outputs / tool / f"{name}.onnx"
             output.parent.mkdir(parents=True, exist_ok=True)
             if tool == "calib":
-                usage = run_calib(CALIB, folder, output)
+                usage = run_calib(folder, "-o", output)
                 if given.earlier:
-                    time_ratios[name] = usage.seconds / run_calib(given.earlier, folder, outputs / "old.onnx").seconds
+                    earlier = run_calib(folder, "-o", outputs / "old.onnx", command=given.earlier)
+                    time_ratios[name] = usage.seconds / earlier.seconds
             elif theirs := run_peer(given.peer_python, tool, folder, output):
                 usage = theirs
             else:
@@ -51,6 +48,8 @@ def compare_tools(given: argparse.Namespace, outputs: Path) -> None:
             share = integer_share(output, min((folder / "data").glob("*.npz")))
             label = f"{tool} (gate failed)" if usage.exit_code else tool
             print_row(name, label, *figures, *map(round, (share, usage.seconds, usage.peak_mib)))
+    for tool, speeds in speedups.items():
+        print_ratios(f"{tool}'s speed over float", speeds)
     ours = speedups.pop("calib", {})
     for tool, rival in speedups.items():
         leads = {name: speed / max(rival.get(name, 1), 1) for name, speed in ours.items()}
