@@ -14,7 +14,7 @@ from calib.data.options import DataOptions
 from calib.data.readers.folders import natural
 from calib.data.source import counted, read_text
 from calib.errors import InputError
-from calib.folders.chat import ChatTemplate
+from calib.folders.chat import ChatTemplate, messages_of
 from calib.folders.layout import ModelFolder
 from calib.folders.tokenizer import Tokenizer, Tokens
 
@@ -24,7 +24,6 @@ LEAST_TOKENS = 8
 # About a million tokens, which is sixty times what calibration reads.
 _MOST_CHARACTERS = 4_000_000
 _TEXT, _LINES = (".txt", ".md", ".raw", ".text"), (".jsonl", ".ndjson")
-_SPEAKERS = {"human": "user", "gpt": "assistant"}
 _FORMATS = 'Give running text (.txt), or JSON Lines (.jsonl) with {"messages": [...]} or {"text": "..."} on each line.'
 
 
@@ -127,7 +126,9 @@ class PassageReader:
         return [lines[index * len(lines) // count] for index in range(count)]
 
     def _conversation(self, subject: str, name: str, row: Any) -> Passage:
-        messages, tools = _messages(subject, row), row.get("tools") if isinstance(row, dict) else None
+        messages, tools = messages_of(subject, row), row.get("tools") if isinstance(row, dict) else None
+        if not messages:
+            raise InputError(subject, "is neither a conversation nor a text", _FORMATS)
         asked = next((index + 1 for index, message in enumerate(messages) if message["role"] == "user"), len(messages))
         tokens, question = (
             self.tokenizer.encode(self._template.render(subject, part, tools, open_turn=is_open), special=False)
@@ -184,21 +185,3 @@ def _row(subject: str, line: str) -> Any:
     except (ValueError, RecursionError) as error:
         fix = "Write one JSON value on each line, or go on without this one with --skip-bad."
         raise InputError(subject, f"is not JSON ({getattr(error, 'msg', 'it is nested too deeply')})", fix) from error
-
-
-def _messages(subject: str, row: Any) -> list[dict[str, Any]]:
-    """From OpenAI's form or ShareGPT's."""
-    turns = next((row[k] for k in ("messages", "conversations") if k in row), None) if isinstance(row, dict) else row
-    if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)):
-        raise InputError(subject, "is neither a conversation nor a text", _FORMATS)
-    messages = [
-        {"role": _SPEAKERS.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
-        if "from" in turn
-        else turn
-        for turn in turns
-    ]
-    if not all(
-        isinstance(m.get("role"), str) and (m.get("content") is not None or "tool_calls" in m) for m in messages
-    ):
-        raise InputError(subject, 'has a message without a "role" and a "content"', "Add them, or pass --skip-bad.")
-    return messages
