@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.graph.edit import Editor, Names, remove, tidy
+from calib.graph.packed import is_blocked, pack_products
 from calib.graph.walk import all_values, attribute, constant, name_of, op_of, operand
 
 # Some of ONNX Runtime's fusions see only the constants of their own graph, so small ones stay in each branch.
@@ -34,6 +35,8 @@ def keep_branch(model: ir.Model, condition: str, *, taken: bool) -> None:
 
 def merge_branches(condition: str, taken: ir.Model, other: ir.Model) -> ir.Model:
     """One model from two with the same inputs and outputs, which are used up. Equal matrices are stored once."""
+    for model in (taken, other):
+        pack_products(model)
     names = Names(name_of(value) for model in (taken, other) for value in all_values(model))
     inputs = {name_of(value): _like(value) for value in other.graph.inputs}
     outputs = [_like(value) for value in other.graph.outputs]
@@ -72,7 +75,8 @@ def fingerprint(value: ir.Value) -> Hashable:
 
 
 def _matrices(graph: ir.Graph) -> dict[ir.Value, Hashable]:
-    tensors = ((value, value.const_value) for value in graph.initializers.values() if not value.is_graph_output())
+    free = (v for v in graph.initializers.values() if not (v.is_graph_output() or any(map(is_blocked, v.consumers()))))
+    tensors = ((value, value.const_value) for value in free)
     return {v: fingerprint(v) for v, t in tensors if t is not None and len(t.shape) > 1 and t.size >= _LEAST_SHARED}
 
 

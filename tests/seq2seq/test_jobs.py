@@ -276,3 +276,15 @@ def test_a_language_is_picked_and_banned_tokens_are_never_written(copy, prompts)
     # With every token on offer as a language, the pick is the first word of the plain text.
     picked = texts(lang_to_id={word: index for index, word in enumerate(WORDS)}, max_new_tokens=LONGEST - 1)
     assert picked == [text.partition(" ")[2] for text in plain]
+
+
+def test_a_merged_decoder_stores_its_4_bit_weights_once_and_computes_as_separate_ones_do(prompts, tmp_path):
+    options, found = calib.Options(weights="int4", effort="fast"), []
+    for layout in ("separate", "merged"):
+        source = translators.write_folder(tmp_path / layout, layout)
+        found.append(figures(calib.run(source, prompts, tmp_path / f"{layout}-int4", options=options))["KL divergence"])
+
+    graph, steps = branches(tmp_path / "merged-int4")
+    kernels = [node for node in steps["then_branch"].node if node.op_type == "MatMulNBits"]
+    assert kernels and {node.input[1] for node in kernels} <= {tensor.name for tensor in graph.initializer}
+    assert found[1].value == pytest.approx(found[0].value, rel=0.05)
