@@ -82,7 +82,9 @@ def _causal_mask(graph, mask):
     return graph.op("And", graph.op("LessOrEqual", columns, graph.op("Unsqueeze", rows, [1])), unpadded)
 
 
-def decoder(*, fused=False, cached=True, tied=True, last_only=False, window=None, loud_layer=None, seed=0):
+def decoder(
+    *, fused=False, cached=True, tied=True, last_only=False, window=None, loud_layer=None, seed=0, last_layer=None
+):
     """`loud_layer` names a layer whose result outweighs the others'. A fused one's caches may hold only a `window`."""
     generator, graph = np.random.default_rng(seed), _Graph()
 
@@ -129,7 +131,7 @@ def decoder(*, fused=False, cached=True, tied=True, last_only=False, window=None
         down = weights(INNER, WIDTH, f"{layer}/down").T.copy()
         result = graph.op("Gemm", graph.op("Relu", inner), down, name=f"{layer}/down", transB=1)
         stream = graph.op("Add", stream, graph.op("Reshape", result, graph.op("Shape", stream)))
-    normed = graph.norm(stream, gains())
+    normed = graph.norm(last_layer(graph, stream) if last_layer else stream, gains())
     if last_only:
         normed = graph.op("Unsqueeze", graph.op("Gather", normed, np.int64(-1), axis=1), [1])
     graph.op("MatMul", normed, head, name="head", outputs=["logits"])

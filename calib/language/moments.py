@@ -97,7 +97,7 @@ class _StageJob:
 
 def _moment(rows: Floats) -> Floats:
     sizes = np.linalg.norm(rows, axis=1)
-    most = _LOUDEST_TOKEN * np.median(sizes)
+    most = _LOUDEST_TOKEN * np.median(sizes) if len(rows) else 0  # an expert may have been given no token
     if most > 0:
         rows *= (most / np.maximum(sizes, most))[:, None]
     return rows.T @ rows

@@ -1,6 +1,7 @@
 """A language model's plan, and its files: with the float model, all that the quantized one is made from."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from calib.archive import DamagedArchive, read_archive, write_archive
 from calib.errors import InputError, unreadable
 from calib.language.encode import Weights
+from calib.language.experts import weights_beside
 from calib.language.matrices import Matrix, by_source
 from calib.language.recipe import USUAL_BLOCK, in_blocks
 from calib.language.rotation import Rotation, choose_rotation
@@ -56,7 +58,21 @@ class Plan:
     model: Source
     layers: Mapping[str, Choice]
     weights: Weights
+    float_weights: int
+    """How many stay in float, in its layers or beside them."""
     notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        model: Source,
+        layers: Mapping[str, Choice],
+        weights: Weights,
+        matrices: list[Matrix],
+        notes: tuple[str, ...],
+    ) -> "Plan":
+        left = sum(math.prod(matrix.shape) for matrix in matrices if matrix.name not in weights.rounded)
+        return cls(model, layers, weights, left + weights_beside(matrices), notes)
 
 
 @dataclass(frozen=True)
@@ -106,7 +122,7 @@ def load_plan(path: Path, model: Source, matrices: list[Matrix]) -> Plan:
     if not rounded:
         raise InputError(path, "every layer would stay in float", "Give at least one layer int8 or int4 weights.")
     note = f"Edited layers, such as {edited[:1] and edited[0]}, were rounded without compensation. A rule does better."
-    return Plan(model, layers, Weights(rounded, rotations), (note,) if edited else ())
+    return Plan.of(model, layers, Weights(rounded, rotations), matrices, (note,) if edited else ())
 
 
 def _read_layers(path: Path, model: Source, matrices: list[Matrix]) -> dict[str, Choice]:

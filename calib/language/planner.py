@@ -81,7 +81,8 @@ class Planner:
         notes = (few,) if moments.tokens < _ENOUGH_TOKENS and any(f.bits == 4 for f in formats.values()) else ()
         # The threads are ours, and one BLAS thread gives the same sums on any number of cores.
         with threadpool_limits(1):
-            return Plan(model, layers, encode(self._matrices, formats, worth, moments, threads, progress), notes)
+            weights = encode(self._matrices, formats, worth, moments, threads, progress)
+        return Plan.of(model, layers, weights, self._matrices, notes)
 
     def _size(self, worth_rotating: Collection[str], formats: Mapping[str, Format]) -> int:
         """With blank weights, which take the room of real ones."""
@@ -97,6 +98,13 @@ def describe(plan: Plan) -> list[str]:
     counts: Counter[Format] = Counter()
     for rounded in plan.weights.rounded.values():
         counts[rounded.format] += rounded.codes.size
-    shares = ", ".join(f"{count / counts.total():.0%} at {form}" for form, count in counts.most_common())
+    parts = [(count, f"at {form}") for form, count in counts.items()] + [(plan.float_weights, "in float")]
+    total = counts.total() + plan.float_weights
+    shares = ", ".join(f"{_share(count / total)} {words}" for count, words in sorted(parts, reverse=True) if count)
     ops = dict.fromkeys("MatMulNBits" if form.block else "MatMulIntegerToFloat" for form in counts)
     return [f"Weights: {shares}. They run on ONNX Runtime's own {' and '.join(ops)}, which other runtimes may lack."]
+
+
+def _share(share: float) -> str:
+    """Neither nothing nor all is claimed by rounding."""
+    return "under 1%" if share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"

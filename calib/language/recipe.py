@@ -6,6 +6,7 @@ from typing import Any
 
 from calib.errors import InputError, suggest
 from calib.folders.honoured import Honoured
+from calib.language.experts import is_router
 from calib.language.matrices import Matrix
 from calib.language.rounding import Format
 from calib.options import BLOCK_SIZES, Options, Rule
@@ -81,6 +82,8 @@ def recipe_for(matrices: list[Matrix], options: Options, *, mixed: bool) -> Reci
         is_table = matrix is head or matrix.lookup is not None
         if excluded:
             recipe.reasons[matrix.name] = "excluded"
+        elif not weights and matrix is not head and is_router(matrix):
+            recipe.reasons[matrix.name] = "a router, whose slightest error gives a token another expert"
         elif mixed and not weights:
             narrow = (in_blocks(matrix, 4, size) for size in ([block] if block else _MIXED_BLOCKS))
             # Whole rows need several more nodes, which only a large product makes up for in a decoding step.
