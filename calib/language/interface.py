@@ -27,6 +27,8 @@ _ROLES = {
     BRANCH: "branch",
 }
 _PAST = re.compile(r"^past(_key_values)?(?=[._])")
+_VECTORS = re.compile("hidden_state|embed|pooler")
+_CLASSIFIER = re.compile(r"For\w*Classification|ForQuestionAnswering")
 _LENGTH_WORDS = re.compile("seq|past|len", re.IGNORECASE)
 _EXPORT = "Export it with `optimum-cli export onnx --task text-generation-with-past`, or with onnxruntime-genai."
 
@@ -84,8 +86,17 @@ class Interface:
 
 
 def is_decoder(folder: ModelFolder, graph: ir.Graph) -> bool:
+    """Whether it predicts the next token. Embedders and classifiers are made from decoders, and keep their caches."""
+    outputs, kinds = [name_of(value) for value in graph.outputs], folder.config.get("architectures") or ()
+    has_logits = _logits_name(folder) in outputs
+    if any(_CLASSIFIER.search(str(kind)) for kind in kinds) or (not has_logits and any(map(_VECTORS.search, outputs))):
+        return False
     has_cache = any(_PAST.match(name_of(value)) for value in graph.inputs)
-    return has_cache or bool(folder.genai) or (folder.is_language_model and "logits" in map(name_of, graph.outputs))
+    return has_cache or bool(folder.genai) or (folder.is_language_model and has_logits)
+
+
+def _logits_name(folder: ModelFolder) -> str:
+    return str((folder.setting("outputs") or {}).get("logits", "logits"))
 
 
 def read_interface(folder: ModelFolder, path: Path, graph: ir.Graph) -> Interface:
@@ -101,7 +112,7 @@ def read_interface(folder: ModelFolder, path: Path, graph: ir.Graph) -> Interfac
         else:
             cause = f"its input {name!r} is not tokens, a mask, positions or a cache in a layout that calib knows"
             raise InputError(path, cause, _EXPORT)
-    logits = str((folder.setting("outputs") or {}).get("logits", "logits"))
+    logits = _logits_name(folder)
     if logits not in outputs or all(found.role != "tokens" for found in inputs):
         raise InputError(path, "it does not lead from input_ids to logits", _EXPORT)
     if caches and all(None not in cache.shape for cache in caches) and not any(map(_window, graph.inputs)):

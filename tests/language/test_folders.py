@@ -11,7 +11,8 @@ from onnx import TensorProto, helper, numpy_helper
 import calib
 from calib.folders.layout import open_folder
 from calib.jobs.folder import folder_overview
-from decoders import WORDS, words, write_tokenizer
+from calib.jobs.folder_model import FolderModel
+from decoders import WORDS, decoder, words, write_folder, write_tokenizer
 
 
 @pytest.mark.parametrize(
@@ -86,3 +87,20 @@ def test_an_encoder_is_read_with_its_tokenizer_and_comes_out_as_a_folder(graph, 
     assert ort.InferenceSession(output / graph).run(None, {"input_ids": np.array([[5, 6]])})[0].shape == (1, 2, 64)
     assert calib.compare_files(source, output, text).passed
     assert "--tokenizer" not in folder_overview(source, text, calib.DataOptions()).command
+
+
+@pytest.mark.parametrize(
+    ("architecture", "output", "decodes"),
+    [
+        ("TinyForCausalLM", "logits", True),
+        ("TinyForCausalLM", "last_hidden_state", False),
+        ("TinyForSequenceClassification", "logits", False),
+    ],
+)
+def test_a_cache_does_not_make_a_language_model(architecture, output, decodes, tmp_path):
+    model = decoder()
+    model.graph.node[-1].output[0] = model.graph.output[0].name = output
+    root = write_folder(tmp_path / "model", model=model)
+    (root / "config.json").write_text(json.dumps({"architectures": [architecture]}))
+
+    assert FolderModel(root).is_decoder == decodes
