@@ -28,7 +28,7 @@ def choose_labeller(
     if options.labels is not None:
         if PICTURE in first and plain_suffix(options.labels) == "json" and (coco := read_coco(options.labels, request)):
             return _from_coco(coco, names or [], options.labels, request)
-        file = read_label_file(options.labels, None if LABEL in first else options.label_column, space)
+        file = read_label_file(options.labels, None if LABEL in first else options.label_column, space, names or ())
         _check_range(file, space, options.labels)
         if file.in_order:
             return _in_order(file, names, options.labels)

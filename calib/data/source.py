@@ -45,6 +45,8 @@ class Request:
     model: Path = Path()
     outputs: tuple[TensorSpec, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)
+    validates: bool = False
+    """Whether the pictures are those of a data.yaml, which Ultralytics sizes a little differently."""
     warnings: list[str] = field(default_factory=list)
     _skipped: set[str] = field(default_factory=set)
     _tally_index: int = 0
@@ -57,10 +59,14 @@ class Request:
         return tuple(name for name in names if all(name != spec.name for spec in self.inputs))
 
     def beside_model(self, name: str) -> Path | None:
-        """Hugging Face repositories keep their graphs in onnx/, below their settings."""
-        folder = self.model.absolute().parent
-        files = [folder / name, *([folder.parent / name] if folder.name == "onnx" else [])]
-        return next((file for file in files if file.is_file()), None)
+        return next((folder / name for folder in settings_folders(self.model) if (folder / name).is_file()), None)
+
+    def found(self, look: Callable[[Path], Path | None], samples: str) -> Path | None:
+        """The model's own settings file, for a user who named none. It is named, as it might be another model's."""
+        file = next(filter(None, map(look, settings_folders(self.model))), None)
+        if file is not None:
+            self.warn(f"The {samples} are prepared by {file.name} from the model's folder.")
+        return file
 
     def find_input(self, name: str) -> TensorSpec | None:
         return next((spec for spec in self.wanted if spec.name == name), None)
@@ -160,6 +166,12 @@ def shared_cache(size: int) -> Callable[[Callable[[int], Opened]], Callable[[int
         return locked
 
     return decorate
+
+
+def settings_folders(model: Path) -> list[Path]:
+    """Hugging Face repositories keep their graphs in onnx/, below their settings."""
+    folder = model.absolute().parent
+    return [folder, folder.parent] if folder.name == "onnx" else [folder]
 
 
 def suffix(name: str) -> str:

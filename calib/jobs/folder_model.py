@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
+from calib.data.preprocess.config_file import config_in
 from calib.files import sha256, total_size
 from calib.folders.layout import ModelFolder, folder_of, open_folder
 from calib.folders.output import FolderWriter
@@ -22,14 +23,12 @@ from calib.language.statistics import Source
 from calib.options import Options
 from calib.runtime.memory import release_memory
 
-_PREPROCESSOR = "preprocessor_config.json"
-
 
 def completed(folder: ModelFolder, options: DataOptions, data: DataSource) -> DataOptions:
     """With the folder's own tokenizer or preprocessor config, where none was given."""
     if options.loader or not isinstance(data, str | Path):
         return options
-    tokenizer, preprocessor = folder.file(TOKENIZER), folder.file(_PREPROCESSOR)
+    tokenizer, preprocessor = folder.file(TOKENIZER), config_in(folder.root)
     if preprocessor:
         return replace(options, preprocess=options.preprocess or preprocessor)
     return replace(options, tokenizer=options.tokenizer or tokenizer)
@@ -76,8 +75,8 @@ class FolderModel:
     def command(self, for_graph: str, completed: DataOptions, given: DataOptions) -> str:
         """A command that was suggested for the graph's file, as one for the folder."""
         command = for_graph.replace(shlex.quote(str(self.path)), shlex.quote(str(self.folder.root)), 1)
-        for name, file in (("tokenizer", TOKENIZER), ("preprocess", _PREPROCESSOR)):
-            if self.folder.file(file) and not getattr(given, name):
+        for name, file in (("tokenizer", self.folder.file(TOKENIZER)), ("preprocess", config_in(self.folder.root))):
+            if file and not getattr(given, name):
                 command = re.sub(rf" --{name} ('[^']*'|\S+)", "", command)
         return command
 

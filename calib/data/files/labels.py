@@ -1,5 +1,6 @@
 """Reading the file that `--labels` names."""
 
+import itertools
 import json
 import re
 import unicodedata
@@ -11,7 +12,8 @@ from calib.data.conform import UNNAMED
 from calib.data.dataset import Label
 from calib.data.files.arrays import open_arrays
 from calib.data.files.delimited import split_rows
-from calib.data.files.tables import Table, headed_table, open_table
+from calib.data.files.tables import Table, headed_table, open_json_lines, open_table
+from calib.data.files.transcripts import Transcript, transcripts_in
 from calib.data.label_values import LabelSpace, real_number
 from calib.data.source import decoding, plain_suffix, read_text
 from calib.errors import InputError
@@ -19,6 +21,9 @@ from calib.errors import InputError
 _LABEL_COLUMNS = ("label", "labels", "class", "class_id", "class_index", "target", "index")
 _NAME_COLUMNS = ("file", "filename", "file_name", "path", "image", "audio", "audio_filepath", "name", "folder")
 _TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence", "caption")
+_HEADINGS = {*_LABEL_COLUMNS, *_NAME_COLUMNS, *_TEXT_COLUMNS}
+_NOT_LINES = ("npy", "json", "jsonl", "ndjson", "parquet")
+_TITLE_ROWS = 10
 _FILE = re.compile(r".+\.[A-Za-z][A-Za-z0-9]{1,4}")
 _FORMS = "Give rows of `file,class index`, or the class names in the model's order, one on each line."
 
@@ -37,14 +42,17 @@ def name_key(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().replace("\\", "/").removeprefix("./")
 
 
-def read_label_file(path: Path, column: str | None, space: LabelSpace) -> LabelFile:
+def read_label_file(path: Path, column: str | None, space: LabelSpace, names: Sequence[str] = ()) -> LabelFile:
+    """`names` are the samples'."""
+    if column is None and (transcripts := _headerless_transcripts(path, space, names)):
+        return _from_transcripts(transcripts)
     match plain_suffix(path):
         case "npy":
             array = open_arrays(path)[UNNAMED].whole()
             has_rows = array.ndim == 2 and len(array) > 1 and array.shape[1] in space.widths
             return _from_list((array if has_rows else array.ravel()).tolist(), path, space)
         case "json":
-            return _from_json(path, space)
+            return _from_json(path, column, space)
         case "csv" | "tsv":
             rows = split_rows(path)
             if all(len(rows.cells(index)) == 1 for index in range(min(len(rows.lines), 100))):
@@ -55,6 +63,20 @@ def read_label_file(path: Path, column: str | None, space: LabelSpace) -> LabelF
         case "jsonl" | "ndjson" | "parquet":
             return _from_table(open_table(path), column, space)
     return _from_lines(read_text(path).strip().split("\n"), path, space)
+
+
+def _headerless_transcripts(path: Path, space: LabelSpace, names: Sequence[str]) -> list[Transcript]:
+    if not path.is_dir() and (not space.takes_text or plain_suffix(path) in _NOT_LINES):
+        return []
+    files = {name_key(name).rpartition("/")[2] for name in names}
+    files |= {file.rpartition(".")[0] for file in files}
+    found = transcripts_in(path, lambda name: name_key(name).rpartition("/")[2] in files)
+    above = itertools.takewhile(lambda row: name_key(row[0]).rpartition("/")[2] not in files, found)
+    has_header = any(
+        name.lower() in _HEADINGS or text.lower() in _HEADINGS for name, text, _ in itertools.islice(above, _TITLE_ROWS)
+    )
+    is_text = any(real_number(text) is None for _, text, _ in found if text)
+    return found if path.is_dir() or (is_text and not has_header) else []
 
 
 def _from_lines(lines: list[str], path: Path, space: LabelSpace) -> LabelFile:
@@ -94,10 +116,15 @@ def _from_list(items: Sequence[object], path: Path, space: LabelSpace) -> LabelF
     return LabelFile({name: indices.pop() for name, indices in meanings.items() if len(indices) == 1})
 
 
-def _from_json(path: Path, space: LabelSpace) -> LabelFile:
-    """A list, an object from names to indices or the reverse, or a Hugging Face config.json."""
+def _from_json(path: Path, column: str | None, space: LabelSpace) -> LabelFile:
+    """A table, a list, an object from names to indices or the reverse, or a Hugging Face config.json."""
     with decoding(path, "a JSON list or object of labels"):
-        document = json.loads(read_text(path))
+        text = read_text(path).strip()
+        document, end = json.JSONDecoder().raw_decode(text)
+        first = document[0] if isinstance(document, list) and document else document
+        # NeMo's manifests have an object on each line, and are named .json.
+        if isinstance(first, dict) and (first is not document or end < len(text) or "audio_filepath" in first):
+            return _from_table(open_json_lines(path) if first is document else open_table(path), column, space)
         if isinstance(document, list):
             return _from_list(document, path, space)
         mapping = document.get("id2label", document)
@@ -155,16 +182,22 @@ def _text_column(table: Table, column: str | None, has_classes: bool, space: Lab
 def _from_texts(table: Table, text: str) -> LabelFile:
     """Transcripts or captions."""
     key = next(name for name in (*map(table.find, _NAME_COLUMNS), *table.columns) if name is not None and name != text)
-    by_name: dict[str, Label] = {}
+    transcripts = []
     for index, line in enumerate(table.lines):
         row = table.row(index)
-        name, words = name_key(str(row.get(key, ""))), row.get(text)
-        if not isinstance(words, str | int | float):
+        if not isinstance(row.get(text), str | int | float):
             raise InputError(f"{table.path}:{line}", f"has no {text!r}", "Fill or remove the row.")
-        if by_name.setdefault(name, str(words).strip()) != str(words).strip():
-            raise InputError(f"{table.path}:{line}", f"{name!r} has two texts", "Remove one.")
-    if not any(by_name.values()):
+        transcripts.append((str(row.get(key, "")), str(row[text]).strip(), f"{table.path}:{line}"))
+    if not any(words for _, words, _ in transcripts):
         raise InputError(table.path, f"its column {text!r} is empty", "Fill it, or name another with --label-column.")
+    return _from_transcripts(transcripts)
+
+
+def _from_transcripts(transcripts: Iterable[Transcript]) -> LabelFile:
+    by_name: dict[str, Label] = {}
+    for name, text, where in transcripts:
+        if by_name.setdefault(name_key(name), text) != text:
+            raise InputError(where, f"{name!r} has two texts", "Give each recording one text, for the whole of it.")
     return LabelFile(by_name)
 
 

@@ -66,7 +66,7 @@ def open_table(path: Path, expected: Collection[str] = (), numbered: bool = Fals
         case "parquet":
             return _open_parquet(path)
         case "jsonl" | "ndjson":
-            return _open_json_lines(path)
+            return open_json_lines(path)
         case "json":
             return _open_json(path)
     return headed_table(path, split_rows(path), expected, numbered=numbered)
@@ -134,13 +134,13 @@ def _open_json(path: Path) -> Table:
         text = read_text(path).strip()
         document, end = json.JSONDecoder().raw_decode(text)
     if end < len(text):  # Hugging Face's to_json writes a value on each line
-        return _open_json_lines(path)
+        return open_json_lines(path)
     rows = json_rows(document, path)
     columns = dict.fromkeys(name for row in rows[:_SEARCHED_ROWS] for name in row)
     return Table(path, list(columns), range(1, len(rows) + 1), rows.__getitem__)
 
 
-def _open_json_lines(path: Path) -> Table:
+def open_json_lines(path: Path) -> Table:
     lines, numbers = _filled_lines(path)
 
     def row(index: int) -> dict[str, Any]:

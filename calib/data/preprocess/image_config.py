@@ -4,7 +4,6 @@ The file holds only part of the recipe. The rest is in the code of the processor
 processors that it knows and refuses the others.
 """
 
-import json
 import math
 import re
 from dataclasses import dataclass, field, replace
@@ -13,8 +12,9 @@ from typing import Any
 
 from PIL.Image import Resampling
 
+from calib.data.preprocess.config_file import IMAGES, read_settings
 from calib.data.preprocess.recipe import Recipe, Size, levels
-from calib.data.source import decoding, read_text
+from calib.data.source import decoding
 from calib.errors import InputError
 
 _BY_HAND = "Call the processor itself in a --loader function."
@@ -73,7 +73,7 @@ _OTHER_STEPS = {
 
 def from_config(path: Path) -> Recipe:
     with decoding(path, "a preprocessor_config.json"):
-        config = {key: value for key, value in json.loads(read_text(path)).items() if value is not None}
+        config = read_settings(path, IMAGES)
         processor = _processor(config, path)
         cropping = {"do_center_crop": True, "crop_size": processor.crop} if processor.crop else {}
         config = processor.defaults | cropping | config | dict.fromkeys(processor.ignores, False)

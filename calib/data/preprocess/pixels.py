@@ -12,6 +12,8 @@ from PIL import Image
 from calib.data.dataset import Picture
 from calib.data.files.images import check_pixels, open_image
 from calib.data.options import PRESETS
+from calib.data.preprocess import yolo
+from calib.data.preprocess.config_file import config_in
 from calib.data.preprocess.presets import choose_recipe
 from calib.data.preprocess.recipe import Recipe, Size
 from calib.data.signature import PIXEL_MASK, TensorSpec, image_layout
@@ -26,7 +28,9 @@ def image_encoder(subject: object, request: Request) -> Callable[[Path], dict[st
     if layout is None:
         cause = f"holds images, but the model takes {spec}, which is not an image with 1 or 3 channels"
         raise InputError(subject, cause, "Prepare the samples in a --loader function.")
-    recipe = choose_recipe(request.options, subject, takes_bytes=spec.dtype == np.uint8)
+    if request.options.preprocess is None and not (request.options.mean and request.options.std):
+        request = replace(request, options=replace(request.options, preprocess=_own_recipe(request, spec)))
+    recipe = choose_recipe(request, subject, takes_bytes=spec.dtype == np.uint8)
     recipe = _fit_model(recipe, layout.height, layout.width, spec, request)
     if layout.channels == 1 and (len(set(recipe.mean)) > 1 or len(set(recipe.std)) > 1):
         cause = f"the model takes grey images, {spec}, but the normalization is for three colours"
@@ -54,6 +58,13 @@ def image_encoder(subject: object, request: Request) -> Callable[[Path], dict[st
     return encode
 
 
+def _own_recipe(request: Request, spec: TensorSpec) -> str | Path | None:
+    if yolo.is_export(request.metadata):
+        return "yolo"
+    config = None if spec.dtype == np.uint8 else request.found(config_in, "pictures")
+    return config or ("yolo" if request.validates else None)
+
+
 def _fit_model(recipe: Recipe, height: int | None, width: int | None, spec: TensorSpec, request: Request) -> Recipe:
     size, name = request.options.size, request.options.preprocess
     if size is not None:
@@ -69,6 +80,8 @@ def _fit_model(recipe: Recipe, height: int | None, width: int | None, spec: Tens
                 f"{name} lets the size follow each image, but the model takes {spec}, so images are fitted to that."
             )
         return recipe.sized((height, width))
+    if (name is None or str(name) in PRESETS) and (exported := yolo.exported_size(request)):
+        return recipe.sized((height or exported[0], width or exported[1]))
     return replace(recipe, frame=None, size=None) if height or width else recipe
 
 
@@ -88,7 +101,10 @@ def _resize(image: Image.Image, recipe: Recipe, path: Path) -> tuple[Image.Image
     height, width = recipe.resized(image.height, image.width)
     check_pixels((height, width), path)
     scale = width / image.width, height / image.height
-    image = image.resize((width, height), recipe.resample)
+    if recipe.resample is None:
+        image = yolo.resize_unsmoothed(image, (height, width))
+    else:
+        image = image.resize((width, height), recipe.resample)
     if recipe.size and recipe.size != (height, width):
         image, after = _centre(image, recipe.size, recipe, path)
     offset = before[0] * scale[0] + after[0], before[1] * scale[1] + after[1]

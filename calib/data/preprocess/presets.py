@@ -6,8 +6,11 @@ from pathlib import Path
 from PIL.Image import Resampling
 
 from calib.data.options import PRESETS, RESIZE_MODES, DataOptions
+from calib.data.preprocess import yolo
+from calib.data.preprocess.config_file import config_file
 from calib.data.preprocess.image_config import from_config
 from calib.data.preprocess.recipe import Recipe, levels
+from calib.data.source import Request
 from calib.errors import InputError, suggest
 
 _PRESETS = {
@@ -19,7 +22,7 @@ _PRESETS = {
         frame=(256, 256),
         size=(224, 224),
     ),
-    "yolo": Recipe(std=(255,), mode="letterbox", frame=(640, 640), size=(640, 640), fill=114),
+    "yolo": yolo.LETTERBOX,
     "unit": Recipe(std=(255,)),
     "symmetric": Recipe((127.5,), (127.5,)),
     "raw": Recipe(),
@@ -30,15 +33,17 @@ _CHOICES = (
 )
 
 
-def choose_recipe(options: DataOptions, subject: object, *, takes_bytes: bool) -> Recipe:
+def choose_recipe(request: Request, subject: object, *, takes_bytes: bool) -> Recipe:
     """`takes_bytes` is for a model with a uint8 input, which normalizes the pixels itself."""
-    name = options.preprocess
+    options, name = request.options, request.options.preprocess
     if name is None and not takes_bytes and not (options.mean and options.std):
         raise InputError(subject, "holds images, and only you know how the model wants them normalized", _CHOICES)
-    if name is None or str(name) in _PRESETS:
+    if str(name) == "yolo":
+        recipe = yolo.recipe_for(request)
+    elif name is None or str(name) in _PRESETS:
         recipe = _PRESETS[str(name or "raw")]
     elif Path(name).exists():
-        recipe = from_config(Path(name) / "preprocessor_config.json" if Path(name).is_dir() else Path(name))
+        recipe = from_config(config_file(Path(name)))
     else:
         raise InputError("--preprocess", f"{str(name)!r} is not a preset or a file", suggest(str(name), PRESETS))
 

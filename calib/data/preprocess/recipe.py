@@ -1,5 +1,6 @@
 """How an image is resized and normalized: the steps, whoever chose them."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +16,8 @@ class Recipe:
     std: tuple[float, ...] = (1.0,)
     """Both in grey levels from 0 to 255, for red, green and blue."""
     bgr: bool = False
-    resample: Resampling = Resampling.BILINEAR
+    resample: Resampling | None = Resampling.BILINEAR
+    """None is OpenCV's bilinear, which does not smooth."""
     mode: str = "stretch"
     """How the image meets `frame`: stretched to it, covering it (crop) or inside it (letterbox)."""
     frame: Size | None = None
@@ -25,6 +27,8 @@ class Recipe:
     longest_edge: int | None = None
     rounds_down: bool = False
     """Round as Hugging Face's processors do."""
+    rounds_up: bool = False
+    """Round as Ultralytics does when it validates."""
     fill: int = 0
     multiple: int = 1
     """The resized sides are rounded down to a multiple of this."""
@@ -34,6 +38,12 @@ class Recipe:
     def resized(self, height: int, width: int) -> Size:
         if self.frame is None or self.mode == "stretch":
             return self.frame or (height, width)
+        if self.rounds_up and self.mode == "letterbox":
+            # It first brings the longer side to the frame's, and then only ever shrinks.
+            edge = max(self.frame)
+            height, width = (min(math.ceil(side * (edge / max(height, width))), edge) for side in (height, width))
+            if height <= self.frame[0] and width <= self.frame[1]:
+                return height, width
         if not self.rounds_down:
             # Ratios stay fractions, so that the side that meets the frame does so exactly.
             ratios = [(self.frame[0], height), (self.frame[1], width)]

@@ -1,18 +1,18 @@
 """From a waveform to the input of a speech model, by its Hugging Face preprocessor_config.json."""
 
-import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from calib.data.options import PRESETS, DataOptions
-from calib.data.source import check_size, decoding, read_text
+from calib.data.preprocess.config_file import SOUND, config_file, read_settings
+from calib.data.source import check_size
 from calib.errors import InputError
 from calib.stored import StoredFile
 
@@ -50,7 +50,7 @@ class _Config:
 
 def describes_audio(options: DataOptions) -> bool:
     path = _config_path(options)
-    return path is not None and path.is_file() and "sampling_rate" in _document(path)
+    return path is not None and path.is_file() and "sampling_rate" in read_settings(path, SOUND)
 
 
 def find_extractor(options: DataOptions) -> Extractor | None:
@@ -58,7 +58,7 @@ def find_extractor(options: DataOptions) -> Extractor | None:
     path = _config_path(options)
     if path is None:
         return None
-    stated = {key: value for key, value in _document(path).items() if value is not None}
+    stated = read_settings(path, SOUND)
     config = StoredFile(path, "a preprocessor_config.json", "Give the model's own file.").check(stated, _Config)
     if config.feature_extractor_type not in _EXTRACTORS:
         name = config.feature_extractor_type or "a file with no feature_extractor_type"
@@ -74,13 +74,7 @@ def find_extractor(options: DataOptions) -> Extractor | None:
 def _config_path(options: DataOptions) -> Path | None:
     if options.preprocess is None or str(options.preprocess) in PRESETS:
         return None
-    path = Path(options.preprocess)
-    return path / "preprocessor_config.json" if path.is_dir() else path
-
-
-def _document(path: Path) -> dict[str, Any]:
-    with decoding(path, "a preprocessor_config.json"):
-        return dict(json.loads(read_text(path)))
+    return config_file(Path(options.preprocess))
 
 
 def _wav2vec2(config: _Config, path: Path) -> Extractor:

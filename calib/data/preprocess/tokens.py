@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from calib.data.dataset import Feed
+from calib.data.options import DataOptions
+from calib.data.preprocess.sentence_model import default_prompt, reading_in
 from calib.data.signature import TensorSpec
 from calib.data.source import Request, decoding, read_text
 from calib.errors import InputError, import_extra
@@ -31,11 +33,13 @@ def text_encoder(path: Path, request: Request) -> Callable[[Sequence[str]], Feed
         cause = f"the model takes exactly {fixed_length:,} tokens, and calib pads to at most {MAX_PADDED_LENGTH:,}"
         raise InputError("--tokenizer", cause, "Export the model with an open or shorter length.")
     file = path / "tokenizer.json" if path.is_dir() else path
-    tokenizer = _load(file, request.options.max_length or fixed_length, fixed_length)
+    tokenizer, prompt = _load(file, request.options, fixed_length), default_prompt(file.parent)
 
     def encode(texts: Sequence[str]) -> Feed:
         with decoding(file, f"a tokenizer that can encode {texts[0][:40]!r}"):
-            (encoding,) = tokenizer.encode_batch([texts[0] if len(texts) == 1 else tuple(texts)])
+            (encoding,) = tokenizer.encode_batch(
+                [prompt + texts[0] if len(texts) == 1 else (prompt + texts[0], texts[1])]
+            )
         mask = np.array(encoding.attention_mask, np.int64)
         left_padding = int(mask.argmax()) if mask.size else 0
         arrays = {
@@ -59,9 +63,11 @@ def _role(spec: TensorSpec, request: Request) -> str:
     return role
 
 
-def _load(path: Path, max_length: int | None, fixed_length: int | None) -> Any:
+def _load(path: Path, options: DataOptions, fixed_length: int | None) -> Any:
     library = import_extra("tokenizers", "text")
-    text, stated = read_text(path), _stated_truncation(path.with_name("tokenizer_config.json"))
+    text, config, reading = read_text(path), _config(path.with_name("tokenizer_config.json")), reading_in(path.parent)
+    stated = _stated_truncation(config)
+    max_length = options.max_length or min(filter(None, (reading.max_seq_length, fixed_length)), default=None)
     try:
         # Settings go in through the JSON, which is the same before and after the library's 1.0.
         settings = json.loads(text)
@@ -69,21 +75,25 @@ def _load(path: Path, max_length: int | None, fixed_length: int | None) -> Any:
             {"direction": "Right", "max_length": DEFAULT_MAX_LENGTH} | (settings.get("truncation") or {}) | stated
         )
         truncation |= {"max_length": max_length or truncation["max_length"], "strategy": "LongestFirst", "stride": 0}
-        padding = _padding(settings, fixed_length) if fixed_length else None
-        tokenizer = library.Tokenizer.from_str(json.dumps(settings | {"truncation": truncation, "padding": padding}))
+        settings |= {"truncation": truncation, "padding": _padding(settings, fixed_length) if fixed_length else None}
+        if reading.do_lower_case:
+            steps = [{"type": "Lowercase"}, *filter(None, [settings.get("normalizer")])]
+            settings["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        tokenizer = library.Tokenizer.from_str(json.dumps(settings))
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # the library raises a bare Exception
         fix = "Give the tokenizer.json that `AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` writes."
         raise InputError(path, f"is not a tokenizer.json ({str(error)[:120]})", fix) from error
 
 
-def _stated_truncation(path: Path) -> dict[str, Any]:
-    """The model's own limit. What tokenizer.json holds is only left over from its last use."""
-    if not path.is_file():
-        return {}
+def _config(path: Path) -> dict[str, Any]:
     with decoding(path, "a tokenizer_config.json"):
-        config = json.loads(read_text(path))
-        length, side = config.get("model_max_length", config.get("max_len")), config.get("truncation_side")
+        return dict(json.loads(read_text(path))) if path.is_file() else {}
+
+
+def _stated_truncation(config: dict[str, Any]) -> dict[str, Any]:
+    """The model's own limit. What tokenizer.json holds is only left over from its last use."""
+    length, side = config.get("model_max_length", config.get("max_len")), config.get("truncation_side")
     stated: dict[str, Any] = {"direction": side.title()} if side in ("left", "right") else {}
     # transformers writes 1e30 for no limit.
     return stated | ({"max_length": int(length)} if isinstance(length, int | float) and 1 <= length < 2**31 else {})

@@ -2,12 +2,14 @@
 
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.data.preprocess.config_file import config_in
 from calib.data.preprocess.sound import Extractor, Floats, describes_audio, find_extractor
 from calib.data.readers.reader import Listing, Reader
 from calib.data.signature import ATTENTION_MASK, TensorSpec
@@ -16,6 +18,8 @@ from calib.errors import InputError, import_extra
 
 # libsndfile reads what is left of a cut WAV file, and only notes the difference in its log.
 _CUT_SHORT = re.compile(r"^data *: (\d+) \(should be (\d+)\)", re.MULTILINE)
+# A mix of N unrelated channels keeps 1/N of their mean power. With less than this share of that, they cancel.
+_LEAST_MIXED_POWER = 0.1
 _UNKNOWN_LENGTH = 0x7FFF0000  # programs that write to a pipe put about this much, or more, in the header
 
 
@@ -31,7 +35,7 @@ def read_audio(listing: Listing, request: Request) -> Source:
     paths = [listing.folder / file for file in listing.files]
 
     def waveform(file: int) -> Floats:
-        return _decode(paths[file], extractor.rate, channels)
+        return _decode(paths[file], extractor.rate, channels, request)
 
     def inputs(wave: Floats, silence: tuple[int, int], *, is_partial: bool) -> dict[str, Any]:
         """From [time, channels], and the padding before and after it."""
@@ -68,7 +72,10 @@ def read_audio(listing: Listing, request: Request) -> Source:
 
 
 def _extractor(subject: object, request: Request) -> Extractor:
-    if extractor := find_extractor(request.options):
+    options = request.options
+    if options.preprocess is None and options.sample_rate is None:
+        options = replace(options, preprocess=request.found(config_in, "recordings"))
+    if extractor := find_extractor(options):
         return extractor
     if request.options.sample_rate is None:
         fix = (
@@ -121,13 +128,21 @@ def _length(path: Path, rate: int) -> int:
     return length
 
 
-def _decode(path: Path, rate: int, channels: int) -> NDArray[np.float32]:
+def _decode(path: Path, rate: int, channels: int, request: Request) -> NDArray[np.float32]:
     _length(path, rate)
     with decoding(path, "a recording"), path.open("rb") as file:
         wave, own_rate = import_extra("soundfile", "audio").read(file, dtype="float32", always_2d=True)
     if wave.shape[1] != channels:
-        wave = wave.mean(axis=1, keepdims=True).repeat(channels, axis=1)
+        wave = _mono(wave, request)[:, None].repeat(channels, axis=1)
     return np.asarray(wave if own_rate == rate else import_extra("soxr", "audio").resample(wave, own_rate, rate))
+
+
+def _mono(wave: Floats, request: Request) -> Floats:
+    mixed, powers = wave.mean(axis=1), wave.var(axis=0)
+    if mixed.var() >= _LEAST_MIXED_POWER * powers.mean() / wave.shape[1]:
+        return np.asarray(mixed)
+    request.warn("In some recordings the channels are in opposite phase and would cancel, so the loudest one is used.")
+    return wave[:, powers.argmax()]
 
 
 def _recognizes(path: Path) -> bool:

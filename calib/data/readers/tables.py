@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,6 @@ def read_tables(listing: Listing, request: Request, opener: Opener = open_table)
     named = [*options.text_columns, *options.columns]
     expected = [*named, *request.label_names, *_TEXT_COLUMNS, *(spec.name for spec in request.wanted)]
     numbered = bool(named) and all(name.isdecimal() for name in named)
-    encode = None
-    if options.tokenizer:
-        from calib.data.preprocess.tokens import text_encoder
-
-        encode = text_encoder(options.tokenizer, request)
-
     files, tables = [], []
     for file in listing.files:
         with request.skipping():
@@ -44,6 +39,13 @@ def read_tables(listing: Listing, request: Request, opener: Opener = open_table)
                 raise InputError(table.path, "holds no samples", "Give a file with a row or a line for each sample.")
             files.append(file)
             tables.append(table)
+    if tables and not options.tokenizer and _needs_tokenizer(tables[0], request):
+        request = replace(request, options=replace(options, tokenizer=request.found(_tokenizer_in, "texts")))
+    encode = None
+    if request.options.tokenizer:
+        from calib.data.preprocess.tokens import text_encoder
+
+        encode = text_encoder(request.options.tokenizer, request)
     labels = [next(filter(None, map(table.find, request.label_names)), None) for table in tables]
     readers = [_row_reader(table, tables[0], request, encode) for table in tables]
     pieces = Pieces(
@@ -60,6 +62,16 @@ def read_tables(listing: Listing, request: Request, opener: Opener = open_table)
         return arrays if label is None else {**arrays, LABEL: tables[file].as_number(cells.get(label, ""))}
 
     return Source(listing.folder, pieces, read)
+
+
+def _needs_tokenizer(table: Table, request: Request) -> bool:
+    has_text = request.options.text_columns or any(map(table.find, _TEXT_COLUMNS))
+    is_encoded = request.options.columns or all(table.find(spec.name) for spec in request.wanted)
+    return bool(has_text) and not is_encoded and any(spec.dtype.kind in "iu" for spec in request.wanted)
+
+
+def _tokenizer_in(folder: Path) -> Path | None:
+    return file if (file := folder / "tokenizer.json").is_file() else None
 
 
 def _ends_with_totals(table: Table, request: Request) -> bool:

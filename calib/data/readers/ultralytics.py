@@ -22,6 +22,8 @@ from calib.stored import StoredFile
 _ROW = "Write `class centre_x centre_y width height`, with the last four as shares of the picture's size."
 # Ultralytics lets a box stand out this far, as rounding makes some do.
 _SLACK = 0.01
+# Ultralytics takes the first two. The third is Darknet's, and the name of Roboflow's folder.
+_GATED = ("val", "validation", "valid")
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,9 @@ def _open(path: Path) -> _DataSet:
     with decoding(path, "YAML"):
         document = yaml.load(read_text(path), yaml.BaseLoader)  # only text, so that a class named "no" stays that
     file = StoredFile(path, "Ultralytics' data.yaml", "Give it `train`, `val` and `names`.", lenient=True)
-    stated = {
-        key: value for key, value in file.check(document, dict[str, Any]).items() if value not in ("null", "~", "")
-    }
+    settings = file.check(document, dict[str, Any])
+    stated = {key.lower(): value for key, value in settings.items() if value not in ("null", "~", "")}
+    stated["val"] = next((stated[key] for key in _GATED if key in stated), "")
     found = file.check(stated, _DataSet)
     if not found.train and not found.val:
         raise file.invalid("", "it names no pictures")
@@ -67,11 +69,8 @@ def read_data_set(listing: Listing, request: Request) -> Source:
     if not files:
         raise InputError(path, f"its {part} holds no pictures", "Check that path.")
     root = Path(os.path.commonpath([path.absolute().parent, *(file.parent for file in files)]))
-    options = request.options
-    if options.preprocess is None and not (options.mean and options.std):
-        options = replace(options, preprocess=request.beside_model("preprocessor_config.json") or "yolo")
     names = [file.relative_to(root).as_posix() for file in files]
-    source = images.read_images(Listing(root, names), replace(request, options=options))
+    source = images.read_images(Listing(root, names), replace(request, validates=True))
     return replace(source, find_labels=lambda: _labeller(found, files, path, request))
 
 
@@ -147,8 +146,9 @@ def _rows(file: Path, classes: ClassMap, has_keypoints: bool) -> NDArray[np.floa
             raise InputError(where, "has a value outside 0 to 1", _ROW)
         points = np.reshape(values, (-1, 2))
         corners = points[0] + np.outer([-0.5, 0.5], points[1]) if len(points) == 2 else points
-        rows.append([classes.index(int(kind), where), *corners.min(axis=0), *corners.max(axis=0)])
-    return np.array(rows, np.float64).reshape(-1, 5)
+        rows.append((classes.index(int(kind), where), *corners.min(axis=0), *corners.max(axis=0)))
+    # As in Ultralytics, a repeated line is one object.
+    return np.array(list(dict.fromkeys(rows)), np.float64).reshape(-1, 5)
 
 
 READER = Reader(
