@@ -21,11 +21,22 @@ from calib.numerics.schemes import Range
 from calib.options import BLOCK_SIZES, CHOICES
 from calib.plan.model import REVISION, Equalization, Form, LayerPlan, Plan, Rounding, TensorPlan
 from calib.stored import StoredFile
+from calib.targets.cpu import CPU, PAIR_LIMIT
+from calib.targets.target import Target
 
 _INLINE_BYTES = 1 << 18
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _CHOICES = {key: values for key, values in CHOICES.items() if key != "method"} | {"form": tuple(map(str, Form))}
 """By key. A plan's method is only a record."""
+_REVISION_1: dict[str, dict[str, Any]] = {
+    "cpu": {"multiplies_patches": False, "blocks_channels": False},
+    "web": {"multiplies_patches": False},
+    "arm": {"multiplies_patches": False, "pair_limit": PAIR_LIMIT},
+    "openvino": {"knows_pairs": CPU.knows_pairs},
+    "tensorrt": {"pair_limit": PAIR_LIMIT},
+    "qnn": {"pair_limit": PAIR_LIMIT, "gate_input_range": None, "has_erf": True},
+}
+"""How each target differed for plans of revision 1, which must go on giving the same outputs."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,12 @@ class _Rounding:
 class StoredPlan(Plan):
     unused_channels: frozenset[str] = field(default=frozenset(), kw_only=True)
     """Lines under `channels` for tensors that have no range. Only the model can tell if they are misspelt."""
+
+    @property
+    def rules(self) -> Target:
+        """The target as it was when the plan was made."""
+        target = super().rules
+        return replace(target, **_REVISION_1.get(target.name, {})) if self.revision == 1 else target
 
 
 def rounding_path(path: Path) -> Path:

@@ -94,7 +94,6 @@ class Plan:
 
     @property
     def rules(self) -> Target:
-        """The target as it was when the plan was made."""
         if self.full_range and self.target == CPU.name:
             return CPU_WITH_VNNI
-        return TARGETS[self.target].at_revision(self.revision)
+        return TARGETS[self.target]

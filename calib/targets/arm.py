@@ -15,5 +15,4 @@ ARM = replace(
     blocks_channels=False,
     pair_limit=None,
     cpu_settings=cpu.NO_SATURATION,
-    first_revision={**cpu.CPU.first_revision, "pair_limit": cpu.PAIR_LIMIT},
 )

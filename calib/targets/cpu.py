@@ -49,7 +49,6 @@ CPU = Target(
     pair_limit=PAIR_LIMIT,
     takes_unsigned_weights=takes_unsigned_weights,
     integer_barrier=integer_barrier,
-    first_revision={"multiplies_patches": False, "blocks_channels": False},
 )
 
 CPU_WITH_VNNI = replace(

@@ -20,5 +20,4 @@ OPENVINO = Target(
     knows_pairs=_knows_pairs,
     takes_unsigned_weights=cpu.takes_unsigned_weights,
     provider="openvino",
-    first_revision={"knows_pairs": cpu.CPU.knows_pairs},
 )

@@ -96,5 +96,4 @@ QNN = Target(
     work_around=_swap_hard_swishes,
     cpu_settings=cpu.NO_SATURATION | cpu.EXACT_ACTIVATIONS,
     provider="qnn",
-    first_revision={"pair_limit": cpu.PAIR_LIMIT, "gate_input_range": None, "has_erf": True},
 )

@@ -1,8 +1,7 @@
 """What calib knows of a runtime that a model ships on."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -95,14 +94,9 @@ class Target:
     """For every report on a model that was made for it."""
     provider: str | None = None
     """The `--provider` that runs it on any machine, once its extra is installed."""
-    first_revision: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """The fields that differ for plans of revision 1, which must go on giving the same outputs."""
 
     def as_product(self, layer: Layer, form: Form) -> bool:
         return self.multiplies_patches and form.shares_ranges and has_plain_patches(layer)
-
-    def at_revision(self, revision: int) -> "Target":
-        return replace(self, **self.first_revision) if revision == 1 and self.first_revision else self
 
 
 def types(names: str) -> frozenset[ir.DataType]:

@@ -24,5 +24,4 @@ TENSORRT = Target(
     quantized_skip=True,
     half_quantizers=True,
     cpu_settings=cpu.NO_SATURATION | cpu.EXACT_ACTIVATIONS,
-    first_revision={"pair_limit": cpu.PAIR_LIMIT},
 )
