@@ -1,6 +1,5 @@
 """Measurements that are kept between runs. A file is named for all that it depends on, so none goes stale."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,10 +13,16 @@ from numpy.typing import NDArray
 
 from calib.archive import DamagedArchive, read_archive, write_archive
 from calib.collect.file import load_statistics, save_statistics
+from calib.collect.fingerprint import code_fingerprint, fingerprint
 from calib.collect.statistics import Statistics
 from calib.data.dataset import Dataset
 from calib.errors import InputError
-from calib.files import staged
+from calib.files import sha256, staged
+from calib.profile.cpu import cpu_name
+from calib.runtime import session
+from calib.runtime.saturation import saturates
+
+_LIBRARIES = ("numpy", "numba", "onnx", "onnx-ir")
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,13 @@ class Cache:
         except OSError as error:
             cause = f"it cannot be made a folder ({error.strerror})"
             raise InputError(folder, cause, "Give --cache a folder that may be written to.") from error
-        return cls(Path(folder)).under(metadata.version("onnx-calib"), ort.__version__)
+        code = code_fingerprint(), ort.__version__, [*map(metadata.version, _LIBRARIES)]
+        # A folder may be shared by machines whose kernels round differently.
+        return cls(Path(folder)).under(code, sha256(map(Path, session._libraries)), cpu_name(), saturates())
 
     def under(self, *facts: object) -> "Cache":
-        """For what also depends on these. Their `repr` must tell them apart."""
-        return Cache(self.folder, hashlib.sha256(ascii((self.key, facts)).encode()).hexdigest())
+        """For what also depends on all that these hold."""
+        return Cache(self.folder, fingerprint((self.key, facts))) if self.folder else self
 
     def for_samples(self, samples: Dataset) -> "Cache":
         return self.under([(sample.name, sample.sha256()) for sample in samples]) if self.folder else self

@@ -1,5 +1,6 @@
 """Running candidate plans on calibration samples, against the user's own float model."""
 
+import copy
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -89,6 +90,8 @@ class Bench:
         self._metric = self._usable_metric(request)
         points = None if self._metric is None else metric_points(request.thresholds, self._metric[1])
         self.loss = Loss(self.objective, self.expected, points)
+        self.loss_without_aim = copy.copy(self.loss)
+        """What measurements depend on. They are the same for any `aim_db`."""
         self.has_own_aim = aim_db is not None
         """If so, the aim alone decides whether a plan is good enough."""
         if aim_db is not None:

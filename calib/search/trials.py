@@ -101,9 +101,10 @@ class Trials:
         if layers and len(fitted):
             self._fit_rounding(layers, all_seeded(fitted) if reference.noise_names else fitted)
         options = replace(planner.settings.options, aim=None, cache=None)
-        self._cache = self._cache.under(
-            options, planner.settings.server.full_range, request.thresholds, request.options
-        )
+        # The objective is taken whole, so that labels, configs and whatever else shaped it all count.
+        bench, batches = self.bench, [[one.sample.name for one in batch.members] for batch in self.bench.batches]
+        self._cache = self._cache.under(options, planner.settings.server.full_range, bench.expected, batches)
+        self._cache = self._cache.under(bench.loss_without_aim)
 
     def _fit_rounding(self, layers: list[Layer], samples: Dataset) -> None:
         def measure() -> list[Floats]:
