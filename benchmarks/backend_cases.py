@@ -19,7 +19,7 @@ from click.testing import CliRunner
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
-from calib_cli.main import cli
+from calib_cli.group import cli
 
 KINDS = ("node", "simple")
 

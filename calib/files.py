@@ -3,13 +3,14 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from calib.errors import InputError
+from calib.landing import move, remove, update_folder
 from calib.scratch import Scratch, keeping
 
 _WRITTEN_SUFFIXES = {".onnx", ".data", ".stats", ".checkpoint", ".rounding", ".json", ".md", ".xml", ".html"}
@@ -38,7 +39,7 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
 def check_output_folder(path: Path, inputs: Iterable[Path]) -> None:
     """The same for a folder. It may exist, but may hold no input."""
     try:
-        if path.exists() and not path.is_dir():
+        if os.path.lexists(path) and not path.is_dir():
             raise InputError(path, "this is not a folder", "Give the name of a folder to write.")
         places = (place for source in inputs for place in (source, source.parent))  # a link lies apart from its file
         if any(place.resolve().is_relative_to(path.resolve()) for place in places):
@@ -46,6 +47,18 @@ def check_output_folder(path: Path, inputs: Iterable[Path]) -> None:
         tempfile.TemporaryFile(dir=path if path.exists() else path.parent).close()
     except OSError as error:
         raise _unwritable(path, error) from error
+
+
+def is_plain_file(path: Path) -> bool:
+    """calib makes no links, so a link is always the user's."""
+    return path.is_file() and not path.is_symlink()
+
+
+def not_ours(files: Sequence[Path], harm: str = "be replaced") -> InputError:
+    """The refusal to touch files that the user did not name, and that are not as calib wrote them."""
+    it, was = ("it", "it was") if len(files) == 1 else ("them", "they were")
+    cause = f"calib did not write {it}, or {was} changed since, and {'it' if len(files) == 1 else 'they'} would {harm}"
+    return InputError(", ".join(map(str, files)), cause, f"Move or delete {it}, or give the output another name.")
 
 
 def _is_part_of(path: Path, source: Path) -> bool:
@@ -60,6 +73,7 @@ class _Draft:
     home: Path
     """The folder that the scratch folder's files move to."""
     path: Path
+    earlier: list[Path] = field(default_factory=list)
 
 
 class Outputs:
@@ -82,6 +96,10 @@ class Outputs:
         draft = self.file(path)
         draft.mkdir()
         return draft
+
+    def supersede(self, path: Path, earlier: Iterable[Path]) -> None:
+        """These files of an earlier run go when the last draft of `path` lands. Those of a folder are inside it."""
+        next(draft for draft in reversed(self._drafts) if draft.path == path).earlier.extend(earlier)
 
     def _draft(self, path: Path, home: Path) -> Path:
         try:
@@ -112,39 +130,27 @@ class Outputs:
 
     def _land(self) -> None:
         with keeping, ExitStack() as undo:
-            for draft in self._drafts:
-                # The main file goes last, so that it never names a companion that is not there yet.
-                for file in sorted(draft.scratch.path.iterdir(), key=lambda file: file.name == draft.path.name):
-                    _move(file, draft.home / file.name, draft.scratch.path.parent, undo)
+            # The update of a folder cannot be undone, so it comes last.
+            for draft in sorted(self._drafts, key=lambda draft: draft.home == draft.path):
+                try:
+                    _land(draft, undo)
+                except OSError as error:
+                    raise _unwritable(draft.path, error) from error
             undo.pop_all()
 
 
-def _move(draft: Path, path: Path, attic: Path, undo: ExitStack) -> None:
-    """What it replaces is kept in `attic`, and `undo` learns how to put it back."""
-    try:
-        if path.is_dir():
-            if not draft.is_dir():
-                raise _is_folder(path)
-            for inner in sorted(draft.iterdir()):
-                _move(inner, path / inner.name, attic, undo)
-            return
-        if os.path.lexists(path):
-            earlier = Path(tempfile.mkdtemp(dir=attic)) / "earlier"
-            undo.callback(_put_back, earlier, path)
-            try:
-                os.link(path, earlier, follow_symlinks=False)  # so that a reader never finds the name missing
-            except (OSError, NotImplementedError):
-                path.rename(earlier)
-        else:
-            undo.callback(_put_back, path, draft)
-        draft.replace(path)
-    except OSError as error:
-        raise _unwritable(path, error) from error
-
-
-def _put_back(moved: Path, path: Path) -> None:
-    with suppress(OSError):  # the move itself may be what failed
-        moved.replace(path)
+def _land(draft: _Draft, undo: ExitStack) -> None:
+    files, home = draft.scratch.path, draft.home
+    if home == draft.path:
+        update_folder(home, files.relative_to(home.absolute()), [file.relative_to(home) for file in draft.earlier])
+        return
+    # The main file goes last, so that it never names a companion that is not there yet.
+    for file in sorted(files.iterdir(), key=lambda file: file.name == draft.path.name):
+        if (home / file.name).is_dir():
+            raise _is_folder(home / file.name)
+        move(file, home / file.name, files.parent, undo)
+    for file in draft.earlier:
+        remove(file, files.parent, undo)
 
 
 @contextmanager

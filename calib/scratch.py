@@ -11,7 +11,7 @@ from pathlib import Path
 
 from calib.errors import InputError
 
-_PREFIX, _LOCK = ".calib-draft-", "lock"
+SCRATCH_PREFIX, _LOCK = ".calib-draft-", "lock"
 _live: set[Path] = set()
 
 keeping = threading.RLock()
@@ -28,7 +28,7 @@ class Scratch:
         parent = (parent or _temporary_folder()).absolute()
         _remove_abandoned(parent)
         with keeping:
-            root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+            root = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=parent))
             _live.add(root)
         held: list[int] = []
         self.close = weakref.finalize(self, _remove, root, held, os.getpid())
@@ -57,7 +57,7 @@ def _temporary_folder() -> Path:
 
 def _remove_abandoned(parent: Path) -> None:
     with suppress(OSError):
-        for root in [parent / name for name in os.listdir(parent) if name.startswith(_PREFIX)]:  # noqa: PTH208 (far quicker)
+        for root in [parent / name for name in os.listdir(parent) if name.startswith(SCRATCH_PREFIX)]:  # noqa: PTH208 (far quicker)
             with suppress(OSError), (root / _LOCK).open("r+b") as lock:
                 if root not in _live and _lock(lock.fileno()):
                     shutil.rmtree(root, ignore_errors=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 import pytest
 
-from calib_cli.main import cli
+from calib_cli.group import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -1,23 +1,23 @@
 """Writing a model folder that the source's own loader opens."""
 
 import json
-import re
+import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 
 from calib.errors import InputError, unreadable
-from calib.files import check_output_folder
+from calib.files import Outputs, check_output_folder, not_ours
+from calib.folders.earlier import MANIFEST, WEB_SETTINGS, earlier_files, is_copy, is_held, served_files, write_manifest
 from calib.folders.layout import CONFIG, WEB_GRAPHS, Layout, ModelFolder, part_of
-from calib.graph.files import INLINE_LIMIT, save_model, weight_bytes
+from calib.folders.side_files import is_loaded, left_out, side_files
+from calib.graph.files import INLINE_LIMIT, save_sealed, weight_bytes
 
-_WEIGHT_FILES = re.compile(
-    r"\.onnx($|[._])|\.(ort|safetensors|bin|gguf|pth?|ckpt|h5|msgpack|ot|tflite)(\.index\.json)?$"
-)
-_WEB_SETTINGS = "transformers.js_config"
+_GRAPH_SUFFIXES = (".onnx", ".ort")
+_MOST_LISTED = 30
 # By the narrowest weights: what transformers.js calls such a graph, and how it expects its name to end.
 _WEB_TYPES = {8: ("q8", "_quantized"), 4: ("q4", "_q4")}
 
@@ -29,6 +29,10 @@ class GraphFile:
     path: Path
     data_name: str | None
     """The file beside it that holds its weights, if they are not to be in the graph's own."""
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path] if self.data_name is None else [self.path, self.path.with_name(self.data_name)]
 
 
 class FolderWriter:
@@ -43,14 +47,68 @@ class FolderWriter:
         if self._renames and (source.layout is Layout.GENAI or not source.config):
             cause = f"transformers.js needs a {CONFIG} and a graph that optimum exported"
             raise InputError("--file-names", cause, "Start from such a folder, or leave the flag out.")
+        self._side_files = side_files(source, graphs)
+        has_data_setting = "use_external_data_format" in (source.config.get(WEB_SETTINGS) or {})
+        self._rewrites_config = self._renames or (source.layout is Layout.WEB and has_data_setting)
 
-    def check(self, inputs: list[Path]) -> None:
-        """Refuse, before any long work, a folder that cannot be written or that would mix with an input."""
-        if self.path.suffix == ".onnx":
+    @property
+    def notes(self) -> list[str]:
+        root = self._source.root
+        taken = {*self._side_files, *(file.relative_to(root) for files in self._graphs.values() for file in files)}
+        names = list(left_out(root, taken))
+        more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+        return [f"Left out of the new folder: {', '.join(names[:_MOST_LISTED])}{more}."] * bool(names)
+
+    def check(self, inputs: list[Path], others: Iterable[Path] = ()) -> None:
+        """Refuse, before any long work, a folder that cannot be written or that would mix with the user's files.
+
+        `others` are the run's other outputs, which may go into the folder too.
+        """
+        root = self._source.root
+        if self.path.suffix.lower() == ".onnx":
             raise InputError(self.path, "a model folder is written as a folder", "Give the name of a folder.")
-        if self.path.resolve().is_relative_to(self._source.root.resolve()):
+        if self.path.resolve().is_relative_to(root.resolve()):
             raise InputError(self.path, "this is in the float model's folder", "Choose a folder outside it.")
-        check_output_folder(self.path, [self._source.root, *inputs])
+        held = (*(file for files in self._graphs.values() for file in files), *(root / n for n in self._side_files))
+        check_output_folder(self.path, [root, *held, *inputs])
+        names = self._names()
+        taken = {self.path.resolve() / name for name in (*names, *self._earlier())}
+        taken |= {self.path.resolve() / inner for name in names for inner in name.parents}
+        for file in others:
+            is_inside = file.parent.resolve() == self.path.resolve()
+            if file.parent.resolve() / file.name in taken or (is_inside and _is_served(file)):
+                raise InputError(file, "a model folder has a file of this name", "Choose another name.")
+
+    def supersede(self, outputs: Outputs) -> None:
+        """Have the earlier model go when the new one lands. The user may have added files since `check`."""
+        outputs.supersede(self.path, [self.path / name for name in self._earlier()])
+
+    def _names(self) -> set[Path]:
+        """Of all that may be written, whatever the plan."""
+        sizes = [(bits, weights) for bits in _WEB_TYPES for weights in (0, INLINE_LIMIT + 1)]
+        places = (self.place(graph, *size) for graph in self._graphs for size in sizes)
+        return {MANIFEST, *self._side_files, *(file for place in places for file in place.files)}
+
+    def _earlier(self) -> set[Path]:
+        """The files that calib wrote there. Any other that is in the way is refused."""
+        folder, names = self.path, self._names()
+        if not folder.is_dir():
+            return set()
+        graphs = {name for name in names if name.suffix.lower() in _GRAPH_SUFFIXES}
+        earlier = earlier_files(folder, self._source.root, graphs)
+        inner = {folder / parent for name in names for parent in name.parents[:-1]}
+        blocked = [path for path in inner if path.is_symlink() or (path.exists() and not path.is_dir())]
+        blocked += [folder / n for n in names - earlier if os.path.lexists(folder / n) and not self._is_in_place(n)]
+        if blocked:
+            raise not_ours(sorted(blocked))
+        if rivals := sorted(filter(_is_served, set(served_files(folder, graphs)) - earlier - names)):
+            raise not_ours([folder / name for name in rivals], "be loaded with the new model, or in its place")
+        return earlier
+
+    def _is_in_place(self, name: Path) -> bool:
+        """Whether the folder already has the very file that would be copied."""
+        is_copied = name in self._side_files and not (self._rewrites_config and name == Path(CONFIG))
+        return is_copied and is_held(self.path, name) and is_copy(self.path / name, self._source.root / name)
 
     def place(self, graph: Path, bits: int, weights: int = 0) -> GraphFile:
         """For the graph that replaces `graph`, whose weights have so few `bits` and take so many bytes."""
@@ -70,14 +128,13 @@ class FolderWriter:
         file.parent.mkdir(parents=True, exist_ok=True)
         if place.data_name is None:
             ir.external_data.load_to_model(model)
-        save_model(model, file, external=place.data_name is not None, data_name=place.data_name)
+        save_sealed(model, file, external=place.data_name is not None, data_name=place.data_name)
         return place
 
     def write_rest(self, places: list[GraphFile], bits: int, draft: Path) -> None:
-        """The tokenizer, the configs and whatever else is not weights."""
-        held = {file for files in self._graphs.values() for file in files}
-        for file in _side_files(self._source.root, held):
-            copy = draft / file.relative_to(self._source.root)
+        """The tokenizer, the configs and the other files that go with the graphs."""
+        for name in self._side_files:
+            file, copy = self._source.root / name, draft / name
             copy.parent.mkdir(parents=True, exist_ok=True)
             try:
                 original = file.open("rb")
@@ -85,19 +142,16 @@ class FolderWriter:
                 raise unreadable(file, error, "Check its permissions, or remove it.") from error
             with original, copy.open("wb") as written:
                 shutil.copyfileobj(original, written)
-        settings = dict(self._source.config.get(_WEB_SETTINGS) or {})
-        if self._renames or (self._source.layout is Layout.WEB and "use_external_data_format" in settings):
+        if self._rewrites_config:
+            settings = dict(self._source.config.get(WEB_SETTINGS) or {})
             settings["use_external_data_format"] = {place.path.name: 1 for place in places if place.data_name}
             settings |= {"dtype": _WEB_TYPES[bits][0]} if self._renames else {}
-            config = {**self._source.config, _WEB_SETTINGS: settings}
+            config = {**self._source.config, WEB_SETTINGS: settings}
             (draft / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        earlier = self._earlier()
+        own = (name for name in self._side_files if name in earlier or not (self.path / name).exists())
+        write_manifest(draft, (file for place in places for file in place.files), own)
 
 
-def _side_files(folder: Path, held: set[Path]) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_dir() and not path.is_symlink():
-            yield from _side_files(path, held)
-        elif path.is_file() and path not in held and not _WEIGHT_FILES.search(path.name):
-            yield path
+def _is_served(file: Path) -> bool:
+    return file.suffix.lower() in _GRAPH_SUFFIXES or is_loaded(file.name)

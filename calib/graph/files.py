@@ -9,7 +9,12 @@ from google.protobuf.message import DecodeError
 from calib.errors import InputError, unreadable
 from calib.graph.external import VettedTensor, blob_folders, stored_tensors, vet
 from calib.graph.map_types import hide_map_types, restore_map_types
+from calib.seal import SEAL_BYTES, seal
 
+MAKER_KEY = "calib"
+"""In the graph's own metadata. A model that has this and no valid seal was changed after calib wrote it."""
+MARK_BYTES = 2 * SEAL_BYTES + len(MAKER_KEY) + 10
+"""The most that `save_sealed` adds to a model's files."""
 # Protobuf holds 2 GiB; the rest is room for the nodes.
 INLINE_LIMIT = 2**31 - 2**27
 # Shape inference reads small constants, such as a Reshape's, only from the model's own file.
@@ -62,6 +67,15 @@ def save_model(model: ir.Model, path: Path, *, external: bool, data_name: str | 
     proto = ir.to_proto(model)
     restore_map_types(proto)
     path.write_bytes(proto.SerializeToString())
+
+
+def save_sealed(model: ir.Model, path: Path, *, external: bool, data_name: str | None = None) -> None:
+    """The same for a result, which a later run is to know as calib's own."""
+    model.graph.metadata_props[MAKER_KEY] = "1"
+    save_model(model, path, external=external, data_name=data_name)
+    for file in (path, path.with_name(data_name or f"{path.name}.data")):
+        if file.exists():
+            seal(file)
 
 
 def _not_a_model(path: Path) -> InputError:

@@ -21,6 +21,7 @@ from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.options import Options
 from calib.progress import Progress, silent
+from calib.report.files import ReportFiles
 from calib.report.report import Report
 from calib.runtime.machine import Machine
 
@@ -42,11 +43,13 @@ def run(
     reports: Iterable[str | Path] = (),
     progress: Progress = silent,
     notes: Sequence[str] = (),
+    examples: bool = True,
     export_encodings: str | Path | None = None,
 ) -> Report:
     """Quantize a model, write it to `output` (by default MODEL.int8.onnx), compare it with float and gate it.
 
     `data` and `evaluation` are paths, or any iterables of feeds. `notes` are sentences for the report.
+    Without `examples`, an HTML report holds none of the data. No other format ever does.
     Bad input raises `InputError` and writes nothing. A failed gate raises nothing: see `Report.passed`.
     """
     check_has_output(model, output)
@@ -70,7 +73,7 @@ def run(
             batch_size=batch_size,
             plan=plan,
             save_plan=save_plan,
-            reports=reports,
+            reports=ReportFiles.of(reports, examples=examples),
             progress=progress,
             notes=notes,
         )
@@ -88,6 +91,7 @@ def compare_files(
     reports: Iterable[str | Path] = (),
     progress: Progress = silent,
     notes: Sequence[str] = (),
+    examples: bool = True,
 ) -> Report:
     """Compare a quantized model from any tool with its float model, gate it, and write the `reports`.
 
@@ -105,7 +109,7 @@ def compare_files(
             options=options or CompareOptions(),
             data_options=data_options or DataOptions(),
             machine=machine or Machine(),
-            reports=reports,
+            reports=ReportFiles.of(reports, examples=examples),
             progress=progress,
             notes=notes,
         )

@@ -1,6 +1,8 @@
 """Statistics of a model's activations, as a file."""
 
 import hashlib
+import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from calib.data.dataset import Dataset
 from calib.data.open import DataSource, open_dataset
 from calib.data.options import DataOptions
 from calib.errors import InputError
-from calib.files import check_outputs
+from calib.files import check_outputs, is_plain_file, not_ours
 from calib.graph.files import weight_bytes
 from calib.graph.topology import Topology
 from calib.jobs.float_model import FloatModel, check_has_layers, given_paths
@@ -40,7 +42,9 @@ def collect_statistics(
     """For a model that is one file."""
     source = FloatModel(model, machine.threads)
     checkpoint = Path(f"{output}.checkpoint")
-    check_outputs([output, checkpoint], [*source.files, *given_paths(data)])
+    check_outputs([output, checkpoint], [*source.files, *given_paths(data, data_options.tokenizer)])
+    if os.path.lexists(checkpoint) and not _is_checkpoint(checkpoint):
+        raise not_ours([checkpoint])
     samples = open_dataset(data, source.path, data_options, graph=source.graph, labels=False, progress=progress)
     check_reachable(machine)
     warm_up(machine)
@@ -66,6 +70,12 @@ def collect_statistics(
     checkpoint.unlink(missing_ok=True)
     summary = summarize(statistics)
     return replace(summary, warnings=(*samples.warnings, *summary.warnings))
+
+
+def _is_checkpoint(path: Path) -> bool:
+    with suppress(InputError):
+        return is_plain_file(path) and "job" in load_with_header(path)[1]
+    return False
 
 
 def _names_digest(samples: Dataset) -> str:

@@ -1,6 +1,6 @@
 """A report and a verdict for a model from any tool."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from calib.jobs.verify import preflight, verify
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.progress import Progress, silent
-from calib.report.files import check_report_paths, write_report
+from calib.report.files import NO_REPORTS, ReportFiles
 from calib.report.json_file import plain_data
 from calib.report.report import Report
 from calib.runtime.cluster import check_reachable
@@ -30,19 +30,17 @@ def compare_files(
     options: CompareOptions,
     data_options: DataOptions,
     machine: Machine,
-    reports: Iterable[str | Path] = (),
+    reports: ReportFiles = NO_REPORTS,
     progress: Progress = silent,
     notes: Sequence[str] = (),
 ) -> Report:
     """For models that are one file each."""
-    paths = [Path(path) for path in reports]
     options = replace(options, layers=options.layers or "thorough")
-    check_report_paths(paths)
     graph = load_model(float_model)
     source = Path(data) if isinstance(data, str | Path) else None
     others = [source, thresholds.baseline, data_options.labels, data_options.tokenizer, data_options.preprocess]
     inputs = [*model_files(float_model, graph), *model_files(quantized), *given_paths(*others, options.profile)]
-    check_outputs(paths, inputs)
+    check_outputs(reports.paths, inputs)
     samples = open_dataset(gated_part(data), float_model, data_options, graph=graph, progress=progress)
     request = preflight(float_model, graph, samples, thresholds, options)
     check_reachable(machine)
@@ -59,6 +57,5 @@ def compare_files(
         settings=plain_data({"data": source, "data_options": data_options}),
     )
     with Outputs() as outputs:
-        for path in paths:
-            write_report(report, outputs.file(path))
+        reports.write(report, outputs.file)
     return report

@@ -1,21 +1,24 @@
 """Each command, for a model folder. Language models and encoder-decoders have jobs of their own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from calib.collect.summary import Summary
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.errors import InputError
-from calib.files import Outputs, check_outputs
+from calib.files import Outputs, check_outputs, not_ours
 from calib.folders.layout import open_folder, quantized_graph
+from calib.folders.output import FolderWriter
 from calib.jobs import language, language_statistics, seq2seq
 from calib.jobs.collect import collect_statistics
 from calib.jobs.compare import compare_files
 from calib.jobs.float_model import given_paths
 from calib.jobs.folder_model import FolderModel
 from calib.jobs.language_verify import Gate
+from calib.jobs.output import foreign_rounding, plan_files
 from calib.jobs.overview import Overview, overview
 from calib.jobs.quantize import Quantized, quantize
 from calib.jobs.run import run
@@ -23,9 +26,8 @@ from calib.jobs.seq2seq_model import Seq2SeqModel
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.options import Options
-from calib.plan.file import rounding_path
 from calib.progress import Progress
-from calib.report.files import check_report_paths, write_report
+from calib.report.files import ReportFiles
 from calib.report.report import Report
 from calib.runtime.machine import Machine
 from calib.seq2seq.graphs import is_seq2seq
@@ -45,18 +47,15 @@ def run_folder(
     batch_size: int,
     plan: str | Path | None,
     save_plan: str | Path | None,
-    reports: Iterable[str | Path],
+    reports: ReportFiles,
     progress: Progress,
     notes: Sequence[str],
 ) -> Report:
-    report_paths = [Path(path) for path in reports]
-    check_report_paths(report_paths)
     source = _open(model)
     writer = source.writer(output, options)
     inputs = [*given_paths(data, evaluation, plan, thresholds.baseline, data_options.labels, data_options.tokenizer)]
     inputs += given_paths(options.profile)
-    writer.check(inputs)
-    _check_files([*_plan_files(save_plan), *report_paths], writer.path, [*source.all_files(), *inputs])
+    _check(source, writer, inputs, save_plan, reports.paths)
     with Outputs() as outputs:
         draft = outputs.folder(writer.path)
         plan_draft = None if save_plan is None else _draft_of(Path(save_plan), writer.path, draft, outputs)
@@ -88,8 +87,9 @@ def run_folder(
                 )
             written = replace(report.comparison.quantized_model, path=str(writer.path / file.relative_to(draft)))
             report = replace(report, comparison=replace(report.comparison, quantized_model=written))
-        for path in report_paths:
-            write_report(report, _draft_of(path, writer.path, draft, outputs))
+        report = replace(report, warnings=(*report.warnings, *writer.notes))
+        reports.write(report, partial(_draft_of, folder=writer.path, folder_draft=draft, outputs=outputs))
+        writer.supersede(outputs)
     return report
 
 
@@ -102,19 +102,17 @@ def compare_folders(
     options: CompareOptions,
     data_options: DataOptions,
     machine: Machine,
-    reports: Iterable[str | Path],
+    reports: ReportFiles,
     progress: Progress,
     notes: Sequence[str],
 ) -> Report:
     """Either may also be the .onnx file of a graph in its folder."""
-    paths = [Path(path) for path in reports]
-    check_report_paths(paths)
     source = _open(float_model)
     folder, graph = (
         seq2seq.quantized_folder(quantized) if isinstance(source, Seq2SeqModel) else quantized_graph(quantized)
     )
     inputs = given_paths(data, thresholds.baseline, data_options.labels, data_options.tokenizer, options.profile)
-    check_outputs(paths, [*source.all_files(), *folder.own_files(), *inputs])
+    check_outputs(reports.paths, [*source.all_files(), *folder.own_files(), *inputs])
     if isinstance(source, Seq2SeqModel):
         texts = seq2seq.open_gate(source, thresholds, options, data_options, machine, progress)
         report = seq2seq.compare(texts, folder, data, data_options, notes)
@@ -136,8 +134,7 @@ def compare_folders(
             notes=notes,
         )
     with Outputs() as outputs:
-        for path in paths:
-            write_report(report, outputs.file(path))
+        reports.write(report, outputs.file)
     return report
 
 
@@ -186,21 +183,24 @@ def quantize_folder(
 ) -> Quantized:
     source = _open(model)
     writer, inputs = source.writer(output, options), [*given_paths(statistics, plan, options.profile)]
-    writer.check(inputs)
-    _check_files(_plan_files(save_plan), writer.path, [*source.all_files(), *inputs])
+    _check(source, writer, inputs, save_plan)
     with Outputs() as outputs:
         draft = outputs.folder(writer.path)
         plan_draft = None if save_plan is None else _draft_of(Path(save_plan), writer.path, draft, outputs)
         if isinstance(source, FolderModel) and source.is_decoder:
-            return language_statistics.quantize(source, writer, options, max_size, statistics, plan, draft, plan_draft)
-        if max_size is not None:
+            result = language_statistics.quantize(
+                source, writer, options, max_size, statistics, plan, draft, plan_draft
+            )
+        elif max_size is not None:
             raise InputError("--max-size", "only a language model can be fitted to a size here", "Leave it out.")
-        if isinstance(source, Seq2SeqModel):
-            return seq2seq.quantize(source, writer, options, statistics, plan, draft, plan_draft)
-        with source.ordinary_output(writer, draft, options) as file:
-            options = replace(options, file_names="same")
-            result = quantize(source.path, statistics, file, options=options, plan=plan, save_plan=plan_draft)
-    return replace(result, path=writer.path)
+        elif isinstance(source, Seq2SeqModel):
+            result = seq2seq.quantize(source, writer, options, statistics, plan, draft, plan_draft)
+        else:
+            with source.ordinary_output(writer, draft, options) as file:
+                options = replace(options, file_names="same")
+                result = quantize(source.path, statistics, file, options=options, plan=plan, save_plan=plan_draft)
+        writer.supersede(outputs)
+    return replace(result, path=writer.path, notes=(*result.notes, *writer.notes))
 
 
 def folder_overview(model: Path, data: Path | None, options: DataOptions) -> Overview:
@@ -219,18 +219,28 @@ def _open(model: Path) -> FolderModel | Seq2SeqModel:
     return Seq2SeqModel(folder) if model.is_dir() and is_seq2seq(folder := open_folder(model)) else FolderModel(model)
 
 
-def _plan_files(plan: str | Path | None) -> list[Path]:
-    return [] if plan is None else [Path(plan), rounding_path(Path(plan))]
+def _check(
+    source: FolderModel | Seq2SeqModel,
+    writer: FolderWriter,
+    inputs: list[Path],
+    plan: str | Path | None,
+    reports: Sequence[Path] = (),
+) -> None:
+    files = [*plan_files(plan), *reports]
+    writer.check(inputs, files)
+    check_outputs([file for file in files if not _is_in_new(file, writer.path)], [*source.all_files(), *inputs])
+    if foreign := foreign_rounding(plan):
+        raise not_ours(foreign)
 
 
-def _check_files(files: list[Path], folder: Path, inputs: list[Path]) -> None:
-    """A report or a plan may go into the new folder, which is not there yet."""
-    check_outputs([file for file in files if folder.exists() or file.parent.resolve() != folder.resolve()], inputs)
+def _is_in_new(file: Path, folder: Path) -> bool:
+    """A report or a plan may go into a folder that is not there yet."""
+    return not folder.exists() and file.parent.resolve() == folder.resolve()
 
 
 def _draft_of(file: Path, folder: Path, folder_draft: Path, outputs: Outputs) -> Path:
-    if file.parent.resolve() != folder.resolve():
+    if not _is_in_new(file, folder):
         return outputs.file(file)
     if (folder_draft / file.name).exists():
-        raise InputError(file, "the model has a file of this name", "Choose another name.")
+        raise InputError(file, "two outputs have this name", "Give each its own.")
     return folder_draft / file.name

@@ -1,30 +1,90 @@
 """The files that a quantization writes."""
 
-import json
-from dataclasses import replace
+import os
+import re
+import zipfile
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from calib.errors import InputError
-from calib.files import Outputs
-from calib.graph.files import save_model
+from calib.files import Outputs, check_outputs, is_plain_file, not_ours, total_size
+from calib.graph.files import INLINE_LIMIT
+from calib.jobs.encodings import companions, own_companions, write_encodings
+from calib.jobs.float_model import FloatModel
+from calib.jobs.graph_output import data_path, write_graph
 from calib.plan.file import rounding_path
 from calib.plan.model import Form, Plan
 from calib.prepare.prepared import Prepared
-from calib.rewrite.aimet import in_layout_1, in_layout_2, strip_quantizers
+from calib.rewrite.authorship import is_own, own_files
 from calib.rewrite.build import build
-from calib.targets.target import METADATA_KEY
 
 PLAN_WINS = "The plan decides how the model is quantized, so the other quantization options had no effect."
+_ROUNDING_MEMBERS = re.compile(r"(\d+|contents|(codes|scales|picks|gains)_\d+)\.npy")
 
 
-def output_path(model: Path, output: str | Path | None) -> Path:
-    return Path(output) if output is not None else model.with_name(f"{model.stem}.int8.onnx")
+class ModelOutput:
+    """The files for a model that is one file. Those whose names calib makes up replace only calib's own."""
+
+    def __init__(
+        self, source: FloatModel, output: str | Path | None, plan_file: str | Path | None, encodings: str | Path | None
+    ) -> None:
+        self.path = Path(output) if output is not None else source.path.with_name(f"{source.path.stem}.int8.onnx")
+        self._is_named, self._plan_file = output is not None, plan_file
+        self._encodings = None if encodings is None else Path(encodings)
+        # Float16 weights that stay in float double in size.
+        self._may_have_data = len(source.files) > 1 or 2 * total_size(source.files) > INLINE_LIMIT
+
+    def check(self, inputs: Iterable[Path], reports: Iterable[Path] = ()) -> None:
+        """Refuse, before any long work, what cannot be written or would replace a file of the user's."""
+        files = [self.path, data_path(self.path), *plan_files(self._plan_file), *reports]
+        if self._encodings is not None:
+            older, graph = companions(self._encodings)
+            files += [self._encodings, older, graph, data_path(graph)]
+        check_outputs(files, inputs)
+        self.check_owners()
+
+    def check_owners(self) -> None:
+        """Worth repeating after long work, during which the user may have put a file there."""
+        taken = _existing([self.path] * (not self._is_named) + [data_path(self.path)] * self._may_have_data)
+        own = [*filter(is_own, taken)]
+        own += own_files(self.path) if own != taken else []
+        if self._encodings is not None:
+            older, graph = companions(self._encodings)
+            taken += _existing([older, graph] + [data_path(graph)] * self._may_have_data)
+            own += own_companions(self._encodings)
+        if foreign := [file for file in taken if file not in own] + foreign_rounding(self._plan_file):
+            raise not_ours(foreign)
+
+    def write(self, prepared: Prepared, plan: Plan, outputs: Outputs) -> Path:
+        """From the plan alone, so that a saved plan gives the same bytes. The result is the model's draft."""
+        model = build(prepared.path, prepared.model, plan).model
+        draft = write_graph(model, self.path, outputs, external=prepared.has_external_data)
+        del model
+        self._may_have_data |= data_path(draft).exists()
+        if self._encodings is not None:
+            write_encodings(prepared, plan, self._encodings, outputs)
+        return draft
 
 
-def written_files(output: Path, plan_file: str | Path | None, encodings: str | Path | None = None) -> list[Path]:
-    plans = [Path(plan_file), rounding_path(Path(plan_file))] if plan_file is not None else []
-    exported = _encoding_files(Path(encodings)) if encodings is not None else ()
-    return [output, Path(f"{output}.data"), *plans, *exported]
+def plan_files(plan: str | Path | None) -> list[Path]:
+    return [] if plan is None else [Path(plan), rounding_path(Path(plan))]
+
+
+def foreign_rounding(plan: str | Path | None) -> list[Path]:
+    """The file that goes beside the plan, if there is one that calib did not write."""
+    return [file for file in _existing(plan_files(plan)[1:]) if not _is_rounding(file)]
+
+
+def _is_rounding(file: Path) -> bool:
+    if is_plain_file(file):
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+            return bool(archive.namelist()) and all(map(_ROUNDING_MEMBERS.fullmatch, archive.namelist()))
+    return False
+
+
+def _existing(files: Iterable[Path]) -> list[Path]:
+    return [file for file in files if os.path.lexists(file)]
 
 
 def check_quantizes(path: Path, plan: Plan) -> None:
@@ -33,27 +93,3 @@ def check_quantizes(path: Path, plan: Plan) -> None:
         name, layer = next(iter(plan.layers.items()))
         cause = f"every layer would stay in float (for {name}, {layer.reason or 'the plan says so'})"
         raise InputError(path, cause, "Exclude fewer layers, or use --optimize coverage.")
-
-
-def write_model(prepared: Prepared, plan: Plan, path: Path) -> None:
-    """From the plan alone, so that a saved plan gives the same bytes."""
-    model = build(prepared.path, prepared.model, plan).model
-    save_model(model, path, external=prepared.has_external_data)
-
-
-def write_encodings(prepared: Prepared, plan: Plan, path: Path, outputs: Outputs) -> None:
-    """AIMET encodings in both layouts, and the float graph that they name."""
-    if any(layer.form.finds_ranges for layer in plan.layers.values()):
-        cause = "the plan finds some ranges at run time, and encodings hold only fixed ones"
-        raise InputError("--export-encodings", cause, "Add --target qnn, or --activations static.")
-    model = build(prepared.path, prepared.model, replace(plan, quantized_io=False, float_type=Plan.float_type)).model
-    model.metadata_props.pop(METADATA_KEY, None)
-    quantizers = strip_quantizers(model)
-    newer, older, graph = _encoding_files(path)
-    for file, layout in ((newer, in_layout_2), (older, in_layout_1)):
-        outputs.file(file).write_text(json.dumps(layout(quantizers)) + "\n", encoding="utf-8")
-    save_model(model, outputs.file(graph), external=prepared.has_external_data)
-
-
-def _encoding_files(path: Path) -> tuple[Path, Path, Path]:
-    return path, path.parent / f"{path.stem}.1.0.0{path.suffix}", path.parent / f"{path.stem}.float.onnx"

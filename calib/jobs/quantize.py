@@ -8,10 +8,10 @@ from calib.collect.file import load_statistics
 from calib.collect.summary import summarize
 from calib.collect.validation import check_fits
 from calib.errors import InputError
-from calib.files import Outputs, check_outputs, total_size
+from calib.files import Outputs, total_size
 from calib.graph.topology import Topology
 from calib.jobs.float_model import FloatModel, given_paths
-from calib.jobs.output import PLAN_WINS, check_quantizes, output_path, write_encodings, write_model, written_files
+from calib.jobs.output import PLAN_WINS, ModelOutput, check_quantizes
 from calib.options import Options
 from calib.plan.evidence import Evidence
 from calib.plan.file import load_plan
@@ -44,9 +44,8 @@ def quantize(
     """For a model that is one file."""
     check_for_target(options)
     source = FloatModel(model)
-    target = output_path(source.path, output)
-    inputs = [*source.files, *given_paths(statistics, plan, options.profile)]
-    check_outputs(written_files(target, save_plan, export_encodings), inputs)
+    target = ModelOutput(source, output, save_plan, export_encodings)
+    target.check([*source.files, *given_paths(statistics, plan, options.profile)])
     if plan is not None:
         chosen, notes = load_plan(Path(plan)), [] if options == Options() else [PLAN_WINS]
         prepared = source.prepared_as(chosen.origin, Path(plan))
@@ -65,11 +64,9 @@ def quantize(
     float_bytes = total_size(source.files)
     del source
     with Outputs() as outputs:
-        draft = outputs.file(target)
-        write_model(prepared, chosen, draft)
+        draft = target.write(prepared, chosen, outputs)
         written = total_size(draft.parent.iterdir())
-        if export_encodings is not None:
-            write_encodings(prepared, chosen, Path(export_encodings), outputs)
         if save_plan is not None:
             write_plan(chosen, outputs.file(Path(save_plan)))
-    return Quantized(target, written, float_bytes, chosen.layers, (*notes, *chosen.rules.warnings))
+        target.check_owners()
+    return Quantized(target.path, written, float_bytes, chosen.layers, (*notes, *chosen.rules.warnings))

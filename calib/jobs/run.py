@@ -1,6 +1,6 @@
 """The whole job: from a float model and data to a quantized model and a verdict."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,10 +9,10 @@ from calib.compare.reference import Reference
 from calib.compare.runner import Runner, is_huge
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
-from calib.files import Outputs, check_outputs, total_size
+from calib.files import Outputs, total_size
 from calib.jobs.calibration import Calibration
 from calib.jobs.float_model import FloatModel, given_paths
-from calib.jobs.output import output_path, write_encodings, write_model, written_files
+from calib.jobs.output import ModelOutput
 from calib.jobs.samples import open_samples
 from calib.jobs.verify import preflight, verify
 from calib.objective.options import CompareOptions
@@ -22,7 +22,7 @@ from calib.plan.file import load_plan
 from calib.plan.file import save_plan as write_plan
 from calib.plan.settings import check_for_target
 from calib.progress import Progress, silent
-from calib.report.files import check_report_paths, write_report
+from calib.report.files import NO_REPORTS, ReportFiles
 from calib.report.json_file import plain_data
 from calib.report.report import Report
 from calib.runtime.cluster import check_reachable
@@ -46,22 +46,18 @@ def run(
     batch_size: int = 1,
     plan: str | Path | None = None,
     save_plan: str | Path | None = None,
-    reports: Iterable[str | Path] = (),
+    reports: ReportFiles = NO_REPORTS,
     progress: Progress = silent,
     notes: Sequence[str] = (),
     export_encodings: str | Path | None = None,
 ) -> Report:
     """For a model that is one file."""
     compare_options = replace(compare_options, layers=compare_options.layers or _LAYER_ANALYSIS[options.effort])
-    report_paths = [Path(path) for path in reports]
     check_for_target(options)
-    check_report_paths(report_paths)
     source = FloatModel(model, machine.threads)
-    target = output_path(model, output)
+    target = ModelOutput(source, output, save_plan, export_encodings)
     others = data, evaluation, plan, thresholds.baseline, data_options.labels, data_options.tokenizer, options.profile
-    check_outputs(
-        [*written_files(target, save_plan, export_encodings), *report_paths], [*source.files, *given_paths(*others)]
-    )
+    target.check([*source.files, *given_paths(*others, data_options.preprocess)], reports.paths)
     given = None if plan is None else load_plan(Path(plan))
     samples = open_samples(source, data, evaluation, data_options, progress)
     request = preflight(model, source.graph, samples.gated, thresholds, compare_options)
@@ -89,11 +85,8 @@ def run(
     paths = [path if isinstance(path, str | Path) else None for path in (data, evaluation)]
     settings = {"data": paths[0], "eval": paths[1], "plan": plan, "batch_size": batch_size, "options": options}
     with Outputs() as outputs:
-        draft = outputs.file(target)
         progress("Writing the model", 0, None)
-        write_model(prepared, chosen, draft)
-        if export_encodings is not None:
-            write_encodings(prepared, chosen, Path(export_encodings), outputs)
+        draft = target.write(prepared, chosen, outputs)
         del prepared
         release_memory(size)
         report = verify(
@@ -107,10 +100,10 @@ def run(
             measured_on=samples.measured_on,
             settings=plain_data(settings | {"data_options": data_options}),
             warnings=[*notes, *samples.mistakes, *samples.calibration.warnings],
-            shown_path=target,
+            shown_path=target.path,
         )
         if save_plan is not None:
             write_plan(chosen, outputs.file(Path(save_plan)))
-        for path in report_paths:
-            write_report(report, outputs.file(path))
+        reports.write(report, outputs.file)
+        target.check_owners()
     return report

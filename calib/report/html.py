@@ -13,6 +13,7 @@ from calib.report.figures import all_figures, headline
 from calib.report.harm import harm_shares
 from calib.report.json_file import plain_data
 from calib.report.report import NextStep, Report
+from calib.report.sharing import holds_data
 from calib.report.trades import aim_flags, all_trades, best_trades
 
 # These keep the page under 3 MB for any model. The JSON report has no such limits.
@@ -70,6 +71,7 @@ def to_html(report: Report) -> str:
             (trade, wording.command(report, NextStep("", aim_flags(trade.candidate.fidelity_db)))) for trade in trades
         ],
         examples=[example for task in comparison.tasks for example in task.examples],
+        holds_data=holds_data(report),
         layers=layers,
         shares=harm_shares(comparison),
         tensors=tensors,

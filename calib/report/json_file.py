@@ -8,12 +8,13 @@ from typing import Any
 
 from calib.formats import REPORT_FORMAT, REPORT_VERSION
 from calib.report.report import Report
+from calib.report.sharing import without_data
 from calib.user_code import function_name
 
 
 def to_json(report: Report) -> str:
     document: dict[str, Any] = {"format": REPORT_FORMAT, "version": REPORT_VERSION, "passed": report.passed}
-    document |= plain_data(report)
+    document |= plain_data(without_data(report))
     document["command_line"] = report.invocation and report.invocation.line
     for step, entry in zip(report.next_steps, document["next_steps"], strict=True):
         entry["command_line"] = command.line if (command := report.command_for(step)) else None

@@ -5,9 +5,11 @@ from xml.etree import ElementTree
 from calib.report import wording
 from calib.report.figures import all_figures
 from calib.report.report import Report
+from calib.report.sharing import without_data
 
 
 def to_junit(report: Report) -> str:
+    report = without_data(report)
     model = wording.printable(report.comparison.quantized_model.path)
     counts = {"tests": str(len(report.checks)), "failures": str(len(report.failures)), "errors": "0"}
     root = ElementTree.Element("testsuites", counts, name="calib")

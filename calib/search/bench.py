@@ -19,7 +19,7 @@ from calib.compare.timing import speedup, time_in_turns
 from calib.data.dataset import Dataset
 from calib.encode.quantizer import WeightQuantizer
 from calib.errors import InputError
-from calib.graph.files import weight_bytes
+from calib.graph.files import MARK_BYTES, weight_bytes
 from calib.graph.walk import name_of, op_of
 from calib.objective.expected import Expected, Outputs
 from calib.objective.intervals import decibels
@@ -143,7 +143,7 @@ class Bench:
     def size(self, plan: Plan) -> int:
         """Of the written model, or a few bytes for each weight more."""
         packed = pack(build(self._prepared.path, self._prepared.model, plan, self.quantizer).model)
-        return len(packed.graph) + sum(array.nbytes for array in packed.weights.values())
+        return MARK_BYTES + len(packed.graph) + sum(array.nbytes for array in packed.weights.values())
 
     def speedup(self, plan: Plan) -> float:
         """Timed as the gate will time it."""

@@ -58,6 +58,9 @@ _FLAGS = [
         "--report", type=PATH, multiple=True, metavar="FILE", help="Write a .html, .json, .md or .xml report."
     ),
     click.option(
+        "--examples/--no-examples", default=True, help="Show some of your data in the HTML report. [default: on]"
+    ),
+    click.option(
         "--task",
         multiple=True,
         metavar="[OUTPUT=]NAME",
@@ -88,7 +91,7 @@ _FLAGS = [
 
 
 def gate_flags(command: Command) -> Command:
-    """Add the flags, and hand the command `thresholds`, `compare_options` and `reports`."""
+    """Add the flags, and hand the command `thresholds`, `compare_options`, `reports` and `examples`."""
 
     @functools.wraps(command)
     def gathered(*args: Any, report: tuple[Path, ...], layers: str | None, **flags: Any) -> Any:

@@ -6,7 +6,7 @@ import click
 
 # A flag is in the first group that names it.
 _GROUPS = {
-    "Start here": "--data --stats --output --eval --target --report",
+    "Start here": "--data --stats --output --eval --target --report --examples",
     "What the model must reach (with none of these, default checks apply)": (
         "--max-drop --min-agreement --min-* --max-size --max-kl --max-perplexity-rise --baseline"
     ),

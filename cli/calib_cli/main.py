@@ -3,7 +3,6 @@
 import gc
 import os
 import warnings
-from typing import TYPE_CHECKING
 
 from calib_cli import signals, streams
 
@@ -27,16 +26,3 @@ def main() -> None:
             cli(prog_name="calib")
         finally:
             gc.freeze()
-
-
-if TYPE_CHECKING:
-    from calib_cli.group import cli as cli
-else:
-
-    def __getattr__(name: str) -> object:
-        """The command group and the exit codes, for those who call the commands from Python."""
-        if name not in ("cli", "BAD_INPUT", "FAULT", "INTERRUPTED"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from calib_cli import group
-
-        return getattr(group, name)

@@ -3,7 +3,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from calib_cli.main import cli
+from calib_cli.group import cli
 from compare.pairs import detector, qdq, save, save_cnn
 
 

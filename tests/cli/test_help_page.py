@@ -5,7 +5,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from calib_cli.main import cli
+from calib_cli.group import cli
 from calib_cli.subcommand import Subcommand
 
 

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 import calib
-from calib_cli.main import cli
+from calib_cli.group import cli
 from graphs import interface, kernels, noise, parse, residual_cnn, save, save_feeds
 
 SAMPLES = Path(__file__).parents[2] / "sample_models"
@@ -80,7 +80,7 @@ def test_a_failed_gate_exits_1_and_still_writes(here):
 
 
 def test_a_fault_exits_3(here, monkeypatch):
-    monkeypatch.setattr("calib.jobs.run.write_model", lambda *_: 1 / 0)
+    monkeypatch.setattr("calib.jobs.output.write_graph", lambda *_: 1 / 0)
     before = listing(here)
 
     result = calib_cli("run model.onnx --data data")
@@ -140,9 +140,9 @@ def test_an_interrupt_leaves_no_partial_file(here, number):
     (here / "slow.py").write_text(
         "import time\ndef score(predictions):\n    print('in', flush=True)\n    time.sleep(60)\n"
     )
-    (here / "model.int8.onnx").write_text("the last good one")
+    (here / "out.onnx").write_text("the last good one")
     before = listing(here)
-    words = [*COMMAND, *["run", "model.onnx", "--data", "data", "--metric", "slow.py:score"]]
+    words = [*COMMAND, *["run", "model.onnx", "-o", "out.onnx", "--data", "data", "--metric", "slow.py:score"]]
 
     with subprocess.Popen(words, stdout=subprocess.PIPE, env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}) as process:
         assert process.stdout.readline() == b"in\n"

@@ -80,7 +80,7 @@ def test_an_encoder_is_read_with_its_tokenizer_and_comes_out_as_a_folder(graph, 
     report = calib.run(source, text, output, reports=[output / "report.json"])
 
     written = {path.relative_to(output).as_posix() for path in output.rglob("*") if path.is_file()}
-    others = {"tokenizer.json", "tokenizer_config.json", "1_Pooling/config.json", "report.json"}
+    others = {"tokenizer.json", "tokenizer_config.json", "1_Pooling/config.json", "report.json", ".calib-files.json"}
     assert report.passed and written == {graph, *others, *([f"onnx/{data}"] if data else [])}
     stored = json.loads((output / "report.json").read_text())["comparison"]["quantized_model"]
     assert stored["path"] == str(output / graph)

@@ -16,7 +16,7 @@ from calib import DataOptions, InputError, Options, Rule, Thresholds
 from calib.jobs.folder_model import FolderModel
 from calib.language import prepared
 from calib.runtime.machine import usable_cores
-from calib_cli.main import cli
+from calib_cli.group import cli
 from decoders import CONTEXT, HEAD, HEADS, WORDS, decoder, merged, words, write_folder, write_text
 
 
@@ -79,7 +79,7 @@ def test_a_folder_comes_out_with_its_own_file_names(case, tmp_path, text, rng):
     assert report.passed and report.measured_on == "held-back"
     assert 0 < figure(report).value < 0.005
     assert report.comparison.quantized_model.path == str(output / graph)
-    assert files(output).keys() == files(source).keys() - {"onnx/model_q4.onnx"}
+    assert files(output).keys() - {".calib-files.json"} == files(source).keys() - {"onnx/model_q4.onnx"}
     assert report.comparison.shrink > 2.5
     assert {layer.kernel for layer in report.comparison.layers} <= {"MatMulIntegerToFloat", "Mul"}
     tokens = rng.integers(len(WORDS), size=(3, 9))

@@ -11,7 +11,7 @@ import translators
 from calib.compare import models, serving
 from calib.runtime import session
 from calib.runtime.saturation import saturates
-from calib_cli.main import cli
+from calib_cli.group import cli
 from graphs import all_initializers, matrix, mlp, noise, parse, quantized, save, save_feeds, sqnr
 from profiles import write_profile
 

@@ -17,7 +17,7 @@ from calib.record import CandidateRecord
 from calib.report import forecast
 from calib.report.advice import with_advice
 from calib.report.invocation import Invocation
-from calib_cli.main import cli
+from calib_cli.group import cli
 from compare import pairs
 from graphs import matrix, noise, parse, residual_cnn, save, save_feeds
 from report.examples import example_report

@@ -79,7 +79,7 @@ def test_each_layout_is_quantized_under_its_own_names(layout, prompts, tmp_path)
     report = calib.run(source, prompts, output, options=INTEGER, reports=[tmp_path / "report.html"])
 
     assert report.passed and 0 < figures(report)["KL divergence"].value < 0.01
-    assert {path.name for path in output.iterdir()} == {path.name for path in source.iterdir()}
+    assert {path.name for path in output.glob("[!.]*")} == {path.name for path in source.iterdir()}
     for path in output.glob("*.onnx"):
         onnx.checker.check_model(path)
         assert path.stat().st_size < 0.5 * (source / path.name).stat().st_size

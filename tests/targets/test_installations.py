@@ -7,7 +7,7 @@ import calib
 from calib.graph.files import load_model
 from calib.runtime import providers
 from calib.runtime.versions import oldest_runtime
-from calib_cli.main import cli
+from calib_cli.group import cli
 from graphs import matrix, mlp, noise, parse, quantized, save, save_feeds
 
 

@@ -37,6 +37,7 @@ def compare(
     thresholds: Thresholds,
     compare_options: CompareOptions,
     reports: tuple[Path, ...],
+    examples: bool,
     data_options: DataOptions,
     machine: Machine,
     notes: tuple[str, ...],
@@ -52,6 +53,7 @@ def compare(
             data_options=data_options,
             machine=machine,
             reports=reports,
+            examples=examples,
             progress=progress,
             notes=notes,
         )

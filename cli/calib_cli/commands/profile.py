@@ -11,9 +11,7 @@ from calib_cli.terminal import make_console, plain, progress_display, show_notes
 
 
 @click.command()
-@click.option(
-    "-o", "--output", cls=FlagOnly, type=PATH, default="profile.json", metavar="FILE", help="[default: profile.json]"
-)
+@click.option("-o", "--output", cls=FlagOnly, type=PATH, metavar="FILE", help="[default: profile.json]")
 @click.option(
     "--serve-threads",
     "threads",
@@ -23,11 +21,11 @@ from calib_cli.terminal import make_console, plain, progress_display, show_notes
     metavar="N",
     help="Time these numbers of threads, and 1. [default: 2, 4, 8 and so on, and all cores]",
 )
-def profile(output: Path, threads: tuple[int, ...]) -> None:
+def profile(output: Path | None, threads: tuple[int, ...]) -> None:
     """Measure this CPU's speeds, to plan with."""
     with progress_display() as progress:
         found = calib.profile_machine(output, threads=threads, progress=progress)
-    console = make_console()
+    console, output = make_console(), output or Path(found.name)
     console.print(plain(f"Wrote {output}: {found.description}."), soft_wrap=True)
     for count in found.threads:
         float_rate, integer_rate = found.peak_rates(count)
