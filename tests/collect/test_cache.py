@@ -40,6 +40,7 @@ def test_a_fingerprint_is_the_same_in_another_process():
 
 def test_labels_configs_and_code_are_measured_again_and_another_aim_is_not(tmp_path, rng, monkeypatch):
     model, feeds = mlp(rng, width=64, dims="N"), noise(rng, 1, 64)
+    model.graph.output[0].name = model.graph.node[-1].output[0] = "logits"
 
     def measures(data, aim=60):
         stages = []
@@ -49,7 +50,7 @@ def test_labels_configs_and_code_are_measured_again_and_another_aim_is_not(tmp_p
 
     assert [measures(feeds), measures(feeds), measures(feeds, aim=60.01)] == [True, False, False]
     assert measures([feed | {"label": index % 12} for index, feed in enumerate(feeds)])
-    (tmp_path / "config.json").write_text('{"problem_type": "multi_label_classification"}')
+    (tmp_path / "config.json").write_text('{"problem_type": "regression"}')
     assert measures(feeds)
     monkeypatch.setattr(cache, "code_fingerprint", lambda: "edited")
     assert measures(feeds)
