@@ -5,7 +5,6 @@ import io
 import math
 import re
 import shutil
-import struct
 import threading
 import zipfile
 from collections.abc import Callable
@@ -109,11 +108,6 @@ class Zipped:
 
     def _on_disk(self) -> Flat:
         layout = self._layout()
-        if self._member.compress_type == zipfile.ZIP_STORED:
-            with self._path.open("rb") as file:  # the data follows a 30-byte header, a name and an extra field
-                file.seek(self._member.header_offset + 26)
-                start = self._member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-            return Flat(self._path, start + layout.offset, layout.dtype, layout.shape, layout.fortran)
         self._scratch = Scratch()
         check_room(self._scratch, self._path, self._member.file_size)
         unpacked = self._scratch.path / "unpacked.npy"
