@@ -44,6 +44,7 @@ def pixels(dataset):
     [
         ("metadata.csv", lambda name, text: f'{name}|"1 2|{text}'),
         ("metadata.csv", lambda name, text: f"{name}|{text}|"),
+        ("metadata.csv", lambda name, text: f'{name};1 2;"{text.replace(chr(34), 2 * chr(34))}";ok'),
         ("filelist.txt", lambda name, text: f"wavs/{name}.wav|7|{text}"),
         ("1-2.trans.txt", lambda name, text: f"{name} {text}"),
         ("text", lambda name, text: f"{name}  {text}\r"),

@@ -4,10 +4,10 @@ LJSpeech writes `id|text|text in words`, LibriSpeech and Kaldi `id TEXT`, and Mu
 """
 
 import csv
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from calib.data.label_values import real_number
 from calib.data.source import read_text
 from calib.errors import InputError
 
@@ -34,15 +34,23 @@ def transcripts_in(path: Path, is_sample: Callable[[str], bool]) -> list[Transcr
 
 
 def _split(path: Path, lines: list[str], separator: str) -> Iterator[Transcript]:
-    for number, line in enumerate(lines, 1):
-        name, _, rest = line.strip().partition(separator)
-        if name := name.strip('" '):
-            yield name, _text(rest, separator).strip(), f"{path}:{number}"
+    rows = {number: cells for number, line in enumerate(lines, 1) if any(cells := _cells(line.strip(), separator))}
+    if separator in ",;" and len(set(map(len, rows.values()))) > 1:  # no columns, but texts with such marks in them
+        rows = {number: [name, separator.join(rest)] for number, (name, *rest) in rows.items()}
+    # Beside the text may stand a speaker, a duration, or the same text with digits. So the most letters win.
+    letters = Counter[int]()
+    for cells in rows.values():
+        letters.update({column: sum(map(str.isalpha, cell)) for column, cell in enumerate(cells) if column})
+    columns = sorted(letters, key=lambda column: (letters[column], column), reverse=True)
+    for number, cells in rows.items():
+        texts = (cells[column].strip() for column in columns if column < len(cells))
+        yield cells[0].strip(), next(filter(None, texts), ""), f"{path}:{number}"
 
 
-def _text(rest: str, separator: str) -> str:
-    if separator in ",;":
-        return separator.join(next(csv.reader([rest.strip()], delimiter=separator), [])).rstrip(separator)
-    # The last text is the one as it is spoken. Numbers beside it are speakers or durations. Quotes are just characters.
-    cells = [cell for cell in rest.split(separator) if cell.strip()] if separator != " " else [rest]
-    return next((cell for cell in reversed(cells) if real_number(cell) is None), cells[-1] if cells else "")
+def _cells(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        return line.split(maxsplit=1)
+    try:
+        return next(csv.reader([line], delimiter=separator, strict=True), [])
+    except csv.Error:  # in LJSpeech a quote is just a character
+        return line.split(separator)
