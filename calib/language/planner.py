@@ -52,9 +52,8 @@ class Planner:
 
     @property
     def needs_newer_kernels(self) -> bool:
-        """Whether it may choose 8 bits in blocks, or blocks for a table."""
-        choices = ((m, form) for m in self._matrices for form in self._recipe.ladders.get(m.name, ()))
-        return any(form.block and (form.bits == 8 or matrix.lookup) for matrix, form in choices)
+        """Whether it may choose 8 bits in blocks."""
+        return any(form.block and form.bits == 8 for ladder in self._recipe.ladders.values() for form in ladder)
 
     @property
     def blocked(self) -> list[Matrix]:
@@ -98,13 +97,12 @@ def describe(plan: Plan) -> list[str]:
     counts: Counter[Format] = Counter()
     for rounded in plan.weights.rounded.values():
         counts[rounded.format] += rounded.codes.size
-    parts = [(count, f"at {form}") for form, count in counts.items()] + [(plan.float_weights, "in float")]
-    total = counts.total() + plan.float_weights
-    shares = ", ".join(f"{_share(count / total)} {words}" for count, words in sorted(parts, reverse=True) if count)
+    parts, total = [(count, f"at {form}") for form, count in counts.items()], counts.total() + plan.float_weights
+    parts += [(plan.float_weights, "in float")] * (round(100 * plan.float_weights / total) > 0)
+    shares = ", ".join(f"{count / total:.0%} {words}" for count, words in sorted(parts, reverse=True))
     ops = dict.fromkeys("MatMulNBits" if form.block else "MatMulIntegerToFloat" for form in counts)
-    return [f"Weights: {shares}. They run on ONNX Runtime's own {' and '.join(ops)}, which other runtimes may lack."]
-
-
-def _share(share: float) -> str:
-    """Neither nothing nor all is claimed by rounding."""
-    return "under 1%" if share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
+    least = 4 if any(form.block and form.bits == 8 for form in counts) else 3
+    return [
+        f"Weights: {shares}. They run on ONNX Runtime's own {' and '.join(ops)}, which other runtimes may lack. "
+        f"In a browser they need transformers.js {least} or newer."
+    ]

@@ -18,7 +18,7 @@ USUAL_BLOCK = 32
 # Blocks of 16 would be more accurate still, but decode no faster than 8 bits do.
 _MIXED_BLOCKS = (64, USUAL_BLOCK)
 _WIDE_BLOCK = 128
-_TARGETS = ("cpu", "arm", "web")
+_TARGETS = ("cpu", "arm", "web", "webgpu")
 _HONOURED = Honoured(
     "a language model",
     {
@@ -80,20 +80,27 @@ def recipe_for(matrices: list[Matrix], options: Options, *, mixed: bool) -> Reci
         excluded, weights, block = (_last(own, key) for key in ("exclude", "weights", "block_size"))
         block = block or options.block_size
         is_table = matrix is head or matrix.lookup is not None
+        # WebGPU has no product of integers, and would hand each to the CPU.
+        on_gpu = options.target == "webgpu" and matrix.product is not None
+        whole = in_blocks(matrix, 8, _WIDE_BLOCK) if on_gpu else _ROWS
         if excluded:
             recipe.reasons[matrix.name] = "excluded"
+        elif on_gpu and not whole.block:
+            recipe.reasons[matrix.name] = f"WebGPU needs blocks, and {matrix.shape[1]} inputs do not divide into any"
         elif not weights and matrix is not head and is_router(matrix):
             recipe.reasons[matrix.name] = "a router, whose slightest error gives a token another expert"
         elif mixed and not weights:
             narrow = (in_blocks(matrix, 4, size) for size in ([block] if block else _MIXED_BLOCKS))
             # Whole rows need several more nodes, which only a large product makes up for in a decoding step.
-            wide = [_ROWS] if is_table else [in_blocks(matrix, 8, _WIDE_BLOCK)] * (options.weights == "int8")
-            recipe.ladders[matrix.name] = tuple(dict.fromkeys([*narrow, *wide]))
+            # But transformers.js 3 has no kernel for 8 bits in blocks.
+            wide = whole if is_table or options.target == "web" else in_blocks(matrix, 8, _WIDE_BLOCK)
+            ladder = [*narrow, *[wide] * (is_table or options.weights == "int8")]
+            recipe.ladders[matrix.name] = tuple(dict.fromkeys(ladder))
         else:
             # The head's errors reach the predictions undamped, so --weights int4 passes it by.
             bits = _BITS[weights] if weights else 8 if is_table else _BITS[options.weights]
             has_blocks = bits == 4 or (block and _BITS[weights or options.weights] == 8)
-            recipe.ladders[matrix.name] = (in_blocks(matrix, bits, block or USUAL_BLOCK) if has_blocks else _ROWS,)
+            recipe.ladders[matrix.name] = (in_blocks(matrix, bits, block or USUAL_BLOCK) if has_blocks else whole,)
             recipe.reasons[matrix.name] = "as a rule asks" if weights else ""
     if not recipe.ladders:
         raise InputError("--exclude", "every layer would stay in float", "Exclude fewer layers.")

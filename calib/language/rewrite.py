@@ -47,9 +47,13 @@ class _Writer:
         has_blocks = rounded.format.block is not None
         stored = self._blocks(rounded) if has_blocks else self._rows(rounded, as_table=lookup is not None)
         if lookup:
-            rows = (self._look_up_blocks if has_blocks else self._look_up_rows)(operand(lookup, 1), rounded, *stored)
+            tokens, rank = operand(lookup, 1), self._ranks[name_of(lookup)]
+            if has_blocks:
+                rows = self._look_up_blocks(tokens, rank, rounded, *stored)
+            else:
+                rows = self._look_up_rows(tokens, *stored)
             if rotation:
-                rows = self._op("Mul", self._mixed(rows, rotation, self._ranks[name_of(lookup)]), self._gains(rotation))
+                rows = self._op("Mul", self._mixed(rows, rotation, rank), self._gains(rotation))
             self._replace(lookup, rows, rows)
         if product:
             source = self._source(operand(product, 0), rotation, self._ranks[name_of(product)])
@@ -73,7 +77,7 @@ class _Writer:
         codes = rounded.codes if as_table else np.ascontiguousarray(rounded.codes.T)
         return self._editor.constant("codes", codes), self._editor.constant("scales", rounded.scales)
 
-    def _look_up_rows(self, tokens: ir.Value, rounded: Rounded, codes: ir.Value, scales: ir.Value) -> ir.Value:
+    def _look_up_rows(self, tokens: ir.Value, codes: ir.Value, scales: ir.Value) -> ir.Value:
         rows = self._op("Cast", self._op("Gather", codes, tokens), to=ir.DataType.FLOAT)
         return self._op("Mul", rows, self._op("Gather", self._op("Reshape", scales, self._ints(-1, 1)), tokens))
 
@@ -96,9 +100,17 @@ class _Writer:
         scales = self._op("Gather", self._editor.constant("scales", rounded.scales), picks)
         return self._editor.constant("codes", packed.reshape(*rounded.picks.shape, -1)), scales
 
-    def _look_up_blocks(self, tokens: ir.Value, rounded: Rounded, codes: ir.Value, scales: ir.Value) -> ir.Value:
-        table, form = self._op("Reshape", codes, self._ints(0, -1)), rounded.format
-        return self._runtime_op("GatherBlockQuantized", table, tokens, scales, bits=form.bits, block_size=form.block)
+    def _look_up_blocks(
+        self, tokens: ir.Value, rank: int, rounded: Rounded, codes: ir.Value, scales: ir.Value
+    ) -> ir.Value:
+        """In standard ops: browsers lack GatherBlockQuantized, and its providers differ on the default zero point."""
+        bits, kept = rounded.format.bits, [0] * (rank - 1)
+        # What each byte holds: one code, or two with the first in its low half.
+        held = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) % 2**bits - 2 ** (bits - 1)
+        packed = self._op("Cast", self._op("Gather", codes, tokens), to=ir.DataType.INT32)
+        numbers = self._op("Gather", self._once(held.astype(np.float32)), packed)
+        factors = self._op("Reshape", self._op("Gather", scales, tokens), self._ints(*kept, 0, 1, 1))
+        return self._op("Reshape", self._op("Mul", numbers, factors), self._ints(*kept, rounded.codes.shape[1]))
 
     def _multiply_blocks(self, source: ir.Value, rounded: Rounded, codes: ir.Value, scales: ir.Value) -> ir.Value:
         (rows, columns), form = rounded.codes.shape, rounded.format

@@ -416,3 +416,13 @@ def test_compare_does_not_guess_among_graphs(model, text, tmp_path):
     with pytest.raises(InputError, match=r"several graphs \(model.onnx, model_quantized.onnx\)"):
         calib.compare_files(model, model, text)
     assert figure(calib.compare_files(model, model / "model_quantized.onnx", text)).value > 0
+
+
+def test_a_table_in_blocks_is_read_with_standard_ops(model, text, tmp_path):
+    options = Options(weights="int4", effort="fast", rules=[Rule("Gather", weights="int4")])
+
+    calib.run(model, text, tmp_path / "out", options=options)
+
+    assert {node.op_type for node in onnx.load(tmp_path / "out/model.onnx").graph.node if node.domain} == {
+        "MatMulNBits"
+    }
