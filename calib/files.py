@@ -90,7 +90,10 @@ class Outputs:
         return self._draft(path, path.parent) / path.name
 
     def folder(self, path: Path) -> Path:
-        """An empty folder. If `path` exists, files of the same name are replaced and its other files are kept."""
+        """An empty folder. If `path` exists, files of the same name are replaced and its other files are kept.
+
+        Its update cannot be undone, so give one such folder at most.
+        """
         if path.is_dir():  # it may be a mounted volume, into which nothing can be moved from outside
             return self._draft(path, path)
         draft = self.file(path)
@@ -142,7 +145,7 @@ class Outputs:
 def _land(draft: _Draft, undo: ExitStack) -> None:
     files, home = draft.scratch.path, draft.home
     if home == draft.path:
-        update_folder(home, files.relative_to(home.absolute()), [file.relative_to(home) for file in draft.earlier])
+        update_folder(home, Path(*files.parts[-2:]), [file.relative_to(home) for file in draft.earlier])
         return
     # The main file goes last, so that it never names a companion that is not there yet.
     for file in sorted(files.iterdir(), key=lambda file: file.name == draft.path.name):

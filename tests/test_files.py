@@ -1,10 +1,12 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
+from calib import landing
 from calib.errors import InputError
 from calib.files import Outputs, check_output_folder, write_text
 from calib.scratch import Scratch
@@ -66,6 +68,30 @@ def test_a_failure_at_any_step_leaves_the_earlier_files(name, error, links, here
         write_all(here)
 
     assert not failures and contents(here) == EARLIER
+
+
+@pytest.mark.parametrize("swaps", [True, False], ids=["swapped", "in-place"])
+@pytest.mark.parametrize("fails", [True, False], ids=["fails", "lands"])
+def test_a_folder_changes_whole_or_not_at_all_even_from_inside(swaps, fails, here, monkeypatch):
+    replace = Path.replace
+
+    def refused(*_):
+        raise PermissionError(13, "no")
+
+    monkeypatch.chdir(here / "out")
+    monkeypatch.setattr(Path, "replace", lambda a, b: (refused if fails and b.name == "b.onnx" else replace)(a, b))
+    if not swaps:
+        monkeypatch.setattr(landing, "_swap", refused)
+
+    with pytest.raises(InputError) if fails else nullcontext(), Outputs() as outputs:
+        draft = outputs.folder(Path("../out"))
+        for name in ("a.onnx", "b.onnx"):
+            (draft / name).write_text("new")
+        outputs.supersede(Path("../out"), [Path("../out/sub/a")])
+
+    changed = {"a.onnx": "new", "b.onnx": "new"}
+    assert contents(Path()) == {"kept": "mine"} | ({"sub/a": "old"} if fails else changed)
+    assert sorted(path.name for path in here.iterdir()) == ["model", "out", "report"]
 
 
 def test_errors_name_the_real_path(here):

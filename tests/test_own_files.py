@@ -14,7 +14,7 @@ from calib.collect.file import load_statistics, save_checkpoint
 from calib.rewrite.authorship import own_files
 from calib.seal import SEAL_BYTES
 from decoders import write_folder, write_text
-from graphs import mlp, noise, outputs, parse
+from graphs import mlp, noise, normal, outputs, parse
 
 STORED = Path(__file__).with_name("stored") / "v1"
 STATIC, OTHER = (calib.Options(activations="static", per_tensor=one) for one in (False, True))
@@ -146,6 +146,16 @@ def test_only_calibs_models_are_known_by_their_content():
 
     assert own_files(STORED / "quantized.onnx") == [STORED / "quantized.onnx"]
     assert not own_files(STORED / "model.onnx") and not own_files(Path("theirs.onnx"))
+
+
+@pytest.mark.parametrize("options", [{"activations": "dynamic"}, {"weights": "float16"}], ids=["integer", "float16"])
+def test_a_released_model_with_no_quantizer_nodes_is_known(options, rng):
+    text = "g (float[5,1,16] x) => (float[5,1,1,16] y) { y = LSTM<hidden_size=16>(x, w, r) }"
+    onnx.save(parse(text, w=normal(rng, 1, 64, 16), r=normal(rng, 1, 64, 16)), "lstm.onnx")
+    calib.collect_statistics("lstm.onnx", noise(rng, 5, 1, 16), "lstm.stats")
+    unseal(path := calib.quantize("lstm.onnx", "lstm.stats", options=calib.Options(**options)).path)
+
+    assert own_files(path) == [path]
 
 
 def test_a_refusal_comes_before_any_sample_is_read():

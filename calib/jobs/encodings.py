@@ -17,7 +17,7 @@ from calib.jobs.graph_output import data_path, write_graph
 from calib.plan.model import Plan
 from calib.prepare.prepared import Prepared
 from calib.rewrite.aimet import in_layout_1, in_layout_2, strip_quantizers
-from calib.rewrite.authorship import is_own, unsealed_model
+from calib.rewrite.authorship import is_own, own_files, unsealed_model
 from calib.rewrite.build import build
 from calib.targets.target import METADATA_KEY
 
@@ -55,7 +55,7 @@ def own_companions(path: Path) -> list[Path]:
             return found + [older] * (load_model(graph).metadata_props.get(_OLDER_DIGEST) == sha256([older]))
     if (model := unsealed_model(graph)) and _is_rounded_by(model, encodings):
         found += filter(is_plain_file, model_files(graph, model))
-    return [*found, older]
+    return [*found, older, *own_files(graph)]  # weights that have no encoding stay narrow in the graph
 
 
 def _own_layout(file: Path) -> dict[str, Any] | None:

@@ -61,6 +61,6 @@ def _has_own_quantizers(model: ir.Model) -> bool:
     constants = (value for graph in model.graphs() for value in graph.initializers.values())
     return (
         any(value.dtype in _NARROW_TYPES and _NARROW_NAMES.fullmatch(name_of(value)) for value in constants)
-        and any(is_added(node) for node in nodes if node.op_type in (*_QUANTIZERS, "Cast"))
+        and any(is_added(node) for node in nodes if node.op_type in (*_QUANTIZERS, "Cast", "Transpose"))
         and all(is_added(node) for node in nodes if node.op_type in _QUANTIZERS)
     )
