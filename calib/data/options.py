@@ -48,3 +48,8 @@ class DataOptions:
     """Cut each recording into pieces of this many audio samples."""
     hop: int | None = None
     """The distance between the pieces' starts. The default is `window`."""
+
+    source_language: str | None = None
+    """Of the texts or the speech that an encoder-decoder is given."""
+    target_language: str | None = None
+    """Of the texts that it is to write."""

@@ -16,12 +16,16 @@ Tokens = NDArray[np.int64]
 _SAVE = "`AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)`"
 
 
+def tokenizer_file(folder: ModelFolder, given: Path | None) -> Path:
+    place = folder.root if given is None else Path(given)
+    return place / TOKENIZER if place.is_dir() else place
+
+
 class Tokenizer:
     """Text to tokens and back, with nothing cut off or padded. `given` is used in place of the folder's own."""
 
     def __init__(self, folder: ModelFolder, given: Path | None = None) -> None:
-        place = folder.root if given is None else Path(given)
-        self.path = place / TOKENIZER if place.is_dir() else place
+        self.path = tokenizer_file(folder, given)
         if not self.path.is_file():
             fix = f"Write it with {_SAVE}, or give one with --tokenizer."
             raise InputError(self.path, "there is no such file, and text cannot be read without a tokenizer", fix)

@@ -11,7 +11,7 @@ _GROUPS = {
         "--max-drop --min-agreement --min-* --max-size --max-kl --max-perplexity-rise --baseline"
     ),
     "Images": "--preprocess --size --mean --std --bgr --resize",
-    "Text": "--tokenizer --text-column --max-length",
+    "Text": "--tokenizer --text-column --max-length --*-language",
     "Audio": "--sample-rate --window --hop",
     "Labels, tables and other data": "--labels --label-column --column --limit --skip-bad --input --state --loader",
     "The search": "--effort --aim --cache --optimize --exclude --method --range --plan --save-plan",

@@ -10,6 +10,7 @@ import numpy as np
 
 from calib.data.dataset import Feed
 from calib.data.options import DataOptions
+from calib.data.preprocess.languages import marked_source
 from calib.data.preprocess.sentence_model import default_prompt, reading_in
 from calib.data.signature import TensorSpec
 from calib.data.source import Request, decoding, read_text
@@ -76,11 +77,14 @@ def _load(path: Path, options: DataOptions, fixed_length: int | None) -> Any:
         )
         truncation |= {"max_length": max_length or truncation["max_length"], "strategy": "LongestFirst", "stride": 0}
         settings |= {"truncation": truncation, "padding": _padding(settings, fixed_length) if fixed_length else None}
+        settings |= marked_source(settings, config, options.source_language)
         if reading.do_lower_case:
             steps = [{"type": "Lowercase"}, *filter(None, [settings.get("normalizer")])]
             settings["normalizer"] = {"type": "Sequence", "normalizers": steps}
         tokenizer = library.Tokenizer.from_str(json.dumps(settings))
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    except InputError:
+        raise
     except Exception as error:  # the library raises a bare Exception
         fix = "Give the tokenizer.json that `AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` writes."
         raise InputError(path, f"is not a tokenizer.json ({str(error)[:120]})", fix) from error
