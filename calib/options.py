@@ -17,7 +17,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "float_type": ("float32", "float16"),
     "file_names": ("same", "transformers.js"),
     "io": ("float", "quantized"),
-    "target": ("cpu", "arm", "openvino", "tensorrt", "qnn", "web"),
+    "target": ("cpu", "arm", "openvino", "tensorrt", "qnn", "web", "webgpu"),
 }
 DEFAULT_LIMIT = 512
 """The samples that `run` takes from its data unless told otherwise."""

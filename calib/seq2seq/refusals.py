@@ -13,7 +13,7 @@ from calib.options import Options, Rule, Serving
 from calib.plan.model import Plan
 
 # The others need static shapes, or have no integer form that follows each token's range.
-_TARGETS = ("cpu", "arm", "web")
+_TARGETS = ("cpu", "arm", "web", "webgpu")
 _ON_TEXT = "It is judged by its text: gate it with --min-agreement, --max-drop, --max-kl or --metric."
 
 

@@ -8,9 +8,9 @@ from calib.targets.openvino import OPENVINO
 from calib.targets.qnn import QNN
 from calib.targets.target import METADATA_KEY, Target
 from calib.targets.tensorrt import TENSORRT
-from calib.targets.web import WEB
+from calib.targets.web import WEB, WEBGPU
 
-TARGETS = {target.name: target for target in (CPU, ARM, OPENVINO, TENSORRT, QNN, WEB)}
+TARGETS = {target.name: target for target in (CPU, ARM, OPENVINO, TENSORRT, QNN, WEB, WEBGPU)}
 _MARKED = TARGETS | {CPU_WITH_VNNI.name: CPU_WITH_VNNI}
 
 

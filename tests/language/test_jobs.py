@@ -426,3 +426,13 @@ def test_a_table_in_blocks_is_read_with_standard_ops(model, text, tmp_path):
     assert {node.op_type for node in onnx.load(tmp_path / "out/model.onnx").graph.node if node.domain} == {
         "MatMulNBits"
     }
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_for_webgpu_every_product_has_blocks(weights, model, text, tmp_path):
+    report = calib.run(model, text, tmp_path / "out", options=Options(target="webgpu", weights=weights, effort="fast"))
+
+    assert all("in blocks" in reason for reason in reasons(report).values())
+    for target in ("web", "webgpu"):
+        verdict = calib.check_target(tmp_path / "out/model.onnx", target)
+        assert not verdict.breaches and "transformers.js 4" in verdict.notes[0]

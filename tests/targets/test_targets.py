@@ -26,7 +26,7 @@ def test_every_offered_combination_passes_its_own_check(tmp_path, rng, target, s
 
         onnx.checker.check_model(result.path, full_check=True)
         assert result.report.comparison.outputs[0].sqnr_db > 25
-        assert set(result.forms.values()) == {"static"}
+        assert set(result.forms.values()) == {"weights" if target == "webgpu" else "static"}
         assert breaches(result.path, target) == []
 
 
