@@ -14,7 +14,7 @@ from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.errors import InputError
 from calib.files import sha256, total_size
-from calib.folders.layout import ModelFolder
+from calib.folders.layout import ModelFolder, part_of
 from calib.folders.output import FolderWriter
 from calib.graph.files import load_model, model_files
 from calib.jobs.folder_model import completed
@@ -48,6 +48,10 @@ class Seq2SeqModel:
         return [*self.files, *self.folder.own_files()]
 
     def writer(self, output: str | Path | None, options: Options) -> FolderWriter:
+        has_four_bits = "int4" in (options.weights, *(rule.weights for rule in options.rules))
+        if options.standard_ops and has_four_bits and part_of(self.graphs.decoder).endswith("_merged"):
+            cause = "the branches of a merged decoder can share 4-bit weights only in ONNX Runtime's own MatMulNBits"
+            raise InputError("--standard-ops", cause, "Leave it out, or export with --no-post-process.")
         return FolderWriter(self.folder, self.files_of, output, options.file_names)
 
     def completed(self, options: DataOptions, data: DataSource) -> DataOptions:
