@@ -57,6 +57,7 @@ def sources(tmp_path_factory):
         write_folder(root / name, layout)
         put(root / name / "README.md", "The card")
         calib.run(root / name, write_text(root / "text.txt"), root / f"{name}-out", save_plan=root / f"{name}.json")
+        folder_job(root / name, root / f"{name}-out")  # as the tests do, so that the card holds no figures
     return root
 
 

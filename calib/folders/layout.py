@@ -12,7 +12,7 @@ from calib.errors import InputError, unreadable
 
 GENAI_CONFIG, CONFIG, WEB_GRAPHS = "genai_config.json", "config.json", "onnx"
 # What quantizers and optimizers add to a graph's name.
-_VARIANT = re.compile(r"_(fp16|quantized|optimized|u?int[48]|q[1-8](f16)?|bnb4|O[1-4]|qu?int8_\w+)$")
+_VARIANT = re.compile(r"_(fp16|quantized|optimized|u?int[48]|q[1-8](f16)?|uint8f16|bnb4|O[1-4]|qu?int8_\w+)$")
 _MERGED, _HALVES = "decoder_model_merged", ("decoder_model", "decoder_with_past_model")
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 _EXPORT = "Export it with `optimum-cli export onnx`, or with onnxruntime-genai's model builder."
@@ -80,7 +80,7 @@ def open_folder(root: Path) -> ModelFolder:
     if genai:
         return _genai_folder(root, config, genai)
     for layout, place in ((Layout.OPTIMUM, root), (Layout.WEB, root / WEB_GRAPHS)):
-        if graphs := _graphs_in(place):
+        if graphs := graphs_among(place.glob("[!.]*.onnx")):
             return ModelFolder(root, layout, graphs, config, {})
     raise InputError(root, f"there is no .onnx file in this folder, or in its folder {WEB_GRAPHS}", _EXPORT)
 
@@ -137,13 +137,14 @@ def _genai_folder(root: Path, config: dict[str, Any], genai: dict[str, Any]) -> 
     return ModelFolder(root, Layout.GENAI, graphs, config, model)
 
 
-def _graphs_in(place: Path) -> dict[str, tuple[Path, ...]]:
+def graphs_among(files: Iterable[Path]) -> dict[str, tuple[Path, ...]]:
+    """As `ModelFolder.graphs` has them."""
     graphs: dict[str, tuple[Path, ...]] = {}
-    for file in sorted(place.glob("[!.]*.onnx"), key=lambda file: (file.stem != part_of(file), file.name)):
+    for file in sorted(files, key=lambda file: (file.stem != part_of(file), file.name)):
         graphs[part_of(file)] = (*graphs.get(part_of(file), ()), file)
     # Exporters leave the forms that a newer one replaces beside it.
     replaced = (*_HALVES, _MERGED) if "model" in graphs else _HALVES if _MERGED in graphs else ()
-    return {part: files for part, files in graphs.items() if part not in replaced}
+    return {part: variants for part, variants in graphs.items() if part not in replaced}
 
 
 def _listed(files: Iterable[Path]) -> str:

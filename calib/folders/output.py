@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,12 +14,13 @@ from calib.files import Outputs, check_output_folder, not_ours
 from calib.folders.earlier import MANIFEST, WEB_SETTINGS, earlier_files, is_copy, is_held, served_files, write_manifest
 from calib.folders.layout import CONFIG, WEB_GRAPHS, Layout, ModelFolder, part_of
 from calib.folders.side_files import is_loaded, left_out, side_files
+from calib.folders.web_config import ENDINGS, web_config
 from calib.graph.files import INLINE_LIMIT, save_sealed, weight_bytes
 
 _GRAPH_SUFFIXES = (".onnx", ".ort")
 _MOST_LISTED = 30
-# By the narrowest weights: what transformers.js calls such a graph, and how it expects its name to end.
-_WEB_TYPES = {8: ("q8", "_quantized"), 4: ("q4", "_q4")}
+_CARD = Path("README.md")
+_VARIANTS = {8: "q8", 4: "q4"}
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,15 @@ class FolderWriter:
             cause = f"transformers.js needs a {CONFIG} and a graph that optimum exported"
             raise InputError("--file-names", cause, "Start from such a folder, or leave the flag out.")
         self._side_files = side_files(source, graphs)
-        has_data_setting = "use_external_data_format" in (source.config.get(WEB_SETTINGS) or {})
-        self._rewrites_config = self._renames or (source.layout is Layout.WEB and has_data_setting)
+        is_for_web = self._renames or source.layout is Layout.WEB
+        self._rewrites_config = bool(source.config) and (is_for_web or WEB_SETTINGS in source.config)
+        self._sealed: list[Path] = []
+        self._own: set[Path] = set()
+
+    @property
+    def card(self) -> Path | None:
+        """The float model's, if it has one that the hub would show."""
+        return next((name for name in self._side_files if name.as_posix().lower() == _CARD.name.lower()), None)
 
     @property
     def notes(self) -> list[str]:
@@ -85,7 +93,7 @@ class FolderWriter:
 
     def _names(self) -> set[Path]:
         """Of all that may be written, whatever the plan."""
-        sizes = [(bits, weights) for bits in _WEB_TYPES for weights in (0, INLINE_LIMIT + 1)]
+        sizes = [(bits, weights) for bits in ENDINGS for weights in (0, INLINE_LIMIT + 1)]
         places = (self.place(graph, *size) for graph in self._graphs for size in sizes)
         return {MANIFEST, *self._side_files, *(file for place in places for file in place.files)}
 
@@ -110,11 +118,16 @@ class FolderWriter:
         is_copied = name in self._side_files and not (self._rewrites_config and name == Path(CONFIG))
         return is_copied and is_held(self.path, name) and is_copy(self.path / name, self._source.root / name)
 
-    def place(self, graph: Path, bits: int, weights: int = 0) -> GraphFile:
-        """For the graph that replaces `graph`, whose weights have so few `bits` and take so many bytes."""
+    def place(self, graph: Path, bits: int | str, weights: int = 0) -> GraphFile:
+        """For the graph that replaces `graph`, whose weights take so many bytes.
+
+        `bits` are those of its narrowest weights, or its dtype in transformers.js.
+        """
         path, data = graph.relative_to(self._source.root), self._graphs[graph][1:]
         if self._renames:
-            path = Path(WEB_GRAPHS, f"{part_of(graph)}{_WEB_TYPES[bits][1]}.onnx")
+            path = Path(
+                WEB_GRAPHS, f"{part_of(graph)}{ENDINGS[_VARIANTS[bits] if isinstance(bits, int) else bits]}.onnx"
+            )
         if self._renames or self._source.layout is Layout.WEB:
             is_apart = weights > INLINE_LIMIT or (bool(data) and not self._renames)
             return GraphFile(path, f"{path.name}_data" if is_apart else None)
@@ -122,7 +135,7 @@ class FolderWriter:
             return GraphFile(path, data[0].name)
         return GraphFile(path, f"{path.name}.data" if data or weights > INLINE_LIMIT else None)
 
-    def write_graph(self, model: ir.Model, graph: Path, bits: int, draft: Path) -> GraphFile:
+    def write_graph(self, model: ir.Model, graph: Path, bits: int | str, draft: Path) -> GraphFile:
         place = self.place(graph, bits, weight_bytes(model))
         file = draft / place.path
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -131,7 +144,7 @@ class FolderWriter:
         save_sealed(model, file, external=place.data_name is not None, data_name=place.data_name)
         return place
 
-    def write_rest(self, places: list[GraphFile], bits: int, draft: Path) -> None:
+    def write_rest(self, places: list[GraphFile], bits: int | str, draft: Path) -> None:
         """The tokenizer, the configs and the other files that go with the graphs."""
         for name in self._side_files:
             file, copy = self._source.root / name, draft / name
@@ -143,14 +156,24 @@ class FolderWriter:
             with original, copy.open("wb") as written:
                 shutil.copyfileobj(original, written)
         if self._rewrites_config:
-            settings = dict(self._source.config.get(WEB_SETTINGS) or {})
-            settings["use_external_data_format"] = {place.path.name: 1 for place in places if place.data_name}
-            settings |= {"dtype": _WEB_TYPES[bits][0]} if self._renames else {}
-            config = {**self._source.config, WEB_SETTINGS: settings}
+            config = web_config(self._source.config, {place.path: place.data_name is not None for place in places})
             (draft / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         earlier = self._earlier()
-        own = (name for name in self._side_files if name in earlier or not (self.path / name).exists())
-        write_manifest(draft, (file for place in places for file in place.files), own)
+        self._own = {name for name in self._side_files if name in earlier or not (self.path / name).exists()}
+        self._sealed = [file for place in places for file in place.files]
+        write_manifest(draft, self._sealed, self._own)
+
+    def edit_card(self, edit: Callable[[str], str], draft: Path, others: Iterable[Path]) -> bool:
+        """After `write_rest`. False if that name is a file of the user's, or one of the run's `others`."""
+        name = self.card or _CARD
+        is_taken = any(file.resolve() == (self.path / name).resolve() for file in others)
+        if is_taken or (os.path.lexists(self.path / name) and name not in self._earlier()):
+            return False
+        # Bytes that are not UTF-8 stay as they are.
+        old = (draft / name).read_bytes().decode("utf-8-sig", "surrogateescape") if (draft / name).exists() else ""
+        (draft / name).write_bytes(edit(old).encode("utf-8", "surrogateescape"))
+        write_manifest(draft, self._sealed, self._own | {name})
+        return True
 
 
 def _is_served(file: Path) -> bool:

@@ -12,7 +12,7 @@ from calib.errors import InputError
 from calib.folders.layout import ModelFolder
 from calib.graph.external import blob_folders
 
-_MODULES = "modules.json"
+MODULES = "modules.json"
 # What transformers, transformers.js, sentence-transformers and onnxruntime-genai open by name.
 _LOADED = re.compile(
     r"""
@@ -65,6 +65,20 @@ def side_files(folder: ModelFolder, graphs: Iterable[Path]) -> list[Path]:
     return sorted({file.relative_to(root) for file in (*needed, *papers)})
 
 
+def may_be_side_file(name: Path, root: Path, places: Collection[Path]) -> bool:
+    """For a file that is not yet in `root`, where any modules.json is. `places` are the folders of the graphs."""
+    if len(name.parts) == 1:
+        return any(pattern.fullmatch(name.name) for pattern in (_LOADED, _CARD, _LICENCE)) or name.suffix == ".py"
+    listed, top = _read(root / MODULES), name.parts[0]
+    modules = [module for module in listed if isinstance(module, dict)] if isinstance(listed, list) else []
+    # The steps of a router lie in folders of its own naming.
+    if any(module.get("path") == top for module in modules) or (modules and re.search(r"(^|_)\d+_[A-Z]", top)):
+        patterns = _LOADED, _IN_MODULE, _MODULE_WEIGHTS
+        return any(pattern.fullmatch(name.name) for pattern in patterns)
+    pattern = _LOADED if name.parent in places or top.endswith("_tokenizer") else _IN_FOLDERS.get(top)
+    return pattern is not None and pattern.fullmatch(name.name) is not None
+
+
 def left_out(root: Path, taken: Collection[Path], inner: Path = Path()) -> Iterator[str]:
     """The visible files that are not `taken`. A folder from which none is taken stands for all that it holds."""
     for path in sorted((root / inner).glob("[!.]*")):
@@ -91,10 +105,10 @@ def _is_stored_here(file: Path, root: Path) -> bool:
 
 def _module_files(root: Path) -> Iterator[Path]:
     """The steps of a sentence-transformers model. The graph holds the weights of its transformer, and of no other."""
-    listed = _read(root / _MODULES)
+    listed = _read(root / MODULES)
     for module in listed if isinstance(listed, list) else ():
         if isinstance(module, dict):
-            place, kind = _inside(root, str(module.get("path", "")), root / _MODULES), str(module.get("type"))
+            place, kind = _inside(root, str(module.get("path", "")), root / MODULES), str(module.get("type"))
             yield from _code(root, kind)
             yield from _module(place, is_top=place == root, has_weights=not kind.endswith("Transformer"))
 

@@ -1,4 +1,4 @@
-"""The jobs as callers see them. A model may be a file, a folder or in memory; this finds the job that takes it.
+"""The jobs as callers see them. A model is a file, a folder, an hf:// name or in memory; this finds its job.
 
 The jobs for folders are imported only when one is given, since they load the language models' code.
 """
@@ -11,12 +11,14 @@ from pathlib import Path
 from calib.collect.summary import Summary
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
+from calib.data.source import settings_folders
 from calib.errors import InputError
+from calib.hub.name import hub_name
 from calib.jobs import collect as collecting
 from calib.jobs import compare as comparing
 from calib.jobs import quantize as quantizing
 from calib.jobs import run as running
-from calib.jobs.given_model import ModelSource, as_file, check_has_output
+from calib.jobs.given_model import ModelSource, check_has_output, opened
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.options import Options
@@ -55,15 +57,19 @@ def run(
     check_has_output(model, output)
     options = options or Options()
     compare_options = replace(compare_options or CompareOptions(), **options.stated())
-    with as_file(model) as path:
+    files = ReportFiles.of(reports, examples=examples)
+    _check_before_download(model, [data, evaluation], data_options)
+    with opened(model, progress) as given:
         job: Callable[..., Report] = partial(running.run, export_encodings=export_encodings)
-        if path.is_dir():
+        if given.path.is_dir():
             _check_no_encodings(export_encodings)
-            from calib.jobs.folder import run_folder as job
+            from calib.jobs.folder import run_folder
+
+            job = partial(run_folder, origin=given.origin)
         return job(
-            path,
+            given.path,
             data,
-            output,
+            given.output(output),
             evaluation=evaluation,
             options=options,
             thresholds=thresholds or Thresholds(),
@@ -73,9 +79,9 @@ def run(
             batch_size=batch_size,
             plan=plan,
             save_plan=save_plan,
-            reports=ReportFiles.of(reports, examples=examples),
+            reports=files,
             progress=progress,
-            notes=notes,
+            notes=(*notes, *given.notes),
         )
 
 
@@ -97,13 +103,14 @@ def compare_files(
 
     `data` is a path, or any iterable of feeds. A failed gate raises nothing: see `Report.passed`.
     """
-    with as_file(float_model) as float_path, as_file(quantized, "quantized.onnx") as quantized_path:
+    _check_before_download(float_model, [data], data_options)
+    with opened(quantized, progress, is_float=False) as candidate, opened(float_model, progress) as given:
         job: Callable[..., Report] = comparing.compare_files
-        if float_path.is_dir() or quantized_path.is_dir():
+        if given.path.is_dir() or candidate.path.is_dir() or _predicts_text(given.path, data, data_options):
             from calib.jobs.folder import compare_folders as job
         return job(
-            float_path,
-            quantized_path,
+            given.path,
+            candidate.path,
             data,
             thresholds=thresholds or Thresholds(),
             options=options or CompareOptions(),
@@ -111,7 +118,7 @@ def compare_files(
             machine=machine or Machine(),
             reports=ReportFiles.of(reports, examples=examples),
             progress=progress,
-            notes=notes,
+            notes=(*notes, *given.notes, *candidate.notes),
         )
 
 
@@ -133,12 +140,13 @@ def collect_statistics(
     """
     if not 0 <= shard[0] < shard[1]:
         raise InputError("--shard", f"there is no shard {shard[0]} of {shard[1]}", "Give I/N, with I from 0 to N - 1.")
-    with as_file(model) as path:
+    _check_before_download(model, [data], data_options)
+    with opened(model, progress) as given:
         job: Callable[..., Summary] = collecting.collect_statistics
-        if path.is_dir():
+        if given.path.is_dir():
             from calib.jobs.folder import collect_folder as job
         return job(
-            path,
+            given.path,
             data,
             Path(output),
             data_options=data_options or DataOptions(),
@@ -167,7 +175,8 @@ def quantize(
     """
     check_has_output(model, output)
     options = options or Options()
-    with as_file(model) as path:
+    with opened(model) as given:
+        path, output = given.path, given.output(output)
         if path.is_dir():
             _check_no_encodings(export_encodings)
             from calib.jobs.folder import quantize_folder
@@ -181,6 +190,23 @@ def quantize(
         return quantizing.quantize(
             path, statistics, output, options=options, plan=plan, save_plan=save_plan, export_encodings=export_encodings
         )
+
+
+def _check_before_download(model: ModelSource, sources: Iterable[DataSource], options: DataOptions | None) -> None:
+    if hub_name(model) and not (options and options.loader):
+        for source in (source for source in sources if isinstance(source, str | Path) and not Path(source).exists()):
+            raise InputError(source, "no such file or folder", "Check the path.")
+
+
+def _predicts_text(graph: Path, data: DataSource, options: DataOptions | None) -> bool:
+    """Whether a graph is to be judged as the language model of its folder. With --tokenizer, lines stay samples."""
+    if not isinstance(data, str | Path) or (options and (options.tokenizer or options.loader)):
+        return False
+    if not any((folder / "tokenizer.json").is_file() for folder in settings_folders(graph)):
+        return False
+    from calib.jobs.folder_model import is_text_for_its_folder
+
+    return is_text_for_its_folder(graph, Path(data))
 
 
 def _check_no_encodings(path: str | Path | None) -> None:

@@ -1,4 +1,4 @@
-"""The `calib run` command that a model, or the data given for it, points to."""
+"""The command that a model, or the data given for it, points to."""
 
 import re
 import shlex
@@ -9,19 +9,27 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.data.options import DataOptions
+from calib.data.preprocess.config_file import config_in
+from calib.data.preprocess.image_config import from_config
+from calib.data.preprocess.sound import find_extractor
+from calib.data.preprocess.tokens import text_role
+from calib.data.preprocess.yolo import is_export
 from calib.data.signature import ATTENTION_MASK, PIXEL_MASK, TensorSpec, fed_inputs, image_layout, tensor_spec
+from calib.data.source import settings_folders
 from calib.data.supplied import is_cache
-from calib.errors import flag_of
+from calib.errors import InputError, flag_of
 
 _AUDIO_INPUTS = ("input_values", "input_features")
+_INTEGER_OPS = re.compile("Dequantize|DynamicQuantize|QLinear|Integer|NBits|Bnb4")
 
 
 def first_command(model: Path, graph: ir.Model, data: Path | None, options: DataOptions) -> str:
     """Words in capitals are for the user to fill in."""
     has_data = data is not None or options.loader is not None
-    return shlex.join(
-        ["calib", "run", str(model), *(given_flags(data, options) if has_data else _likely_flags(model, graph))]
-    )
+    is_quantized = any(_INTEGER_OPS.search(node.op_type) for node in graph.graph.all_nodes())
+    start = ["compare", "FLOAT_MODEL"] if is_quantized else ["run"]
+    flags = given_flags(data, options) if has_data else _likely_flags(model, graph)
+    return shlex.join(["calib", *start, str(model), *flags])
 
 
 def _likely_flags(model: Path, graph: ir.Model) -> list[str]:
@@ -33,12 +41,19 @@ def _likely_flags(model: Path, graph: ir.Model) -> list[str]:
     fed = [spec for spec in specs if spec.name not in states and spec.name not in scalars]
     if any(spec.name in ("pixel_values", *_AUDIO_INPUTS) for spec in fed):
         fed = [spec for spec in fed if spec.name not in (PIXEL_MASK, ATTENTION_MASK)]
-    config = model.with_name("preprocessor_config.json")
-    flags = ["--data", "DATA"]
+    flags, folders = ["--data", "DATA"], settings_folders(model)
+    config = next(filter(None, map(config_in, folders)), None)
     if any(re.search("ids|token", spec.name) and spec.dtype.kind == "i" for spec in fed):
-        flags = ["--data", "TEXTS.txt", "--tokenizer", "tokenizer.json"]
-    elif len(fed) == 1 and fed[0].name in ("pixel_values", *_AUDIO_INPUTS) and config.is_file():
-        flags = ["--data", "RECORDINGS" if fed[0].name in _AUDIO_INPUTS else "IMAGES", "--preprocess", str(config)]
+        # Beside its tokens a model may take what no text gives, such as the voice of a speech synthesizer.
+        if len(fed) == 1 or all(map(text_role, fed)):
+            has_own = any((folder / "tokenizer.json").is_file() for folder in folders)
+            flags = ["--data", "TEXTS.txt", *["--tokenizer", "TOKENIZER.json"] * (not has_own)]
+    elif len(fed) == 1 and fed[0].name in ("pixel_values", *_AUDIO_INPUTS) and config:
+        is_audio = fed[0].name in _AUDIO_INPUTS
+        flags = ["--data", "RECORDINGS" if is_audio else "IMAGES"]
+        flags += [] if _is_followed(config, is_audio=is_audio) else ["--loader", "FILE.py:FUNCTION"]
+    elif len(fed) == 1 and is_export(graph.metadata_props):
+        flags = ["--data", "IMAGES"]
     elif len(fed) == 1 and len(fed[0].shape or ()) == 4 and (layout := image_layout(fed[0])):
         flags = ["--data", "IMAGES"] + ([] if fed[0].dtype == np.uint8 else ["--preprocess", "PRESET"])
         flags += [] if layout.height and layout.width else ["--size", "HEIGHTxWIDTH"]
@@ -47,6 +62,13 @@ def _likely_flags(model: Path, graph: ir.Model) -> list[str]:
         flags += ["--window", "SAMPLES"] if states and fed[0].fixed(-1) is None else []
     flags += [word for name in scalars for word in ("--input", f"{name}=VALUE")]
     return flags + [word for name, output in states.items() for word in ("--state", f"{output}={name}")]
+
+
+def _is_followed(config: Path, *, is_audio: bool) -> bool:
+    try:
+        return bool(find_extractor(DataOptions(preprocess=config)) if is_audio else from_config(config))
+    except InputError:
+        return False
 
 
 def _next_state(spec: TensorSpec, outputs: Sequence[TensorSpec]) -> str | None:

@@ -12,6 +12,8 @@ from calib.errors import InputError
 from calib.files import Outputs, check_outputs, not_ours
 from calib.folders.layout import open_folder, quantized_graph
 from calib.folders.output import FolderWriter
+from calib.hub.card import with_section
+from calib.hub.name import HubName
 from calib.jobs import language, language_statistics, seq2seq
 from calib.jobs.collect import collect_statistics
 from calib.jobs.compare import compare_files
@@ -29,8 +31,11 @@ from calib.options import Options
 from calib.progress import Progress
 from calib.report.files import ReportFiles
 from calib.report.report import Report
+from calib.report.sharing import without_data
 from calib.runtime.machine import Machine
 from calib.seq2seq.graphs import is_seq2seq
+
+_NO_CARD = "The README.md in the new folder is yours, so the gate's figures were not added to it."
 
 
 def run_folder(
@@ -50,7 +55,9 @@ def run_folder(
     reports: ReportFiles,
     progress: Progress,
     notes: Sequence[str],
+    origin: HubName | None = None,
 ) -> Report:
+    """`origin` is where the folder came from, if that is the hub."""
     source = _open(model)
     writer = source.writer(output, options)
     inputs = [*given_paths(data, evaluation, plan, thresholds.baseline, data_options.labels, data_options.tokenizer)]
@@ -68,26 +75,30 @@ def run_folder(
             job = language.Run(source, writer, options, data_options, gate, batch_size)
             report = job.run(data, evaluation, None if plan is None else Path(plan), draft, plan_draft)
         else:
-            with source.ordinary_output(writer, draft, options) as file:
-                report = run(
-                    source.path,
-                    data,
-                    file,
-                    evaluation=evaluation,
-                    options=replace(options, file_names="same"),
-                    thresholds=thresholds,
-                    compare_options=compare_options,
-                    data_options=source.completed(data_options, data),
-                    machine=machine,
-                    batch_size=batch_size,
-                    plan=plan,
-                    save_plan=plan_draft,
-                    progress=progress,
-                    notes=notes,
-                )
-            written = replace(report.comparison.quantized_model, path=str(writer.path / file.relative_to(draft)))
+            report = run(
+                source.path,
+                data,
+                file := source.draft_file(writer, draft),
+                evaluation=evaluation,
+                options=replace(options, file_names="same"),
+                thresholds=thresholds,
+                compare_options=compare_options,
+                data_options=source.completed(data_options, data),
+                machine=machine,
+                batch_size=batch_size,
+                plan=plan,
+                save_plan=plan_draft,
+                progress=progress,
+                notes=notes,
+            )
+            name = source.complete_folder(writer, draft, file)
+            written = replace(report.comparison.quantized_model, path=str(writer.path / name))
             report = replace(report, comparison=replace(report.comparison, quantized_model=written))
-        report = replace(report, warnings=(*report.warnings, *writer.notes))
+        section = partial(with_section, report=without_data(report), origin=origin)
+        if (origin or writer.card) and not writer.edit_card(section, draft, [*plan_files(save_plan), *reports.paths]):
+            report = replace(report, warnings=(*report.warnings, _NO_CARD))
+        settings = {**report.settings, **({"source": str(origin)} if origin else {})}
+        report = replace(report, warnings=(*report.warnings, *writer.notes), settings=settings)
         reports.write(report, partial(_draft_of, folder=writer.path, folder_draft=draft, outputs=outputs))
         writer.supersede(outputs)
     return report
@@ -196,9 +207,9 @@ def quantize_folder(
         elif isinstance(source, Seq2SeqModel):
             result = seq2seq.quantize(source, writer, options, statistics, plan, draft, plan_draft)
         else:
-            with source.ordinary_output(writer, draft, options) as file:
-                options = replace(options, file_names="same")
-                result = quantize(source.path, statistics, file, options=options, plan=plan, save_plan=plan_draft)
+            file, options = source.draft_file(writer, draft), replace(options, file_names="same")
+            result = quantize(source.path, statistics, file, options=options, plan=plan, save_plan=plan_draft)
+            source.complete_folder(writer, draft, file)
         writer.supersede(outputs)
     return replace(result, path=writer.path, notes=(*result.notes, *writer.notes))
 
@@ -210,9 +221,8 @@ def folder_overview(model: Path, data: Path | None, options: DataOptions) -> Ove
     source.unload()
     if source.is_decoder:
         return language.overview_of(source, data, options)
-    completed = source.completed(options, data)
-    found = overview(source.path, data, completed)
-    return replace(found, command=source.command(found.command, completed, options))
+    found = overview(source.path, data, options)
+    return replace(found, command=source.command(found.command))
 
 
 def _open(model: Path) -> FolderModel | Seq2SeqModel:

@@ -1,9 +1,6 @@
 """The model folder that a job starts from."""
 
-import re
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,16 +9,20 @@ import onnx_ir as ir
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.data.preprocess.config_file import config_in
+from calib.data.source import first_lines
 from calib.files import sha256, total_size
 from calib.folders.layout import ModelFolder, folder_of, open_folder
 from calib.folders.output import FolderWriter
 from calib.folders.tokenizer import TOKENIZER
+from calib.folders.web_config import variant_of
 from calib.graph.files import load_model, model_files
 from calib.language.interface import is_decoder, read_interface
 from calib.language.prepared import PreparedDecoder, checked, prepare_decoder
 from calib.language.statistics import Source
 from calib.options import Options
 from calib.runtime.memory import release_memory
+
+_TEXT_FILES = (".txt", ".md", ".text", ".jsonl", ".ndjson")
 
 
 def completed(folder: ModelFolder, options: DataOptions, data: DataSource) -> DataOptions:
@@ -32,6 +33,14 @@ def completed(folder: ModelFolder, options: DataOptions, data: DataSource) -> Da
     if preprocessor:
         return replace(options, preprocess=options.preprocess or preprocessor)
     return replace(options, tokenizer=options.tokenizer or tokenizer)
+
+
+def is_text_for_its_folder(graph: Path, data: Path) -> bool:
+    """Whether the graph's folder is a language model's, and the data is text that has not been made into tokens."""
+    files = [file for file in (data.rglob("[!.]*") if data.is_dir() else [data]) if file.is_file()]
+    if not graph.is_file() or not files or any(file.suffix.lower() not in _TEXT_FILES for file in files):
+        return False
+    return folder_of(graph).is_language_model and not any('"input_ids"' in line for line in first_lines(files[0])[:1])
 
 
 class FolderModel:
@@ -72,24 +81,28 @@ class FolderModel:
     def completed(self, options: DataOptions, data: DataSource) -> DataOptions:
         return completed(self.folder, options, data)
 
-    def command(self, for_graph: str, completed: DataOptions, given: DataOptions) -> str:
+    def command(self, for_graph: str) -> str:
         """A command that was suggested for the graph's file, as one for the folder."""
-        command = for_graph.replace(shlex.quote(str(self.path)), shlex.quote(str(self.folder.root)), 1)
-        for name, file in (("tokenizer", self.folder.file(TOKENIZER)), ("preprocess", config_in(self.folder.root))):
-            if file and not getattr(given, name):
-                command = re.sub(rf" --{name} ('[^']*'|\S+)", "", command)
-        return command
+        return for_graph.replace(shlex.quote(str(self.path)), shlex.quote(str(self.folder.root)), 1)
 
-    @contextmanager
-    def ordinary_output(self, writer: FolderWriter, draft: Path, options: Options) -> Iterator[Path]:
-        """Yield the file for the usual jobs to write, and then make a whole folder around it."""
+    def draft_file(self, writer: FolderWriter, draft: Path) -> Path:
+        """Where the usual jobs write the graph."""
         self.unload()
-        bits = 4 if options.weights == "int4" else 8
-        file = draft / writer.place(self.path, bits).path
+        file = draft / writer.place(self.path, 8).path
         file.parent.mkdir(exist_ok=True)
-        yield file
-        place, data = writer.place(self.path, bits, total_size(file.parent.glob(f"{file.name}*"))), Path(f"{file}.data")
+        return file
+
+    def complete_folder(self, writer: FolderWriter, draft: Path, file: Path) -> Path:
+        """Make a whole folder around what they wrote. The result is the graph's final name in it."""
+        model, data = load_model(file), Path(f"{file}.data")
+        variant = variant_of(model)
+        place = writer.place(self.path, variant, total_size(file.parent.glob(f"{file.name}*")))
         if data.exists() and place.data_name != data.name:
-            writer.write_graph(load_model(file), self.path, bits, draft)
+            writer.write_graph(model, self.path, variant, draft)
             data.unlink()
-        writer.write_rest([place], bits, draft)
+            if file != draft / place.path:
+                file.unlink()
+        else:
+            file.replace(draft / place.path)
+        writer.write_rest([place], variant, draft)
+        return place.path

@@ -1,7 +1,8 @@
-"""A model that the caller holds in memory, or names by its path."""
+"""A model that the caller holds in memory, or names by its path or by its name on the hub."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
@@ -10,23 +11,83 @@ import onnx_ir as ir
 from calib.errors import InputError
 from calib.graph.files import save_model
 from calib.graph.map_types import hide_map_types
+from calib.hub.name import HubName, check_not_meant_for_hub, hub_name
+from calib.progress import Progress, silent
 from calib.scratch import Scratch
 
 ModelSource = str | Path | onnx.ModelProto | ir.Model | bytes
 
 
+@dataclass(frozen=True)
+class Given:
+    path: Path
+    """An .onnx file, or a folder with some."""
+    stands_for: Path | None = None
+    """Where the user sees the model, if `path` is in a cache or a temporary folder."""
+    origin: HubName | None = None
+    """With the commit."""
+    notes: tuple[str, ...] = ()
+
+    def output(self, asked: str | Path | None) -> str | Path | None:
+        if self.stands_for is None:
+            return asked
+        if asked is None:
+            is_folder = self.path.is_dir()
+            return self.stands_for.with_name(self.stands_for.name + ("-int8" if is_folder else ".int8.onnx"))
+        if self.origin is None and Path(asked).resolve().is_relative_to(self.stands_for.resolve()):
+            raise InputError(asked, "this is in the float model's folder", "Choose a folder outside it.")
+        return asked
+
+
 @contextmanager
-def as_file(model: ModelSource, name: str = "model.onnx") -> Iterator[Path]:
-    """A model in memory is written to a temporary file, since the gate believes only what a runtime loads."""
-    if not isinstance(model, onnx.ModelProto | ir.Model | bytes):
-        yield Path(model)
+def opened(model: ModelSource, progress: Progress = silent, *, is_float: bool = True) -> Iterator[Given]:
+    """A model in memory is written to a temporary file, since the gate believes only what a runtime loads.
+
+    Only the float model is ever exported: as the quantized one, an export would pass any gate.
+    """
+    if isinstance(model, onnx.ModelProto | ir.Model | bytes):
+        with Scratch() as folder:
+            file = folder / ("model.onnx" if is_float else "quantized.onnx")
+            if isinstance(model, bytes):
+                file.write_bytes(model)
+            else:
+                save_model(_copy(model), file, external=False)
+            yield Given(file)
+    elif name := hub_name(model):
+        yield downloaded(name, progress, is_float=is_float)
+    elif is_float and Path(model).is_dir():
+        with _with_graphs(Path(model), progress) as given:
+            yield given
+    else:
+        check_not_meant_for_hub(Path(model))
+        yield Given(Path(model))
+
+
+def downloaded(name: HubName, progress: Progress = silent, *, is_float: bool = True) -> Given:
+    from calib.hub.download import Snapshot
+
+    snapshot = Snapshot(name, progress)
+    path = snapshot.float_model() if is_float else snapshot.quantized_model()
+    notes = [f"The {'float' if is_float else 'quantized'} model is {snapshot.name}."]
+    notes += ["The hub could not be reached, so that commit is the one in the cache."] * (not snapshot.is_listed)
+    return Given(path, Path(name.repository.partition("/")[2]), snapshot.name, tuple(notes))
+
+
+@contextmanager
+def _with_graphs(folder: Path, progress: Progress) -> Iterator[Given]:
+    from calib.hub.export import check_exporter, export, export_command, needs_export
+
+    if not needs_export(folder):
+        yield Given(folder)
         return
-    with Scratch() as folder:
-        if isinstance(model, bytes):
-            (folder / name).write_bytes(model)
-        else:
-            save_model(_copy(model), folder / name, external=False)
-        yield folder / name
+    named = folder if folder.name not in ("", "..") else folder.resolve()
+    command = export_command(folder, folder, str(named))
+    check_exporter(folder, command)
+    progress("Exporting it to ONNX", 0, None)
+    with Scratch() as scratch:
+        export(folder, scratch / named.name, folder, command, offline=True)
+        note = f"{folder} was exported to ONNX for this command alone. `{command}` keeps an export."
+        yield Given(scratch / named.name, named, notes=(note,))
 
 
 def check_has_output(model: ModelSource, output: object) -> None:

@@ -1,23 +1,32 @@
 """Finding the job that shows a file or a folder. The language models' code is imported only where it may be needed."""
 
+import shlex
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from calib.collect.summary import Summary
 from calib.data.options import DataOptions
 from calib.errors import InputError
+from calib.hub.name import hub_name
+from calib.jobs.given_model import downloaded, opened
 from calib.jobs.overview import Overview, overview
 
 
 def overview_of(model: Path, data: Path | None, options: DataOptions) -> Overview:
-    if not model.is_dir():
-        return overview(model, data, options)
-    from calib.jobs.folder import folder_overview
-
-    return folder_overview(model, data, options)
+    with opened(model) as given:
+        job: Callable[[Path, Path | None, DataOptions], Overview] = overview
+        if given.path.is_dir():
+            from calib.jobs.folder import folder_overview as job
+        found = job(given.path, data, options)
+    typed = shlex.quote(str(hub_name(model) or model))
+    return replace(found, command=found.command.replace(shlex.quote(str(given.path)), typed, 1))
 
 
 def graph_file(model: Path) -> Path:
     """The file itself, or the only graph of a folder."""
+    if name := hub_name(model):
+        model = downloaded(name, is_float=False).path
     if not model.is_dir():
         return model
     from calib.folders.layout import quantized_graph

@@ -30,6 +30,7 @@ _EXAMPLES = {
     "run": (
         "calib run model.onnx --data samples/",
         "calib run model.onnx --data photos/ --preprocess imagenet --report report.html",
+        "calib run hf://Xenova/all-MiniLM-L6-v2 --data sentences.txt",
         "calib run model.onnx --data samples/ --eval labelled/ --max-drop 1",
     ),
     "compare": ("calib compare model.onnx model.int8.onnx --data eval/ --report report.html",),

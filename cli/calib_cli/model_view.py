@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from calib.data.options import PRESETS, DataOptions
+from calib.hub.name import hub_name
 from calib.report.wording import size
 from calib_cli.terminal import plain
 
@@ -21,7 +22,8 @@ def show_model(console: Console, model: Path, data: Path | None, data_options: D
     from calib.jobs.inspect_any import overview_of
 
     found = overview_of(model, data, data_options)
-    summary = f"{model}: {size(found.file_bytes)}, opset {found.opset}, {sum(found.op_counts.values()):,} nodes"
+    name = hub_name(model) or model
+    summary = f"{name}: {size(found.file_bytes)}, opset {found.opset}, {sum(found.op_counts.values()):,} nodes"
     console.print(plain(summary, "bold"), soft_wrap=True)
     _table(console, ["Input", "Type"], ([port.name, port.type] for port in found.inputs))
     _table(console, ["Output", "Type"], ([port.name, port.type] for port in found.outputs))

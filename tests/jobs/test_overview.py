@@ -30,7 +30,8 @@ def test_the_sample_cnn_and_its_data():
     [
         ("float[N,3,8,8] x", "--data IMAGES --preprocess PRESET"),
         ("uint8[N,H,W,3] x", "--data IMAGES --size HEIGHTxWIDTH"),
-        ("int64[N,S] input_ids, float[N,2,P,4] past_key", "--data TEXTS.txt --tokenizer tokenizer.json"),
+        ("int64[N,S] input_ids, float[N,2,P,4] past_key", "--data TEXTS.txt --tokenizer TOKENIZER.json"),
+        ("int64[1,S] input_ids, float[1,256] style, float[1] speed", "--data DATA"),
         (
             "float[N,T] x, float[2,N,8] state, int64 sr",
             "--data RECORDINGS --sample-rate HZ --window SAMPLES --input sr=VALUE --state stateN=state",

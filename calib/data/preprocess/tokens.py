@@ -54,11 +54,16 @@ def text_encoder(path: Path, request: Request) -> Callable[[Sequence[str]], Feed
     return encode
 
 
+def text_role(spec: TensorSpec) -> str | None:
+    """What a tokenizer gives this input, if anything."""
+    role = next((role for role, pattern in _ROLES.items() if re.search(pattern, spec.name.lower())), None)
+    return None if "decoder" in spec.name or (role == "ids" and spec.dtype.kind not in "iu") else role
+
+
 def _role(spec: TensorSpec, request: Request) -> str:
     if len(request.wanted) == 1 and spec.dtype.kind in "iu":
         return "ids"
-    role = next((role for role, pattern in _ROLES.items() if re.search(pattern, spec.name.lower())), None)
-    if role is None or "decoder" in spec.name or (role == "ids" and spec.dtype.kind not in "iu"):
+    if (role := text_role(spec)) is None:
         cause = f"{spec} is not token ids, a mask, type ids or positions"
         raise InputError("--tokenizer", cause, f"Pass --input {spec.name}=VALUE, or use --loader.")
     return role
