@@ -92,7 +92,7 @@ class Snapshot:
         folder = Path(self._hub.cached_assets_path("calib", repository, commit)) / repository.partition("/")[2]
         if not folder.is_dir():
             command = export_command(self._root, repository, folder.name)
-            check_exporter(self._asked, command)
+            check_exporter(self._root, self._asked, command)
             self._fetch_with_settings([file for file in self._files if WEIGHTS.fullmatch(file.as_posix())])
             self._progress("Exporting it to ONNX", 0, None)
             export(self._root, folder, self._asked, command, offline=False)

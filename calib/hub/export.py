@@ -56,7 +56,10 @@ def export_command(settings: Path, model: object, name: str) -> str:
     return shlex.join(["optimum-cli", "export", "onnx", "--model", str(model), *_flags(settings), f"{name}-onnx"])
 
 
-def check_exporter(subject: object, command: str) -> None:
+def check_exporter(settings: Path, subject: object, command: str) -> None:
+    if "timm" in _flags(settings):
+        cause = "it is a timm model with no ONNX graph, which optimum exports only by its name on the hub"
+        raise InputError(subject, cause, f"Install optimum-onnx and timm, run `{command}`, and give calib that folder.")
     try:
         importlib.metadata.version("optimum-onnx")
     except importlib.metadata.PackageNotFoundError as error:

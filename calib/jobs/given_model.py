@@ -82,7 +82,7 @@ def _with_graphs(folder: Path, progress: Progress) -> Iterator[Given]:
         return
     named = folder if folder.name not in ("", "..") else folder.resolve()
     command = export_command(folder, folder, str(named))
-    check_exporter(folder, command)
+    check_exporter(folder, folder, command)
     progress("Exporting it to ONNX", 0, None)
     with Scratch() as scratch:
         export(folder, scratch / named.name, folder, command, offline=True)
