@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calib.graph.edit import Editor, tidy
-from calib.graph.walk import attribute, constant, input_of, op_of, operand
+from calib.graph.walk import attribute, constant, graph_of, input_of, op_of, operand
 
 # What the runtime gives the node that it makes: each block of the input is rounded to 8 bits.
 _INT8_ACCURACY = 4
@@ -21,10 +21,10 @@ def is_blocked(node: ir.Node) -> bool:
 
 def pack_products(model: ir.Model) -> None:
     """For weights as calib writes them: uint4 [inputs, outputs], with a zero point for each block."""
-    editor, graph = Editor(model), model.graph
+    editor = Editor(model)
     packed: dict[ir.Value, list[ir.Value]] = {}
-    for node in [node for node in graph if _is_plain_product(node)]:
-        weights = operand(node, 1).producer()
+    for node in [node for node in model.graph.all_nodes() if _is_plain_product(node)]:
+        weights, graph = operand(node, 1).producer(), graph_of(node)
         if weights is None or not is_blocked(weights):
             continue
         codes, scales, zeros = (np.asarray(constant(value)).T for value in weights.inputs)

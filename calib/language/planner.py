@@ -101,8 +101,8 @@ def describe(plan: Plan) -> list[str]:
     parts += [(plan.float_weights, "in float")] * (round(100 * plan.float_weights / total) > 0)
     shares = ", ".join(f"{count / total:.0%} {words}" for count, words in sorted(parts, reverse=True))
     ops = dict.fromkeys("MatMulNBits" if form.block else "MatMulIntegerToFloat" for form in counts)
-    least = 4 if any(form.block and form.bits == 8 for form in counts) else 3
+    least = "4" if any(form.block and form.bits == 8 for form in counts) else "3, and on WebGPU 4"
     return [
         f"Weights: {shares}. They run on ONNX Runtime's own {' and '.join(ops)}, which other runtimes may lack. "
-        f"In a browser they need transformers.js {least} or newer."
+        f"In a browser they need at least transformers.js {least}."
     ]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from calib.graph.packed import pack_products
 from calib.graph.walk import attribute
 from calib.targets import cpu
 from calib.targets.forms import Form
@@ -41,5 +42,8 @@ WEBGPU = replace(
     forms=frozenset({Form.WEIGHTS, Form.FLOAT}),
     integer_kinds=frozenset(),
     has_runtime_ops=False,
+    # There the runtime makes no MatMulNBits of its own, and would dequantize the weights in every run.
+    work_around=pack_products,
+    warnings=("Load it with transformers.js 4 or newer. Its speeds here are a CPU's, and say nothing of WebGPU.",),
 )
 """Only weights are quantized, so that every product runs on the GPU."""

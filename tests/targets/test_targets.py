@@ -230,3 +230,16 @@ def test_convolutions_written_as_products_load_with_the_cure_for_saturation(tmp_
 
     assert [node.op_type for node in onnx.load(result.path).graph.node].count("MatMulInteger") == 2
     assert result.report.comparison.outputs[0].sqnr_db > 28
+
+
+@pytest.mark.parametrize("float_type", ["float32", "float16"])
+def test_for_webgpu_4_bit_products_are_packed_and_give_what_they_give_on_the_web(tmp_path, rng, float_type):
+    model, feeds = mlp(rng), noise(rng, 1, 4, 32)
+    web, gpu = (
+        quantized(tmp_path, model, feeds, target=target, weights="int4", float_type=float_type)
+        for target in ("web", "webgpu")
+    )
+
+    ops = {node.op_type for node in onnx.load(gpu.path).graph.node}
+    assert "MatMulNBits" in ops and "DequantizeLinear" not in ops
+    assert gpu.report.comparison.outputs[0].sqnr_db == pytest.approx(web.report.comparison.outputs[0].sqnr_db, abs=0.5)
