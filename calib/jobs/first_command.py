@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,10 +26,14 @@ _INTEGER_OPS = re.compile("Dequantize|DynamicQuantize|QLinear|Integer|NBits|Bnb4
 def first_command(model: Path, graph: ir.Model, data: Path | None, options: DataOptions) -> str:
     """Words in capitals are for the user to fill in."""
     has_data = data is not None or options.loader is not None
-    is_quantized = any(_INTEGER_OPS.search(node.op_type) for node in graph.graph.all_nodes())
-    start = ["compare", "FLOAT_MODEL"] if is_quantized else ["run"]
     flags = given_flags(data, options) if has_data else _likely_flags(model, graph)
-    return shlex.join(["calib", *start, str(model), *flags])
+    return shlex.join(["calib", "run", str(model), *flags])
+
+
+def for_its_ops(command: str, op_types: Iterable[str]) -> str:
+    """A model that is quantized already can only be compared."""
+    is_quantized = any(map(_INTEGER_OPS.search, op_types))
+    return command.replace("calib run", "calib compare FLOAT_MODEL", 1) if is_quantized else command
 
 
 def _likely_flags(model: Path, graph: ir.Model) -> list[str]:

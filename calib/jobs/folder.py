@@ -1,5 +1,6 @@
 """Each command, for a model folder. Language models and encoder-decoders have jobs of their own."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ from calib.errors import InputError
 from calib.files import Outputs, check_outputs, not_ours
 from calib.folders.layout import open_folder, quantized_graph
 from calib.folders.output import FolderWriter
+from calib.folders.tokenizer import TOKENIZER
 from calib.hub.card import with_section
 from calib.hub.name import HubName
 from calib.jobs import language, language_statistics, seq2seq
@@ -217,12 +219,17 @@ def quantize_folder(
 def folder_overview(model: Path, data: Path | None, options: DataOptions) -> Overview:
     source = _open(model)
     if isinstance(source, Seq2SeqModel):
-        return seq2seq.overview_of(source, data, options)
-    source.unload()
-    if source.is_decoder:
-        return language.overview_of(source, data, options)
-    found = overview(source.path, data, options)
-    return replace(found, command=source.command(found.command))
+        found = seq2seq.overview_of(source, data, options)
+    else:
+        source.unload()
+        if not source.is_decoder:
+            found = overview(source.path, data, options)
+            return replace(found, command=source.command(found.command))
+        found = language.overview_of(source, data, options)
+    if source.folder.file(TOKENIZER) or " --tokenizer " in found.command:
+        return found
+    tokenizer = shlex.quote(str(options.tokenizer or "TOKENIZER.json"))
+    return replace(found, command=f"{found.command} --tokenizer {tokenizer}")
 
 
 def _open(model: Path) -> FolderModel | Seq2SeqModel:

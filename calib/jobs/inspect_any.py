@@ -9,6 +9,7 @@ from calib.collect.summary import Summary
 from calib.data.options import DataOptions
 from calib.errors import InputError
 from calib.hub.name import hub_name
+from calib.jobs.first_command import for_its_ops
 from calib.jobs.given_model import downloaded, opened
 from calib.jobs.overview import Overview, overview
 
@@ -20,7 +21,8 @@ def overview_of(model: Path, data: Path | None, options: DataOptions) -> Overvie
             from calib.jobs.folder import folder_overview as job
         found = job(given.path, data, options)
     typed = shlex.quote(str(hub_name(model) or model))
-    return replace(found, command=found.command.replace(shlex.quote(str(given.path)), typed, 1))
+    command = found.command.replace(shlex.quote(str(given.path)), typed, 1)
+    return replace(found, command=for_its_ops(command, found.op_counts))
 
 
 def graph_file(model: Path) -> Path:

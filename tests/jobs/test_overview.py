@@ -5,8 +5,11 @@ import onnx
 import onnx.parser
 import pytest
 
+import calib
 from calib.data.options import DataOptions
+from calib.jobs.inspect_any import overview_of
 from calib.jobs.overview import Port, overview
+from decoders import write_folder, write_text
 
 CNN = Path(__file__).parents[2] / "sample_models" / "cnn"
 
@@ -48,3 +51,14 @@ def test_the_command_to_start_from(inputs, flags, tmp_path):
     command = overview(tmp_path / "my model.onnx").command
 
     assert shlex.split(command) == ["calib", "run", str(tmp_path / "my model.onnx"), *flags.split()]
+
+
+def test_a_quantized_model_is_to_be_compared_and_a_missing_tokenizer_to_be_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    calib.run(write_folder(Path("lm")), write_text(Path("text.txt")), "out", options=calib.Options(effort="fast"))
+    Path("lm/tokenizer.json").unlink()
+
+    assert [overview_of(Path(name), None, DataOptions()).command for name in ("out", "lm")] == [
+        "calib compare FLOAT_MODEL out --data TEXT.txt",
+        "calib run lm --data TEXT.txt --tokenizer TOKENIZER.json",
+    ]
