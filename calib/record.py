@@ -71,7 +71,7 @@ class QuantizationRecord:
     batch_names: dict[int, str]
     """The batches that the tensors list: all of them, or an even sample of a long run."""
     outliers: tuple[str, ...]
-    """Samples kept from setting the ranges."""
+    """Samples far louder than the others. They set no fixed range, and the layers that they pass take none."""
     method: str
     failure: str | None
     """If the gate failed and the search saw it coming: the layers at fault."""
@@ -79,6 +79,6 @@ class QuantizationRecord:
     candidates: tuple[CandidateRecord, ...] = ()
     """In the order tried. There are none if no search was made."""
     left_out_of_gate: tuple[str, ...] = ()
-    """The outliers that the gate would otherwise have measured on."""
+    """Always empty: the gate measures on outliers too. The report's format has the field."""
     profile: str | None = None
     """The profile that the plan was made with. None if it was given, or is for a runtime that has no profile."""

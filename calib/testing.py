@@ -34,8 +34,8 @@ def assert_passed(report: Report) -> None:
     __tracebackhide__ = True
     if report.passed:
         return
-    lines = [f"{report.comparison.quantized_model.path} failed {basis(report)}:"]
-    lines += [f"  {check.name}: {check.detail}" for check in report.failures]
+    lines = [f"{report.comparison.quantized_model.path} {basis(report)}:"]
+    lines += [f"  {check.name}: {check.detail}. {check.caveat or ''}".rstrip() for check in report.failures]
     lines += [f"  harm: {row[0]}, {row[-1]} of the error" for row in layer_rows(report.comparison, 3)]
     lines += [f"  next: {step.text} {step.command}".rstrip() for step in report.next_steps]
     raise AssertionError("\n".join(map(printable, lines)))

@@ -151,9 +151,9 @@ def test_uneven_channels_between_convs_are_equalized(tmp_path, rng, activation):
     text = f"g (float[1,8,8,8] x) => (float[1,8,6,6] y) {{ c = Conv(x, w1)  {activation}  y = Conv<group=8>(a, w2) }}"
     model = parse(text, w1=filters(rng, 8, 8, 1, 1) * gain, w2=filters(rng, 8, 1, 3, 3) / gain)
     feeds = noise(rng, 1, 8, 8, 8)
-    loose = calib.Thresholds(min_sqnr=0)
+    loose = calib.Thresholds(min_sqnr=0, limits={"variation": 0})
 
-    plain = quantized(tmp_path, model, feeds, method="minmax", thresholds=loose).sqnr()
+    plain = quantized(tmp_path, model, feeds, method="minmax", aim=1).sqnr()
     result = quantized(tmp_path, model, feeds, thresholds=loose)
 
     result.assert_sound(plain + 8)

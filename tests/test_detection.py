@@ -102,8 +102,9 @@ def test_mean_average_precision_is_that_of_pycocotools(tmp_path, dataset, layout
     strict, loose, lost, *_ = report.comparison.tasks[0].figures
     assert [strict.float_value, loose.float_value] == pytest.approx(by_pycocotools(truths, FOUND))
     assert [strict.value, loose.value] == pytest.approx(by_pycocotools(truths, shifted))
-    assert lost.low < lost.value == strict.float_value - strict.value < lost.high
-    assert ([check.kind for check in report.failures], report.warnings) == (["score drop"], ())
+    assert lost.low < lost.value < lost.high
+    assert lost.value == pytest.approx(strict.float_value - strict.value)
+    assert ([check.kind for check in report.failures], report.warnings) == (["score drop", "box overlap"], ())
 
 
 @pytest.mark.parametrize("layout", ["queries", "anchors last", "best"])
@@ -113,7 +114,7 @@ def test_order_counts_for_nothing_and_a_lost_box_is_shown(tmp_path, dataset, lay
     report = compared(tmp_path, dataset[0], layout, FOUND * np.array([[1] * 6, [1, 1, 1, 1, 0.01, 1], [1] * 6]))
 
     example = report.comparison.tasks[0].examples[0]
-    assert [check.kind for check in report.failures] == ["matched boxes"]
+    assert [check.kind for check in report.failures] == ["detections kept", "score shift", "weakest class"]
     assert (example.float_text, example.quantized_text) == (
         "cat 0.90, dog 0.80, cat 0.60",
         "cat 0.90, cat 0.60",

@@ -40,6 +40,7 @@ def test_a_report_still_serves_as_a_baseline(folder, tmp_path):
         folder / "samples.npy",
         tmp_path / "out.onnx",
         plan=folder / "plan.json",
+        evaluation=folder / "samples.npy",
         thresholds=thresholds,
     )
 

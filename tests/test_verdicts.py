@@ -239,7 +239,7 @@ def test_a_model_in_memory_and_a_function_as_metric(tmp_path, rng, caplog):
     def size(predictions):
         return sum(np.abs(prediction.outputs["y"]).sum() for prediction in predictions)
 
-    model, feeds = mlp(rng), noise(rng, 1, 4, 32)
+    model, feeds = mlp(rng), noise(rng, 1, 4, 32, count=64)
     before, options = model.SerializeToString(), calib.CompareOptions(metric=size, layers="off")
 
     with caplog.at_level(logging.INFO, "calib"):

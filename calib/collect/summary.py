@@ -22,7 +22,7 @@ class Summary:
 def summarize(statistics: Statistics) -> Summary:
     seen = statistics.ranges()
     warnings = [
-        f"{statistics.batches[index].name} is over {GAP} times the size of the other samples, and will set no range."
+        f"{statistics.batches[index].name} is over {GAP} times the size of the other samples. Is it corrupt?"
         for index in np.flatnonzero(outlier_batches(statistics)).tolist()
     ]
     ranges = {name: seen.get(name) for name in statistics.tensors}

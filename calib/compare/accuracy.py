@@ -15,9 +15,10 @@ from calib.compare.results import BatchComparison
 from calib.compare.runner import Runner, detached
 from calib.data.dataset import Dataset, Sample
 from calib.graph.files import load_model
+from calib.objective.check import needs_more_samples
 from calib.objective.loss import Loss
 from calib.objective.metric import Metric, Prediction
-from calib.objective.objective import Assessment, Objective, Observation
+from calib.objective.objective import Assessment, Objective, Tally
 from calib.objective.resolve import Request
 from calib.objective.results import MetricResult
 from calib.progress import Progress
@@ -59,7 +60,8 @@ def measure_accuracy(
 ) -> Measurement:
     """`shares_ranges` says that the candidate finds ranges at run time. Any other need only show that a batch runs."""
     progress("Comparing", 0, len(samples))
-    is_frugal = reference.runner.frugal
+    is_frugal, (_, *further) = reference.runner.frugal, samples.draws()
+    samples = _as_used(samples, candidate)
     if is_frugal:
         candidate.close()
     order = spread_order(len(samples))
@@ -72,7 +74,7 @@ def measure_accuracy(
     batches = batches if shares_ranges else [replace(batch, members=batch.members[:2]) for batch in batches[:1]]
     if is_frugal:
         reference.close()
-    outputs = map_threads(lambda one: detached(candidate(one.sample)), studied, machine.threads)
+    outputs = map_threads(lambda one: detached(candidate(one.sample.as_used)), studied, machine.threads)
     got = dict(zip(map(id, studied), outputs, strict=True))
     first = list(map_threads(lambda item: pair.result(*item, got[id(item[1])]), held.items(), machine.threads))
     in_batches = None
@@ -81,22 +83,36 @@ def measure_accuracy(
     rest = [position for position in range(len(samples)) if position not in held]
     for kept in (held, studied, got, batches):
         kept.clear()
-    digest, count = hashlib.sha256(), 0
+    digest, tally, count = hashlib.sha256(), Tally(objective), 0
 
-    def observations() -> Iterator[Observation]:
+    def add(results: Iterable[SampleResult]) -> Assessment:
         nonlocal count
-        items = ((position, sample) for position in rest if (sample := samples.read(position)))
-        for result in heapq.merge(first, _results(pair, items, machine) if rest else (), key=attrgetter("position")):
+        for result in results:
             count += 1
             digest.update(result.digest)
+            tally.add(result.observation)
             progress("Comparing", count, len(samples))
-            yield result.observation
+        return tally.assessment()
 
-    assessment = objective.assess(observations())
+    items = ((position, sample) for position in rest if (sample := samples.read(position)))
+    assessment = add(heapq.merge(first, _results(pair, items, machine) if rest else (), key=attrgetter("position")))
+    for more in further:
+        if not needs_more_samples(objective.checks(assessment)):
+            break
+        more = _as_used(more, candidate)
+        samples += more
+        assessment = add(_results(pair, enumerate(more), machine))
     if request.options.metric:
         metric = _measure_metric(Metric(request.options.metric), reference.runner, candidate, samples, progress)
         assessment = replace(assessment, metric=metric)
     return Measurement(objective, loss, assessment, in_batches, count, digest.hexdigest())
+
+
+def _as_used(samples: Dataset, candidate: Runner) -> Dataset:
+    """A model with a state carries its own, since errors that build up show in no other way."""
+    if samples.streams is None:
+        return samples
+    return samples.mapped(samples.streams.as_used(candidate, [one.step for one in samples if one.step is not None]))
 
 
 def _results(pair: ModelPair, items: Iterable[tuple[int, Sample]], machine: Machine) -> Iterable[SampleResult]:
@@ -118,7 +134,10 @@ def _measure_metric(
 ) -> MetricResult:
     def predictions(runner: Runner, stage: str) -> Iterator[Prediction]:
         for done, sample in enumerate(samples, 1):
-            yield Prediction.of(sample, runner(sample), None if runner is reference else partial(reference, sample))
+            if runner is reference:
+                yield Prediction.of(sample, reference(sample))
+            else:
+                yield Prediction.of(sample, runner(sample.as_used), partial(reference, sample))
             progress(stage, done, len(samples))
         if runner.frugal:
             runner.close()

@@ -61,7 +61,7 @@ def singles(expected: Sequence[Expected]) -> list[Batch]:
 def form_batches(reference: Reference, expected: Sequence[Expected]) -> list[Batch]:
     """Samples of one shape together, if the float model gives the same for them that way. Otherwise each alone."""
     inputs = reference.batched_inputs
-    if not inputs or reference.noise_names:
+    if not inputs or reference.noise_names or any(one.sample.step is not None for one in expected):
         return singles(expected)
     groups: list[list[Expected]] = []
     filling: dict[object, list[Expected]] = {}
@@ -108,10 +108,8 @@ def compare_in_batches(
         before, after = (
             objective.checks(objective.assess(map(objective.observe, members, s))) for s in (single, together)
         )
-        excused = {check.name for check in before if not check.passed}
-        failures = [
-            f"{check.name} is {check.detail}" for check in after if not check.passed and check.name not in excused
-        ]
+        missed = {check.name for check in before if check.misses}
+        failures = [f"{check.name} is {check.detail}" for check in after if check.misses and check.name not in missed]
     if not failures and batched_db < min(single_db - _FAR_WORSE_DB, loss.aim_db):
         failures = [f"the loss is {batched_db:.1f} dB, against {single_db:.1f} dB one at a time"]
     return BatchComparison(len(members), largest, single_db, batched_db, tuple(failures))

@@ -83,7 +83,9 @@ def compare_models(
     release_memory(total_size(float_files))
 
     assessment = found.assessment
-    warnings += [assessment.label_problem] if assessment.label_problem else []
+    checks = found.objective.checks(assessment)
+    if samples.labelled and all(check.kind not in ("top-1 drop", "score drop") for check in checks):
+        warnings.append("The labels were not used, since no output has a task that they could be for. See --task.")
     if is_branching:
         warnings += _branch_warnings(float_model, reference, samples, machine)
     if huge:
@@ -116,7 +118,7 @@ def compare_models(
         timed_batch=serving.serve_batch,
         profile=profile,
     )
-    return comparison, (*found.objective.checks(assessment), *runtime_checks)
+    return comparison, (*checks, *runtime_checks)
 
 
 def _timed_samples(samples: Dataset) -> list[Sample]:

@@ -29,7 +29,7 @@ class ModelPair:
 
     def __call__(self, item: tuple[int, Sample]) -> SampleResult:
         position, sample = item
-        return self.result(position, self.reference(sample), self.candidate(sample))
+        return self.result(position, self.reference(sample), self.candidate(sample.as_used))
 
     def result(self, position: int, expected: Expected, got: Outputs) -> SampleResult:
         return SampleResult(position, expected.sample.sha256(), self.objective.observe(expected, got))
@@ -40,7 +40,7 @@ class ModelPair:
         self.candidate.close()
         while held := self._run_reference(remaining):
             self.reference.close()
-            yield from (self.result(position, one, self.candidate(one.sample)) for position, one in held)
+            yield from (self.result(position, one, self.candidate(one.sample.as_used)) for position, one in held)
             self.candidate.close()
             held.clear()
 

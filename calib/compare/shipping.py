@@ -2,7 +2,6 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,11 @@ import onnx_ir as ir
 
 from calib.compare.interface import convert_ports
 from calib.compare.runner import Runner
-from calib.data.dataset import Dataset, Sample
+from calib.data.dataset import Dataset, Run, Sample
 from calib.errors import InputError
 from calib.graph.files import load_model
 from calib.numerics.schemes import MASK_MAGNITUDE
-from calib.objective.check import Check, named
+from calib.objective.check import Check, finding
 from calib.objective.intervals import decibels
 from calib.profile.cpu import architecture
 from calib.runtime.machine import CPU_PROVIDER
@@ -26,8 +25,6 @@ from calib.runtime.shipped import RUNTIMES, Loader, Shipped, shipping_runtime
 from calib.runtime.values import as_array
 from calib.runtime.versions import oldest_runtime
 from calib.targets.table import marked_target
-
-Run = Callable[[Sample], Mapping[str, Any]]
 
 # An emulator takes seconds or minutes for a sample, so more than the first are tried only while it looks worse.
 _LEAST_SAMPLES, _MOST_SAMPLES = 2, 8
@@ -100,14 +97,14 @@ class Shipping:
 
     def _spot_check(self, provider: str, reference: Run, samples: Dataset) -> tuple[Check, list[str]]:
         """Whether the target's runtime does about as well as the CPU, on which the other checks were made."""
-        there, names = _with_runtime(self.runner, RUNTIMES[provider]), named(f"runs on {provider}")
+        there, kind = _with_runtime(self.runner, RUNTIMES[provider]), f"runs on {provider}"
         energies: defaultdict[str, np.ndarray[Any, Any]] = defaultdict(lambda: np.zeros(3))
         count, gap, here_db, there_db = 0, 0.0, 0.0, 0.0
         for sample in samples.spread(_MOST_SAMPLES):
             try:
                 results = reference(sample), self.runner(sample), there.run(sample)
             except RuntimeRefusal as error:
-                return Check(*names, False, f"it does not run there: {error}"), []
+                return finding(kind, None, False, f"it does not run there: {error}"), []
             for name in results[0]:
                 energies[name] += _energies(*(as_array(result[name])[0] for result in results))
             count += 1
@@ -119,7 +116,7 @@ class Shipping:
         notes = list(there.shipped.notes) if there.shipped else []
         if gap > _SIMILAR_DB:
             notes.append(f"It is less accurate on {provider} than here. Gate it there with --provider {provider}.")
-        return Check(*names, gap <= _BROKEN_DB, detail, there_db, min(here_db, _AMPLE_DB) - _BROKEN_DB), notes
+        return finding(kind, None, gap <= _BROKEN_DB, detail, there_db, min(here_db, _AMPLE_DB) - _BROKEN_DB), notes
 
 
 def _with_runtime(plain: Runner, runtime: Loader) -> ShippedRunner:

@@ -1,13 +1,15 @@
 """Samples that are named at once and read on demand."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from calib.data.sampling import further_draws
 
 Feed = dict[str, NDArray[Any]]
 
@@ -57,6 +59,17 @@ class Sample:
     feed: Feed
     label: Label = None
     picture: Picture | None = None
+    step: int | None = None
+    """Under --state, its place among the steps of all recordings."""
+    stretch: Hashable | None = None
+    """Equal for the steps that the gate counts as one sample."""
+    own_state: Feed | None = None
+    """The state that the quantized model reached by itself. `feed` has the float model's."""
+
+    @property
+    def as_used(self) -> "Sample":
+        """What the quantized model is fed."""
+        return replace(self, feed=self.feed | self.own_state, own_state=None) if self.own_state else self
 
     @property
     def nbytes(self) -> int:
@@ -71,6 +84,18 @@ class Sample:
         return digest.digest()
 
 
+Run = Callable[[Sample], Mapping[str, Any]]
+
+
+class Streams(Protocol):
+    """The whole recordings that some samples are steps of."""
+
+    @property
+    def state_outputs(self) -> Sequence[str]: ...
+
+    def as_used(self, run: Run, steps: Iterable[int]) -> Callable[[Sample], Sample]: ...
+
+
 @dataclass(frozen=True)
 class Dataset:
     """A stable sequence of samples. `read` may be called from any thread, and gives None for a skipped sample."""
@@ -80,6 +105,9 @@ class Dataset:
     labelled: bool = False
     warnings: list[str] = field(default_factory=list)
     """Grows as samples are read, and is shared with subsets."""
+    spare: "Dataset | None" = None
+    """More samples of the same kind, which nothing has seen, for a gate that is undecided."""
+    streams: Streams | None = None
 
     def __len__(self) -> int:
         return len(self.names)
@@ -89,7 +117,23 @@ class Dataset:
 
     def subset(self, indices: Iterable[int]) -> "Dataset":
         chosen = list(indices)
-        return replace(self, names=[self.names[i] for i in chosen], read=lambda index: self.read(chosen[index]))
+        names = [self.names[index] for index in chosen]
+        return replace(self, names=names, read=lambda index: self.read(chosen[index]), spare=None)
+
+    def __add__(self, other: "Dataset") -> "Dataset":
+        def read(index: int) -> Sample | None:
+            return self.read(index) if index < len(self) else other.read(index - len(self))
+
+        return replace(self, names=[*self.names, *other.names], read=read, spare=None)
+
+    def mapped(self, change: Callable[[Sample], Sample]) -> "Dataset":
+        return replace(self, read=lambda index: (sample := self.read(index)) and change(sample), spare=None)
+
+    def draws(self) -> Iterator["Dataset"]:
+        """These samples, and then more and more of the spare ones."""
+        yield self
+        if self.spare:
+            yield from map(self.spare.subset, further_draws(len(self), len(self.spare)))
 
     def spread(self, count: int) -> "Dataset":
         """At most `count` samples, evenly spaced."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
@@ -42,6 +43,8 @@ MAX_STREAM_SAMPLES = 200_000
 MAX_STREAM_BYTES = 32 * 2**30
 """A generator that yields more than either is taken to be endless."""
 
+# Enough to show a loss of a tenth of a point.
+_MOST_SPARE = 100_000
 _DEFAULTS = DataOptions()
 
 
@@ -92,10 +95,14 @@ def open_dataset(
     if len(chosen) < len(dataset):
         request.warn(sampling.left_out(len(chosen), len(dataset)))
     if options.state:
-        from calib.data.state import with_state
+        from calib.data.state import Recordings
 
-        return with_state(dataset, recording, chosen, model, options.state, supplied, progress)
-    return _completed(dataset if len(chosen) == len(dataset) else dataset.subset(chosen), supplied)
+        return Recordings(dataset, recording, options.state, supplied).in_float(model, chosen, progress)
+    dataset = dataset.mapped(lambda sample: replace(sample, feed=supplied.complete(sample.feed)))
+    if len(chosen) == len(dataset):
+        return dataset
+    rest = np.setdiff1d(sampling.choose(len(dataset), len(chosen) + _MOST_SPARE), chosen)
+    return replace(dataset.subset(chosen), spare=dataset.subset(rest.tolist()))
 
 
 @dataclass
@@ -224,14 +231,6 @@ def _arrays(feed: Any, index: int, request: Request) -> Mapping[str, Any]:
 
 def _feed_name(index: int) -> str:
     return f"feed[{index}]"
-
-
-def _completed(dataset: Dataset, supplied: Supplied) -> Dataset:
-    def read(index: int) -> Sample | None:
-        sample = dataset.read(index)
-        return sample and replace(sample, feed=supplied.complete(sample.feed))
-
-    return replace(dataset, read=read)
 
 
 def _nothing_usable(subject: object, request: Request) -> InputError:

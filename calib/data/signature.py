@@ -112,7 +112,9 @@ def input_specs(model: ir.Model, path: Path) -> tuple[TensorSpec, ...]:
 def score_outputs(model: ir.Model) -> tuple[TensorSpec, ...]:
     """The outputs that could be a classifier's: one row of scores for each sample."""
     specs = (spec for value in model.graph.outputs if (spec := tensor_spec(value)) and spec.dtype.kind == "f")
-    return tuple(spec for spec in specs if set((spec.shape or ())[2:]) <= {1})
+    # A reader of questions scores each token as an answer's start and end, and its labels are texts.
+    rows = (spec for spec in specs if set((spec.shape or ())[2:]) <= {1})
+    return tuple(spec for spec in rows if spec.name not in ("start_logits", "end_logits"))
 
 
 def _dimension(size: int | ir.SymbolicDim) -> Dimension:

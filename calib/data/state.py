@@ -1,58 +1,107 @@
 """Feeding a streaming model its own state from step to step."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from calib.data.conform import conform
-from calib.data.dataset import Dataset, Feed
+from calib.data.dataset import Dataset, Feed, Run, Sample
 from calib.data.spool import Spool
 from calib.data.supplied import Supplied
 from calib.errors import InputError, suggest
 from calib.progress import Progress
 from calib.runtime.session import RuntimeRefusal, Session
 
+# Fewer recordings than this give the gate too wide an interval, so they are cut into this many stretches in all.
+_LEAST_STRETCHES = 8
 
-def with_state(
-    steps: Dataset,
-    recording: Callable[[int], object],
-    chosen: Sequence[int],
-    model: Path,
-    links: Sequence[tuple[str, str]],
-    supplied: Supplied,
-    progress: Progress,
-) -> Dataset:
-    """The chosen steps, each with the state that the float model reached on all earlier steps of its recording."""
-    try:
-        session = Session(model)
-    except RuntimeRefusal as error:
-        raise error.of_model(model) from error
-    for output, _ in links:
-        if output not in session.outputs:
-            raise InputError("--state", f"the model has no output {output!r}", suggest(output, session.outputs))
-    specs = {spec.name: spec for spec in supplied.inputs}
-    outputs = sorted({output for output, _ in links})
-    spool, done = Spool(), 0
-    for key, group in itertools.groupby(chosen, recording):
-        kept = set(group)
-        start = min(kept)
-        while start and recording(start - 1) == key:
-            start -= 1
-        state: Feed = {}
-        for index in range(start, max(kept) + 1):
-            sample = steps.read(index)
-            if sample is None:
-                continue
-            feed = supplied.complete(sample.feed | state)
-            if index in kept:
-                spool.add(replace(sample, feed=feed))
-                done += 1
-                progress("Carrying state", done, len(chosen))
+
+@dataclass(frozen=True)
+class Recordings:
+    steps: Dataset
+    recording: Callable[[int], object]
+    links: Sequence[tuple[str, str]]
+    """Each output that holds a state, with the input that takes it."""
+    supplied: Supplied
+
+    @property
+    def state_outputs(self) -> list[str]:
+        return [output for output, _ in self.links]
+
+    def in_float(self, model: Path, chosen: Sequence[int], progress: Progress) -> Dataset:
+        """The chosen steps, each with the state that the float model reached on all earlier steps of its recording."""
+        try:
+            session = Session(model)
+        except RuntimeRefusal as error:
+            raise error.of_model(model) from error
+        for output in self.state_outputs:
+            if output not in session.outputs:
+                raise InputError("--state", f"the model has no output {output!r}", suggest(output, session.outputs))
+        specs, outputs = {spec.name: spec for spec in self.supplied.inputs}, sorted(set(self.state_outputs))
+
+        def next_state(sample: Sample) -> Feed:
             try:
-                results = session.run(feed, outputs)
+                results = session.run(sample.feed, outputs)
             except RuntimeRefusal as error:
                 fix = "Check --state, --input and, for audio, --window."
                 raise InputError(sample.name, f"the model cannot run this step: {error}", fix) from error
-            state = {name: conform(results[output], specs[name], f"--state {output}={name}") for output, name in links}
-    return spool.dataset(steps.labelled, steps.warnings)
+            return {name: conform(results[out], specs[name], f"--state {out}={name}") for out, name in self.links}
+
+        spool = Spool()
+        for done, sample in enumerate(self._carried(next_state, chosen), 1):
+            spool.add(sample)
+            progress("Carrying state", done, len(chosen))
+        return replace(spool.dataset(self.steps.labelled, self.steps.warnings), streams=self)
+
+    def as_used(self, run: Run, steps: Iterable[int]) -> Callable[[Sample], Sample]:
+        """Runs another model through the recordings, and gives any of these steps the state that it reached there."""
+
+        def next_state(sample: Sample) -> Feed:
+            results = run(sample)
+            return {name: _like(sample.feed[name], results[output]) for output, name in self.links}
+
+        spool, places = Spool(), dict[int | None, int]()
+        for sample in self._carried(next_state, sorted(steps)):
+            places[sample.step] = spool.add(Sample(sample.name, {name: sample.feed[name] for _, name in self.links}))
+        states = spool.dataset(False, [])
+
+        def with_own_state(sample: Sample) -> Sample:
+            own = states.read(places[sample.step])
+            assert own is not None
+            return replace(sample, own_state=own.feed)
+
+        return with_own_state
+
+    def _carried(self, next_state: Callable[[Sample], Feed], chosen: Sequence[int]) -> Iterator[Sample]:
+        for start, group in itertools.groupby(chosen, lambda step: self._span(step).start):
+            kept, state = set(group), Feed()
+            for step in range(start, max(kept) + 1):
+                if (sample := self.steps.read(step)) is None:
+                    continue
+                sample = replace(sample, feed=self.supplied.complete(sample.feed | state))
+                if step in kept:
+                    span, parts = self._span(step), math.ceil(_LEAST_STRETCHES / (len(self._starts) - 1))
+                    yield replace(sample, step=step, stretch=(start, (step - start) * parts // len(span)))
+                state = next_state(sample)
+
+    def _span(self, step: int) -> range:
+        after = int(np.searchsorted(self._starts, step, "right"))
+        return range(self._starts[after - 1], self._starts[after])
+
+    @cached_property
+    def _starts(self) -> Any:
+        """Each recording's first step, and then the number of steps."""
+        recordings = itertools.groupby(range(len(self.steps)), self.recording)
+        return np.array([*(next(steps) for _, steps in recordings), len(self.steps)])
+
+
+def _like(fed: Any, given: Any) -> Any:
+    """Unchecked, since a state that has gone wrong is for the gate to find."""
+    state = np.asarray(given).astype(fed.dtype)
+    return state.reshape(fed.shape) if state.size == fed.size else state

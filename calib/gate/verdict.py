@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from calib.compare.results import BatchComparison, Comparison, WeightCount
 from calib.gate.baseline import Baseline, check_baseline
-from calib.objective.check import Check, bounded, named
+from calib.objective.check import Check, bounded, finding
 from calib.objective.thresholds import Thresholds
 
 # With more than this out of calib's reach, a model cannot even shrink by two fifths.
@@ -35,7 +35,7 @@ def run_gate(
 def _batches(found: BatchComparison) -> Check:
     sizes = f"in batches of up to {found.largest}"
     detail = f"{sizes}, {'; '.join(found.failures)}" if found.failures else f"it holds {sizes}"
-    return Check(*named("batches"), not found.failures, detail, found.batched_db)
+    return finding("batches", None, not found.failures, detail, found.batched_db)
 
 
 def _weights(weights: WeightCount) -> Iterator[Check]:
@@ -48,4 +48,4 @@ def _weights(weights: WeightCount) -> Iterator[Check]:
     nodes += f" and {len(unsupported) - _NAMED_NODES} more" if len(unsupported) > _NAMED_NODES else ""
     ops = ", ".join(dict.fromkeys(held.op_type for held in unsupported))
     detail = f"{share:.0%} stay in float, inside {ops} ({nodes}); at most half may"
-    yield Check(*named("weights"), share <= _MOST_UNSUPPORTED, detail, 100 * share, 100 * _MOST_UNSUPPORTED)
+    yield finding("weights", None, share <= _MOST_UNSUPPORTED, detail, 100 * share, 100 * _MOST_UNSUPPORTED)

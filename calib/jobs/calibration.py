@@ -18,7 +18,7 @@ from calib.graph.files import weight_bytes
 from calib.graph.topology import Topology
 from calib.jobs.float_model import check_has_layers
 from calib.jobs.output import PLAN_WINS, check_quantizes
-from calib.jobs.samples import Samples, held_outliers, without
+from calib.jobs.samples import Samples, split_off
 from calib.objective.resolve import Request
 from calib.options import Options
 from calib.plan.account import account
@@ -47,7 +47,7 @@ _PILOT_SAMPLES = 2
 
 
 class Calibration:
-    """`samples` loses its outliers as they are found."""
+    """Outliers, wherever they are found, go to both the search and the gate, and `samples` changes to suit."""
 
     def __init__(
         self,
@@ -67,7 +67,6 @@ class Calibration:
         self._outliers: list[str] = []
         self._notes: list[str] = []
         self._cache = Cache()
-        self._ungated: tuple[str, ...] = ()
         check_has_layers(prepared.path, self._topology)
 
     def search(
@@ -88,11 +87,12 @@ class Calibration:
                     self._prepared,
                     planner,
                     self._reference,
-                    request,
-                    self.samples.calibration,
+                    replace(request, gate_samples=self.samples.provable_on),
+                    self.samples.as_fed(self.samples.calibration),
                     self._machine,
                     self._progress,
                     fits_rounding=self.samples.measured_on != "calibration",
+                    always_judged=self._outliers,
                     make_bench=make_bench,
                     cache=self._cache,
                 )
@@ -111,34 +111,32 @@ class Calibration:
     def _collect(self) -> Evidence:
         observer = Observer(self._topology, self._origin, self._machine.provider)
         self._thin(observer)
-        statistics = self._gather(observer)
-        for index in np.flatnonzero(outlier_batches(statistics)).tolist():
-            self._outliers += statistics.batches[index].samples
+        whole = statistics = self._gather(observer, self.samples.calibration)
+        if far := self.samples.unseen_outliers(Evidence(self._topology, whole)):
+            self.samples = replace(self.samples, calibration=self.samples.calibration + far)
+            whole = self._gather(observer, self.samples.calibration)
+        batches = (whole.batches[index] for index in np.flatnonzero(outlier_batches(whole)).tolist())
+        self._outliers = list(dict.fromkeys([*(name for batch in batches for name in batch.samples), *far.names]))
         if self._outliers:
+            loud, usual = split_off(self.samples.calibration, self._outliers)
+            self.samples = self.samples.also_gating(loud)
             # Their share of the channels' totals cannot be taken out again.
-            self.samples = replace(self.samples, calibration=without(self.samples.calibration, self._outliers))
-            statistics = self._gather(observer)
+            statistics = self._gather(observer, usual)
         del observer
         release_memory(weight_bytes(self._prepared.model))
-        evidence = Evidence(self._topology, statistics)
-        if self.samples.measured_on == "held-back":
-            self._outliers += held_outliers(self.samples.gated, evidence)
-        if self.samples.measured_on != "evaluation":
-            self._ungated = tuple(name for name in self.samples.gated.names if name in self._outliers)
-            self.samples = replace(self.samples, gated=without(self.samples.gated, self._outliers))
-        return evidence
+        return Evidence(self._topology, statistics, whole)
 
     def _thin(self, observer: Observer) -> None:
         """A slow model has large tensors, whose ranges settle after fewer samples."""
         given = self.samples.calibration
         if not self.samples.may_thin or self._options.effort == "max" or len(given) <= _LEAST_CALIBRATED // 2:
             return
-        pilot = observe_all(observer, self._seeded(given.spread(_PILOT_SAMPLES)), self._machine)
+        pilot = observe_all(observer, self._seeded(self.samples.as_fed(given.spread(_PILOT_SAMPLES))), self._machine)
         seconds = sample_seconds(Evidence(self._topology, pilot))
         least = np.clip(_MOST_CALIBRATION_SECONDS // seconds, _LEAST_CALIBRATED // 2, _LEAST_CALIBRATED)
         if (count := int(max(_CALIBRATION_SECONDS / seconds, least))) < len(given):
-            chosen = np.sort(np.random.default_rng(0).permutation(len(given))[:count])
-            self.samples = replace(self.samples, calibration=given.subset(chosen.tolist()))
+            order = np.random.default_rng(0).permutation(len(given)).tolist()
+            self.samples = self.samples.thinned(sorted(order[:count]), sorted(order[count:]))
             self._notes.append(
                 f"To save time, {count} of the {len(given)} calibration samples were used. --limit 0 uses them all."
             )
@@ -146,8 +144,8 @@ class Calibration:
     def _seeded(self, samples: Dataset) -> Dataset:
         return all_seeded(samples) if self._reference.noise_names else samples
 
-    def _gather(self, observer: Observer) -> Statistics:
-        samples, size = self.samples.calibration, self._batch_size
+    def _gather(self, observer: Observer, samples: Dataset) -> Statistics:
+        samples, size = self.samples.as_fed(samples), self._batch_size
         facts = self._origin, self._machine.provider, size, self._topology.every_tensor
         self._cache = Cache.open(self._options.cache).under(*facts).for_samples(samples)
         job = self._topology, self._origin, self._seeded(samples), self._machine
@@ -155,5 +153,5 @@ class Calibration:
 
     def _account(self, evidence: Evidence, found: Found, notes: list[str]) -> QuantizationRecord:
         record = account(evidence, found.plan, found.shortfall, [*self._notes, *notes])
-        outliers = (*self._outliers, *record.outliers)
-        return replace(record, outliers=outliers, candidates=found.candidates, left_out_of_gate=self._ungated)
+        outliers = tuple(dict.fromkeys([*self._outliers, *record.outliers]))
+        return replace(record, outliers=outliers, candidates=found.candidates)

@@ -18,10 +18,11 @@ from calib.jobs.language_verify import Gate, Text
 from calib.jobs.output import PLAN_WINS
 from calib.jobs.overview import SHOWN_SAMPLES, ArraySummary, DataOverview, Overview, SampleSummary, overview
 from calib.language.advice import advise_compare, advise_run
-from calib.language.passages import Passage, PassageReader, shuffled, within
+from calib.language.passages import Passage, PassageReader, shuffled, spread, within
 from calib.language.plan import Plan, load_plan
 from calib.language.planner import Planner, describe
 from calib.language.recipe import EFFORTS, check_honoured
+from calib.objective.check import LEAST_SAMPLES
 from calib.options import Options
 from calib.record import LayerRecord, QuantizationRecord
 from calib.report.json_file import plain_data
@@ -29,8 +30,9 @@ from calib.report.report import Report
 from calib.runtime.memory import release_memory
 from calib.scratch import Scratch
 
-# Sixteen chunks of the usual context, which give the KL divergence to about a twentieth of itself.
-_GATED_TOKENS = 8192
+# Sixteen chunks of the usual context give the KL divergence to about a tenth of itself. They take this many bytes of
+# weights some ten seconds, so a smaller model reads more in that time, and is less likely to miss a part of the text.
+_GATED_TOKENS, _AT_BYTES, _MOST_GATED_TOKENS = 8192, 500_000_000, 131_072
 _HELD_SHARE = 0.2
 _SHOWN_TOKENS = 6
 
@@ -52,11 +54,14 @@ class Run:
         reader = PassageReader(self.source.folder, self.data_options)
         passages = shuffled(reader.read(data, least=2 if evaluation is None else 1))
         if evaluation is None:
-            held = within(passages[: max(1, int(_HELD_SHARE * len(passages)))], _GATED_TOKENS, None)
+            count = max(int(_HELD_SHARE * len(passages)), min(LEAST_SAMPLES, len(passages) // 2))
+            held = within(passages[:count], _gated_tokens(self.source), None)
             text, passages = Text(reader, held, "held-back"), passages[len(held) :]
         else:
-            text = _evaluation_text(reader, evaluation, None)
+            text = _evaluation_text(self.source, reader, evaluation, None)
         file, record, bits = self._write(passages, plan, draft, save)
+        if evaluation is None:
+            text = replace(text, spare=passages[record.calibration_samples :])
         release_memory(total_size(self.source.files))
         paths = [path if isinstance(path, str | Path) else None for path in (data, evaluation)]
         settings = {"data": paths[0], "eval": paths[1], "plan": plan, "options": self.options}
@@ -102,7 +107,7 @@ def compare(
 ) -> Report:
     check_honoured(options)
     gate.preflight()
-    text = _evaluation_text(PassageReader(source.folder, options), data, options.limit)
+    text = _evaluation_text(source, PassageReader(source.folder, options), data, options.limit)
     report = gate.verify(source, folder, graph, text, None, graph)
     report = replace(report, next_steps=tuple(advise_compare(report)))
     return replace(report, settings=plain_data({"data": data, "data_options": options}))
@@ -140,17 +145,19 @@ def unused(**given: bool) -> list[str]:
 def _check_runtime(planner: Planner) -> None:
     """The gate would only find out after all the work."""
     if planner.needs_newer_kernels and tuple(map(int, ort.__version__.split(".")[:2])) < (1, 23):
-        cause = f"version {ort.__version__} cannot run a token table or 8-bit weights in blocks"
+        cause = f"version {ort.__version__} cannot run 8-bit weights in blocks"
         raise InputError("onnxruntime", cause, "Install 1.23 or newer, or leave out --max-size and --block-size.")
 
 
-def _evaluation_text(reader: PassageReader, data: DataSource, limit: int | None) -> Text:
+def _gated_tokens(source: FolderModel) -> int:
+    return min(_GATED_TOKENS * max(_AT_BYTES // total_size(source.files), 1), _MOST_GATED_TOKENS)
+
+
+def _evaluation_text(source: FolderModel, reader: PassageReader, data: DataSource, limit: int | None) -> Text:
     passages = reader.read(data)
-    chosen = within(passages, _GATED_TOKENS, limit)
-    if len(chosen) < len(passages):
-        more = "`calib compare --limit 0` measures them all"
-        reader.warnings.append(f"Measured the first {len(chosen):,} of {len(passages):,} passages; {more}.")
-    return Text(reader, chosen, "evaluation")
+    count = max(len(within(passages, _gated_tokens(source), limit)), LEAST_SAMPLES * (limit is None))
+    chosen, others = spread(passages, count)
+    return Text(reader, chosen, "evaluation", others if limit is None else ())
 
 
 def _record(plan: Plan, op_types: dict[str, str], passages: int) -> QuantizationRecord:

@@ -9,6 +9,7 @@ from calib.compare.results import Comparison, LayerComparison, ModelSummary, Wei
 from calib.compare.serving import serving_notes, timed_threads
 from calib.compare.timing import BusyWatch, KernelRun, is_integer, kernel_uses
 from calib.compare.weights import count_weights
+from calib.data.sampling import further_draws
 from calib.errors import InputError
 from calib.files import sha256, total_size
 from calib.folders.layout import ModelFolder, read_json
@@ -20,11 +21,13 @@ from calib.jobs.verify import environment
 from calib.language import verdict
 from calib.language.driver import Decoder
 from calib.language.interface import read_interface
-from calib.language.measure import Scores, score_passages
+from calib.language.measure import Pair, Scores, score_passages
 from calib.language.passages import Passage, PassageReader
 from calib.language.recipe import check_honoured
 from calib.language.speed import measure_speeds, on_threads, profile_step
+from calib.objective.check import needs_more_samples
 from calib.objective.options import CompareOptions
+from calib.objective.resolve import check_limit_names
 from calib.objective.results import Example, TaskResult
 from calib.objective.thresholds import Thresholds
 from calib.progress import Progress
@@ -36,7 +39,7 @@ from calib.runtime.memory import release_memory
 from calib.runtime.providers import EXTRAS, resolve_provider
 from calib.runtime.session import pack
 
-_EXAMPLES, _EXAMPLE_TOKENS, _TITLE_CHARACTERS = 3, 24, 160
+_EXAMPLES, _TITLE_CHARACTERS = 3, 160
 # A product that the float model lacks, with no more values than this, mixes channels and is no layer.
 _MIXER_VALUES = 256 * 256
 # Their constants are sines and cosines, not weights.
@@ -50,6 +53,13 @@ class Text:
     reader: PassageReader
     passages: list[Passage]
     measured_on: str
+    spare: Sequence[Passage] = ()
+    """Passages that nothing has seen, for a gate that is undecided."""
+
+    def draws(self) -> Iterator[list[Passage]]:
+        yield self.passages
+        for positions in further_draws(len(self.passages), len(self.spare)):
+            yield [self.spare[position] for position in positions]
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,7 @@ class Gate:
     def preflight(self) -> None:
         """Refuse, before any long work, a gate that could not be applied."""
         check_honoured(self.thresholds, self.options)
+        check_limit_names(self.thresholds)
         self._baseline()
         if resolve_provider(self.machine.provider) in EXTRAS:
             raise InputError(
@@ -93,9 +104,16 @@ class Gate:
             watch = BusyWatch()
             prompt, decoding = measure_speeds(reference, candidate, longest)
             was_busy = watch.was_busy() and resolve_provider(self.machine.provider) == CPU_PROVIDER
-        examples = tuple(self._examples(source.folder, text, reference, candidate))
         room = (_THREADS_BYTES + total_size(source.files) // 2) // (_BYTES_PER_LOGIT * vocabulary * len(longest))
-        quality = verdict.assess(self._scores(reference, candidate, text, max(1, room)))
+        pair, machine = self._pair(source.folder, text, reference, candidate), self.machine
+        machine, passages, scores = replace(machine, threads=min(machine.threads, max(1, room))), [], list[Scores]()
+        for more in text.draws():
+            passages += more
+            scores += score_passages(pair, more, machine, self.progress)
+            quality = verdict.assess(scores)
+            if not needs_more_samples(accuracy := [*verdict.check_quality(quality, self.thresholds)]):
+                break
+        examples = tuple(_examples(text.reader, scores))
 
         reason = "the folder holds a decoder that predicts the next token"
         figures = verdict.figures(quality, prompt, decoding)
@@ -103,8 +121,8 @@ class Gate:
             float_model=_summary(source.folder.root, source.files, decoding.float_rate),
             quantized_model=_summary(shown_path, files, decoding.rate),
             speedup=decoding.speedup,
-            samples=len(text.passages),
-            samples_sha256=hashlib.sha256(b"".join(passage.tokens.tobytes() for passage in text.passages)).hexdigest(),
+            samples=len(passages),
+            samples_sha256=hashlib.sha256(b"".join(passage.tokens.tobytes() for passage in passages)).hexdigest(),
             outputs=(),
             accuracy=None,
             metric=None,
@@ -118,9 +136,7 @@ class Gate:
             machine_was_busy=was_busy,
             timed_threads=timed_threads(self.options),
         )
-        checks = run_gate(
-            comparison, [*verdict.check_quality(quality, self.thresholds)], self.thresholds, self._baseline()
-        )
+        checks = run_gate(comparison, accuracy, self.thresholds, self._baseline())
         return Report(
             checks=checks,
             next_steps=(),
@@ -145,26 +161,13 @@ class Gate:
         weights = replace(weights, in_float=tuple(held for held in in_float if held.op_type not in _ROTARY_OPS))
         return Decoder(graph, shown_path, interface, self.machine.provider), model_files(graph, model), weights
 
-    def _scores(self, reference: Decoder, candidate: Decoder, text: Text, most_threads: int) -> list[Scores]:
-        pair = [reference, candidate]
+    def _pair(self, folder: ModelFolder, text: Text, reference: Decoder, candidate: Decoder) -> Pair:
         if self.machine.scheduler is not None:
-            for decoder in pair:
+            for decoder in (reference, candidate):
                 assert isinstance(decoder.source, Path)
                 decoder.session, decoder.source = None, pack(load_model(decoder.source))
-        machine = replace(self.machine, threads=min(self.machine.threads, most_threads))
-        return score_passages(reference, candidate, text.passages, machine, self.progress)
-
-    def _examples(self, folder: ModelFolder, text: Text, *decoders: Decoder) -> Iterator[Example]:
         ends = read_json(folder.root / "generation_config.json").get("eos_token_id", folder.setting("eos_token_id"))
-        stops, decode = ends if isinstance(ends, list) else [ends], text.reader.tokenizer.decode
-        for passage in text.passages[:: -(-len(text.passages) // _EXAMPLES)]:
-            prompt = passage.tokens[: passage.prompt]
-            most = min(_EXAMPLE_TOKENS, text.reader.context - len(prompt))
-            before, after = (decode(decoder.continuation(prompt, most, stops)) for decoder in decoders)
-            title = " ".join(decode(prompt.tolist()).split())
-            yield Example(
-                f"...{title[-_TITLE_CHARACTERS:]}" if len(title) > _TITLE_CHARACTERS else title, before, after
-            )
+        return Pair(reference, candidate, ends if isinstance(ends, list) else [ends], text.reader.context)
 
     def _warnings(self, comparison: Comparison) -> Iterator[str]:
         if comparison.float_model.sha256 == comparison.quantized_model.sha256:
@@ -177,6 +180,14 @@ class Gate:
 
     def _baseline(self) -> Baseline | None:
         return read_baseline(Path(self.thresholds.baseline)) if self.thresholds.baseline else None
+
+
+def _examples(reader: PassageReader, scores: Sequence[Scores]) -> Iterator[Example]:
+    continued = [(one.prompt, one.continuations) for one in scores if one.continuations]
+    for prompt, texts in continued[:: -(-len(continued) // _EXAMPLES)]:
+        title = " ".join(reader.tokenizer.decode(prompt.tolist()).split())
+        title = f"...{title[-_TITLE_CHARACTERS:]}" if len(title) > _TITLE_CHARACTERS else title
+        yield Example(title, *map(reader.tokenizer.decode, texts))
 
 
 def _summary(path: Path, files: list[Path], tokens_a_second: float) -> ModelSummary:

@@ -1,10 +1,12 @@
 """Which samples calibrate, and which the gate measures on."""
 
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 
-from calib.collect.outliers import GAP, MOST_SHARE
+from calib.collect.outliers import GAP
 from calib.data.checks import likely_mistakes
 from calib.data.dataset import Dataset, Sample
 from calib.data.open import DataSource, open_dataset, split_source
@@ -16,8 +18,9 @@ from calib.progress import Progress
 
 LEAST_SAMPLES = 16
 """With fewer, all are needed for calibration."""
-# A fifth, as usual. Four still show a broken model, and 256 show a loss of two points.
-_SHARE, _LEAST_HELD, _MOST_HELD = 0.2, 4, 256
+# The gate starts on a fifth, as usual, and has a third in all if it is undecided. With fewer than eight samples its
+# interval is too wide to pass much, and 256 decide most models.
+_FIRST_SHARE, _HELD_SHARE, _LEAST_HELD, _MOST_HELD = 1 / 5, 1 / 3, 8, 256
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,45 @@ class Samples:
     mistakes: list[str]
     may_thin: bool = False
     """Whether the user left open how many to calibrate on."""
+    as_fed: Callable[[Dataset], Dataset] = lambda samples: samples
+    """For a model of several graphs: from samples as the gate takes them, to samples as calibration does."""
+    left_out: Dataset | None = None
+    """Those that calibration has no time for."""
+
+    @property
+    def provable_on(self) -> int:
+        """How many samples the search may count on. A gate that had to draw very many more would be slow."""
+        return len(self.gated) + min(len(self.gated.spare or ()), len(self.gated))
+
+    def thinned(self, kept: Sequence[int], left: Sequence[int]) -> "Samples":
+        """The gate may draw on the samples that calibration leaves."""
+        rest, gated = self.calibration.subset(left), self.gated
+        if self.measured_on == "held-back":
+            gated = replace(gated, spare=rest + gated.spare if gated.spare else rest)
+        return replace(self, calibration=self.calibration.subset(kept), gated=gated, left_out=rest)
+
+    def unseen_outliers(self, evidence: Evidence) -> Dataset:
+        """Samples of the data that are far louder than any calibrated on. No plan may depend on where one lands."""
+        unseen = self.left_out or self.gated.subset([])
+        if self.measured_on == "held-back":
+            spare = self.gated.spare or self.gated.subset([])
+            unseen = self.gated + spare.subset(range(min(len(spare), DEFAULT_LIMIT)))
+        inputs = {value.name: span for value in evidence.topology.model.graph.inputs if (span := evidence.seen(value))}
+        limits = {name: GAP * peak for name, span in inputs.items() if (peak := max(-span.low, span.high))}
+
+        def is_far(sample: Sample) -> bool:
+            arrays = ((array, limits[name]) for name, array in sample.feed.items() if name in limits)
+            return any(np.abs(array).max(initial=0, where=np.isfinite(array)) >= limit for array, limit in arrays)
+
+        # Pixels have a fixed range, and pictures are slow to read.
+        signals = takewhile(lambda sample: sample.picture is None, unseen if limits else ())
+        return split_off(unseen, {sample.name for sample in signals if is_far(sample)})[0]
+
+    def also_gating(self, loud: Dataset) -> "Samples":
+        if self.measured_on != "held-back":
+            return self
+        spare = self.gated.spare and split_off(self.gated.spare, loud.names)[1]
+        return replace(self, gated=replace(self.gated + split_off(loud, self.gated.names)[1], spare=spare))
 
 
 def open_samples(
@@ -57,25 +99,13 @@ def _hold_back(samples: Dataset) -> tuple[Dataset, Dataset | None]:
     """Those to calibrate on, and those that only the gate sees. The choice depends on their number alone."""
     if len(samples) < LEAST_SAMPLES:
         return samples, None
-    count = min(max(int(len(samples) * _SHARE), _LEAST_HELD), _MOST_HELD)
-    held = np.zeros(len(samples), bool)
-    held[np.random.default_rng(0).permutation(len(samples))[:count]] = True
-    return samples.subset(np.flatnonzero(~held).tolist()), samples.subset(np.flatnonzero(held).tolist())
+    counts = [min(max(int(len(samples) * share), _LEAST_HELD), _MOST_HELD) for share in (_FIRST_SHARE, _HELD_SHARE)]
+    parts = np.split(np.random.default_rng(0).permutation(len(samples)), counts)
+    gated, spare, calibration = (samples.subset(np.sort(part).tolist()) for part in parts)
+    return calibration, replace(gated, spare=spare + samples.spare if samples.spare else spare)
 
 
-def held_outliers(held: Dataset, evidence: Evidence) -> list[str]:
-    """Held-back samples that calibration would have left out. The verdict must not depend on where one lands."""
-    inputs = {value.name: span for value in evidence.topology.model.graph.inputs if (span := evidence.seen(value))}
-    limits = {name: GAP * peak for name, span in inputs.items() if (peak := max(-span.low, span.high))}
-
-    def is_far(sample: Sample) -> bool:
-        arrays = ((sample.feed[name], limit) for name, limit in limits.items() if name)
-        return any(np.abs(array).max(initial=0, where=np.isfinite(array)) >= limit for array, limit in arrays)
-
-    far = [sample.name for sample in held if is_far(sample)] if limits else []
-    return far if len(far) <= max(1, MOST_SHARE * (len(held) + evidence.statistics.sample_count)) < len(held) else []
-
-
-def without(samples: Dataset, names: list[str]) -> Dataset:
-    dropped = set(names)
-    return samples.subset(index for index, name in enumerate(samples.names) if name not in dropped)
+def split_off(samples: Dataset, names: Collection[str]) -> tuple[Dataset, Dataset]:
+    """Those with these names, and the others."""
+    is_named = np.array([name in names for name in samples.names], bool)
+    return samples.subset(np.flatnonzero(is_named).tolist()), samples.subset(np.flatnonzero(~is_named).tolist())

@@ -74,7 +74,8 @@ def open_gate(
 ) -> TextGate:
     check_honoured(thresholds, options, data_options)
     tokenizer = Tokenizer(source.folder, data_options.tokenizer)
-    return TextGate(source, read_generation(source.folder), tokenizer, thresholds, options, machine, progress)
+    generation = read_generation(source.folder, data_options)
+    return TextGate(source, generation, tokenizer, thresholds, options, machine, progress)
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,14 @@ class Run:
             gate.progress("Running the float model", done, len(taught))
         system.close()
         reference = Reference(Runner(pack(prepared.model), prepared.path, machine.provider), (), ())
-        options, joined_samples = replace(self.options, file_names="same"), replace(samples, calibration=taught)
+        places = {name: place for place, name in enumerate(taught.names)}
+
+        def as_fed(some: Dataset) -> Dataset:
+            if places.keys() >= set(some.names):
+                return taught.subset(places[name] for name in some.names)
+            return scripted(some, system, rewriter.joined)
+
+        options, joined_samples = replace(self.options, file_names="same"), replace(samples, as_fed=as_fed)
         job = Calibration(prepared, reference, origin, options, joined_samples, machine, self.batch_size, gate.progress)
         if given:
             chosen, record = job.follow(*given)
@@ -178,7 +186,7 @@ def collect(
     check_honoured(options)
     if resume:
         raise InputError("--resume", "no checkpoint is kept for an encoder-decoder", "Collect in shards instead.")
-    system = source.system(read_generation(source.folder), machine.provider)
+    system = source.system(read_generation(source.folder, options), machine.provider)
     samples = open_dataset(
         data, source.graphs.encoder, source.completed(options, data), labels=False, progress=progress
     )
@@ -230,7 +238,7 @@ def quantize(
 def overview_of(source: Seq2SeqModel, data: Path | None, options: DataOptions) -> Overview:
     """The encoder's inputs, the logits, and the layers of all graphs."""
     check_honoured(options)
-    read_generation(source.folder)
+    read_generation(source.folder, options)
     inputs = source.take()[source.graphs.encoder].graph.inputs
     found = overview(source.graphs.encoder, data, source.completed(options, data))
     decoders = [overview(path) for path in source.graphs.paths[1:]]

@@ -20,10 +20,11 @@ from calib.folders.tokenizer import Tokenizer
 from calib.graph.files import load_model
 from calib.jobs.seq2seq_model import Seq2SeqModel
 from calib.jobs.verify import check_gate, judged
+from calib.objective.check import needs_more_samples
+from calib.objective.checks import check_metric
 from calib.objective.metric import Metric, Prediction
 from calib.objective.options import CompareOptions
 from calib.objective.results import MetricResult
-from calib.objective.score_checks import check_metric
 from calib.objective.tasks.words import Texts, check_can_count
 from calib.objective.thresholds import Thresholds
 from calib.progress import Progress
@@ -37,7 +38,7 @@ from calib.runtime.session import pack
 from calib.seq2seq.generation import Generation
 from calib.seq2seq.measure import SystemPair, Written, check_takes_batches, profile
 from calib.seq2seq.system import System
-from calib.seq2seq.verdict import TEXT, assess, check_texts, near_tie_notes
+from calib.seq2seq.verdict import TEXT, assess, check_texts
 
 # Each takes dozens of steps, over which the noise of timing evens out.
 TIMED_SAMPLES = 3
@@ -85,10 +86,17 @@ class TextGate:
             raise InputError("--data", "there is no sample to compare the models on", "Give a readable sample.")
         kernels = profile(pair.candidate, timed[0])
         before, after = pair.times(timed, self.options)
-        written = list(self._written(pair, samples, quantized))
-        texts = [Texts(one.sample, self._text(one.float_tokens), self._text(one.tokens), one.label) for one in written]
-        result, metric = assess(written, texts), self._metric(samples, texts)
-        checks = [*check_texts(written, result, self.thresholds, scored=metric is not None)]
+        written: list[Written] = []
+        for more in samples.draws():
+            samples = samples + more if written else more
+            written += self._written(pair, more, quantized)
+            texts = [
+                Texts(one.sample, self._text(one.float_tokens), self._text(one.tokens), one.label) for one in written
+            ]
+            result = assess(written, texts)
+            if not needs_more_samples(checks := [*check_texts(written, result, self.thresholds)]):
+                break
+        metric = self._metric(samples, texts)
         checks += check_metric(metric, self.thresholds) if metric else []
         layers = record.layers if record else ()
         comparison = Comparison(
@@ -104,7 +112,7 @@ class TextGate:
             kernels=kernel_uses(kernels),
             layers=tuple(LayerComparison(layer.name, layer.op_type, layer.form, layer.reason) for layer in layers),
             layers_note="An encoder-decoder is judged by its texts, so its layers' errors are not traced.",
-            warnings=(*near_tie_notes(result), *self.generation.notes, *self._warnings(quantized, written)),
+            warnings=(*self.generation.notes, *self._warnings(quantized, written)),
             tasks=(result,),
             weights=weights,
             timed_threads=timed_threads(self.options),

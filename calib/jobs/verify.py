@@ -22,7 +22,7 @@ from calib.graph.walk import name_of
 from calib.objective.check import Check
 from calib.objective.metric import Metric
 from calib.objective.options import CompareOptions
-from calib.objective.resolve import Request
+from calib.objective.resolve import Request, check_limit_names
 from calib.objective.thresholds import Thresholds
 from calib.profile.file import load_profile
 from calib.progress import Progress, silent
@@ -40,7 +40,9 @@ def preflight(
     path: Path, float_graph: ir.Model, samples: Dataset, thresholds: Thresholds, options: CompareOptions
 ) -> Request:
     """Refuse, before any long work, a gate that could not be applied."""
-    request = Request.of(path, float_graph, thresholds, options)
+    request = Request.of(
+        path, float_graph, thresholds, options, samples.streams.state_outputs if samples.streams else ()
+    )
     outputs = {name_of(value): value for value in float_graph.graph.outputs}
     if thresholds.max_perplexity_rise is not None:
         fix = "Give the model's folder, with its tokenizer, or gate with --max-kl."
@@ -60,6 +62,7 @@ def preflight(
 
 def check_gate(samples: Dataset, thresholds: Thresholds, options: CompareOptions) -> None:
     """The part of `preflight` that holds for any kind of model."""
+    check_limit_names(thresholds)
     if thresholds.max_drop is not None and not samples.labelled:
         fix = "Give them with --labels, a label column or class folders, or gate with --min-agreement."
         raise InputError("--max-drop", "the samples to measure on have no labels", fix)

@@ -63,12 +63,13 @@ class Decoder:
         sequence = Sequence(self)
         return np.stack([sequence.step(part)[-1].copy() for part in np.split(tokens, range(first + 1, len(tokens)))])
 
-    def continuation(self, prompt: Tokens, most: int, stops: Collection[int]) -> list[int]:
-        """The likeliest token, again and again."""
-        sequence, tokens = Sequence(self), list[int]()
+    def continuation(self, prompt: Tokens, most: int, stops: Collection[int]) -> tuple[list[int], Floats]:
+        """The likeliest token, again and again, and the logits that each was picked from."""
+        sequence, tokens, logits = Sequence(self), list[int](), []
         while len(tokens) < most and not (tokens and tokens[-1] in stops):
-            tokens.append(int(sequence.step(np.array(tokens[-1:]) if tokens else prompt)[-1].argmax()))
-        return tokens
+            logits.append(sequence.step(np.array(tokens[-1:]) if tokens else prompt)[-1].copy())
+            tokens.append(int(logits[-1].argmax()))
+        return tokens, np.array(logits)
 
 
 @dataclass

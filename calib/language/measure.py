@@ -1,22 +1,26 @@
 """How far a quantized decoder's predictions are from the float one's, by llama-perplexity's protocol."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.data.dataset import Sample
 from calib.errors import InputError
 from calib.folders.tokenizer import Tokens
 from calib.language.driver import Decoder
 from calib.language.passages import Passage
 from calib.numerics.weights import Floats
+from calib.objective.units import unit_of
 from calib.progress import Progress
 from calib.runtime.cluster import map_job
 from calib.runtime.machine import Machine
 
-# A fault in the cache shows at once, so a few passages are enough, and their first steps.
-_STEPPED_PASSAGES, _STEPS = 4, 32
+# Decoding is slow, so of one draw only this many passages are continued, and just far enough for a loop to show.
+_CONTINUED_PASSAGES, _STEPS = 32, 24
+# One in so many is continued from its middle, where the cache is long.
+_LONG_PROMPTS = 4
 _ROWS_AT_ONCE = 16
 
 Series = NDArray[np.float64]
@@ -27,34 +31,43 @@ class Scores:
     """For each scored token of one passage. What the quantized model left NaN or infinite is NaN."""
 
     name: str
+    unit: Hashable
     float_loss: Series
     """The negative log of the chance that the true next token was given."""
     loss: Series
     divergence: Series
     same_top: Series
     stepped: Series
-    """For the first few, the divergence when each is a decoding step with a filled cache."""
+    """The divergence at each decoding step, with a filled cache, along the float model's continuation."""
+    prompt: Tokens
+    continuations: tuple[list[int], list[int]] | None
+    """What each model writes after the prompt when it is left free."""
 
 
-def score_passages(
-    reference: Decoder, candidate: Decoder, passages: Sequence[Passage], machine: Machine, progress: Progress
-) -> list[Scores]:
-    every = -(-len(passages) // _STEPPED_PASSAGES)
-    items = [(passage, index % every == 0) for index, passage in enumerate(passages)]
+def score_passages(pair: "Pair", passages: Sequence[Passage], machine: Machine, progress: Progress) -> list[Scores]:
+    every = -(-len(passages) // _CONTINUED_PASSAGES)
+
+    def prompt(index: int, passage: Passage) -> int:
+        is_long = index // every % _LONG_PROMPTS == _LONG_PROMPTS - 1 and pair.candidate.interface.caches
+        return 0 if index % every else max(passage.prompt, passage.first_scored if is_long else 0)
+
     results = []
-    for scores in map_job(_Pair(reference, candidate), items, machine):
+    for scores in map_job(pair, [(one, prompt(index, one)) for index, one in enumerate(passages)], machine):
         results.append(scores)
         progress("Comparing", len(results), len(passages))
     return results
 
 
 @dataclass(frozen=True)
-class _Pair:
+class Pair:
     reference: Decoder
     candidate: Decoder
+    stops: Collection[int]
+    context: int
 
-    def __call__(self, item: tuple[Passage, bool]) -> Scores:
-        passage, in_steps = item
+    def __call__(self, item: tuple[Passage, int]) -> Scores:
+        """For a passage, and the length of the prompt to continue, if any."""
+        passage, prompt = item[0], item[0].tokens[: item[1]]
         tokens, first = passage.tokens, passage.first_scored
         expected = self.reference.scores(tokens, first)[:-1].copy()
         if tokens.max() >= expected.shape[1] or not np.isfinite(expected.max(1)).all():
@@ -64,13 +77,27 @@ class _Pair:
         if actual.shape != expected.shape:
             cause = f"it scores {actual.shape[1]:,} tokens, and the float model {expected.shape[1]:,}"
             raise InputError(self.candidate.shown_path, cause, "Give a quantized form of the same model.")
-        truth, stepped = tokens[first + 1 :], np.zeros(0)
-        float_loss, loss, divergence, same_top = _compared(expected, actual, truth)
-        if in_steps and self.candidate.interface.caches:
-            count = min(_STEPS, len(truth))
-            actual = self.candidate.stepped_scores(tokens[: first + count], first - 1)[1:]
-            stepped = _compared(expected[:count], actual, truth[:count])[2]
-        return Scores(passage.name, float_loss, loss, divergence, same_top, stepped)
+        float_loss, loss, divergence, same_top = _compared(expected, actual, tokens[first + 1 :])
+        del expected, actual
+        stepped, texts = self._continued(prompt) if len(prompt) else (np.zeros(0), None)
+        unit = unit_of(Sample(passage.name, {"input_ids": tokens}))
+        return Scores(passage.name, unit, float_loss, loss, divergence, same_top, stepped, prompt, texts)
+
+    def _continued(self, prompt: Tokens) -> tuple[Series, tuple[list[int], list[int]]]:
+        """Both models take the same steps, since even a float model may give other logits in a prompt."""
+        most = min(_STEPS, self.context - len(prompt))
+        wanted, expected = self.reference.continuation(prompt, most, self.stops)
+        if not self.candidate.interface.caches:
+            return np.zeros(0), (wanted, self.candidate.continuation(prompt, most, self.stops)[0])
+        text = np.concatenate([prompt, wanted])
+        actual = self.candidate.stepped_scores(text[:-1], len(prompt) - 1)
+        picks = actual.argmax(1).tolist()
+        shared = next((step for step, token in enumerate(wanted) if token != picks[step]), len(wanted))
+        written = picks[: shared + 1]
+        if shared < len(wanted) and written[-1] not in self.stops and len(written) < most:
+            start = np.concatenate([prompt, written])
+            written += self.candidate.continuation(start, most - len(written), self.stops)[0]
+        return _compared(expected, actual, text[len(prompt) :])[2], (wanted, written)
 
 
 def _compared(expected: Floats, actual: Floats, truth: Tokens) -> Series:

@@ -23,6 +23,8 @@ DEFAULT_CONTEXT = 512
 LEAST_TOKENS = 8
 # About a million tokens, which is sixty times what calibration reads.
 _MOST_CHARACTERS = 4_000_000
+# A longer text is read in this many pieces, each some twenty passages long.
+_PIECES = 100
 _TEXT, _LINES = (".txt", ".md", ".raw", ".text"), (".jsonl", ".ndjson")
 _FORMATS = 'Give running text (.txt), or JSON Lines (.jsonl) with {"messages": [...]} or {"text": "..."} on each line.'
 
@@ -85,8 +87,11 @@ class PassageReader:
         wanted = self._options.limit
         most = len(text) if wanted == 0 else max(_MOST_CHARACTERS, 16 * (wanted or 0) * self.context)
         if len(text) > most:
-            self.warnings.append(f"Read the first {most:,} characters of {name}. Pass --limit 0 to read it all.")
-        return self.tokenizer.encode(text[:most]) if text.strip() else np.zeros(0, np.int64)
+            self.warnings.append(f"Read {most:,} characters from across {name}. Pass --limit 0 to read it all.")
+            length = most // _PIECES
+            starts = np.linspace(0, len(text) - length, _PIECES, dtype=np.int64).tolist()
+            text = "\n".join(text[start : start + length] for start in starts)
+        return self.tokenizer.encode(text) if text.strip() else np.zeros(0, np.int64)
 
     def _chunks(self, name: str, tokens: Tokens) -> Iterator[Passage]:
         start = self.tokenizer.start
@@ -157,6 +162,12 @@ def within(passages: list[Passage], tokens: int, limit: int | None) -> list[Pass
         return passages[: limit or None]
     totals = np.cumsum([len(passage.tokens) for passage in passages])
     return passages[: int(np.searchsorted(totals, tokens)) + 1]
+
+
+def spread(passages: list[Passage], count: int) -> tuple[list[Passage], list[Passage]]:
+    """So many at even steps from the first to the last, and the others."""
+    chosen = set(np.linspace(0, len(passages) - 1, min(count, len(passages))).round().astype(int).tolist())
+    return [passages[index] for index in sorted(chosen)], [p for index, p in enumerate(passages) if index not in chosen]
 
 
 def shuffled(passages: list[Passage]) -> list[Passage]:

@@ -24,7 +24,15 @@ _HONOURED = Honoured(
     {
         "Options": ("exclude", "effort", "weights", "block_size", "target", "rules", "file_names", "serve_threads"),
         "Rule": ("match", "exclude", "weights", "block_size"),
-        "Thresholds": ("max_kl", "max_perplexity_rise", "min_agreement", "min_speedup", "max_size", "baseline"),
+        "Thresholds": (
+            "max_kl",
+            "max_perplexity_rise",
+            "min_agreement",
+            "min_speedup",
+            "max_size",
+            "baseline",
+            "limits",
+        ),
         "CompareOptions": ("layers", "serve_threads"),
         "DataOptions": ("limit", "skip_bad", "tokenizer", "max_length"),
     },

@@ -1,5 +1,6 @@
-"""Which class an output picks, and what a changed pick is likely to cost."""
+"""Which class an output picks, by what margin, and what a changed pick is likely to cost."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,12 +9,12 @@ from numpy.typing import NDArray
 from calib.objective.expected import Array
 
 PROBABILITIES, LOGITS = "probabilities", "logits"
-# Scores trade places at gaps below this share of the winner's lead over the average, however sure the model sounds.
-_NEAR_TIE = 0.1
 # Exporters mask logits with -1e4 or less.
-_MASKED = -9e3
+MASKED = -9e3
 # Below the step of a 16-bit output, a probability of zero is rounding and not infinite surprise.
 _LEAST_CHANCE = 2.0**-17
+# An 8-bit probability cannot be surer than this, and no decision needs it to be.
+SUREST = 1 / 256
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,11 @@ class Decisions:
     """In one sample."""
 
     count: int = 0
-    agreed: int = 0
-    regret: float = 0.0
-    """The probability that the float model gave its own picks, less what it gave the quantized model's."""
+    changed: int = 0
+    closest_call: float = 0.0
+    """The float model's narrowest margin. Zero where there are answers and no scores."""
+    largest_shift: float = 0.0
+    """The furthest that a margin moved."""
     scores: str | None = None
     """What the values are: probabilities, logits or neither."""
 
@@ -51,18 +54,33 @@ class Choice:
         rows, quantized_rows = self.rows(wanted), self.rows(got)
         if rows is None or quantized_rows is None:
             return Decisions()
-        picks = quantized_rows.argmax(1)
-        changed = rows.argmax(1) != picks
-        regret = float(self.regrets(rows[changed], picks[changed]).sum()) if self.scores and changed.any() else 0.0
-        return Decisions(len(rows), int(np.sum(~changed)), regret, self.scores)
+        margins, shifts = self.margins(rows, quantized_rows)
+        changed = int(np.sum(rows.argmax(1) != quantized_rows.argmax(1)))
+        # Two models that agree exactly cannot part even at a tie.
+        closest = float(margins.min()) if shifts.any() else math.inf
+        return Decisions(len(rows), changed, closest, float(np.nan_to_num(shifts.max(), nan=math.inf)), self.scores)
+
+    def margins(self, rows: Array, quantized_rows: Array) -> tuple[Array, Array]:
+        """In logits: how far the float model's pick leads its best rival, and how far that lead has moved."""
+        winners = np.arange(len(rows)), rows.argmax(1)
+
+        def lead(scores: Array) -> Array:
+            is_chance = self.scores == PROBABILITIES
+            logits = np.log(np.maximum(scores, SUREST)) if is_chance else np.maximum(scores, MASKED)
+            own, logits[winners] = logits[winners], -np.inf
+            return np.asarray(own - logits.max(1), np.float64)
+
+        with np.errstate(all="ignore"):
+            before, after = lead(rows), lead(quantized_rows)
+            is_plain = np.isfinite(before)
+            return np.where(is_plain, before, np.inf), np.where(is_plain, np.abs(after - before), 0)
 
     def regrets(self, rows: Array, picks: NDArray[np.intp]) -> Array:
         """If the float model's confidence is right, this is each pick's chance of losing a correct answer."""
+        changed, lost = rows.argmax(1) != picks, np.zeros(len(rows))
         with np.errstate(all="ignore"):
-            chances, places = self.chances(rows), np.arange(len(rows))
-            lost = chances.max(1) - chances[places, picks]
-            if self.scores != PROBABILITIES:
-                lost *= rows.max(1) - rows[places, picks] > _NEAR_TIE * leads(rows)
+            chances = self.chances(rows[changed])
+            lost[changed] = chances.max(1) - chances[np.arange(len(chances)), picks[changed]]
         return np.asarray(np.nan_to_num(np.minimum(lost, 1)))
 
     def divergence(self, wanted: Array, got: Array) -> tuple[float, int]:
@@ -92,11 +110,6 @@ class Threshold(Choice):
         yes = array.reshape(-1, 1).astype(np.result_type(array.dtype, np.float32), copy=False)
         return np.hstack([1 - yes if self.scores == PROBABILITIES else np.zeros_like(yes), yes])
 
-    def regrets(self, rows: Array, picks: NDArray[np.intp]) -> Array:
-        with np.errstate(all="ignore"):
-            chances = self.chances(rows)
-        return np.asarray(np.nan_to_num(chances.max(1) - chances[np.arange(len(rows)), picks]))
-
 
 def place_of(label: int, scores: Array) -> int:
     """How many classes beat the label. A NaN beats it, and loses to all."""
@@ -105,13 +118,13 @@ def place_of(label: int, scores: Array) -> int:
 
 def leads(rows: Array) -> Array:
     """Each winner's lead over its row's average."""
-    unmasked = rows > _MASKED
+    unmasked = rows > MASKED
     return np.asarray(rows.max(1) - rows.sum(1, where=unmasked) / np.maximum(unmasked.sum(1), 1))
 
 
 def centred(rows: Array) -> Array:
     """Without each row's mean, which a softmax ignores. Masks count as zero."""
-    unmasked = rows > _MASKED
+    unmasked = rows > MASKED
     means = rows.sum(1, where=unmasked, keepdims=True) / np.maximum(unmasked.sum(1, keepdims=True), 1)
     return np.where(unmasked, rows - means.astype(rows.dtype), 0)
 

@@ -44,7 +44,7 @@ def find_difference(float_value: Any, quantized_value: Any, choice: Choice | Non
     if not wanted.size:
         return found
     if found.discrete:
-        found = replace(found, decisions=Decisions(wanted.size, int(np.sum(wanted == got))))
+        found = replace(found, decisions=Decisions(wanted.size, int(np.sum(wanted != got))))
     if not {wanted.dtype.kind, got.dtype.kind} <= set("fiub"):
         return found
     wanted, got = (np.atleast_1d(array).astype(np.float64) for array in (wanted, got))

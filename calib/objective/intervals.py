@@ -1,14 +1,29 @@
-"""Decibels and confidence intervals."""
+"""The gate's one confidence interval, for any figure that is a mean loss over samples.
+
+It is the Bayesian bootstrap with one more sample at the bad end, as in Gaffke's bound. For right and wrong answers
+that is Clopper and Pearson's interval, and with many samples it is Student's. Unlike Student's, neither end can move
+towards a pass when a sample's loss grows.
+"""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from calib.objective.results import EXACT_DB, Rate
+from calib.objective.results import EXACT_DB, Direction, TaskFigure
 
-_Z = 1.959964  # two-sided 95%
+# What the interval assumes: samples that were not drawn are at most this many times as bad as the worst that was.
+_UNSEEN_FACTOR = 2.0
+# A 95% interval leaves this much out at each end.
+_TAIL = 0.025
+# With this many weightings, an end is exact to about 3% of its distance from the mean.
+_WEIGHTINGS = 2000
+# More samples are added up in groups, which vary as much together as their members do.
+_MOST_GROUPS = 1024
+_JACKKNIFE_GROUPS = 20
 
 
 def decibels(signal: float, error: float) -> float:
@@ -20,87 +35,81 @@ def decibels(signal: float, error: float) -> float:
     return max(-EXACT_DB, min(EXACT_DB, 10 * (math.log10(signal) - math.log10(error))))
 
 
-def wilson(share: float, trials: float) -> tuple[float, float]:
-    """Wilson's score interval, which stays honest at shares of 0 and 1."""
-    pull = _Z**2 / trials
-    half = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    low, high = ((share + pull / 2 + side * half) / (1 + pull) for side in (-1, 1))
-    return (0.0 if share == 0 else low), (1.0 if share == 1 else high)
+@dataclass(frozen=True)
+class Scale:
+    """How a mean loss is shown."""
+
+    unit: str
+    worse: Direction
+    shown: Callable[[float], float]
 
 
-def trials_needed(share: float, bound: float) -> int | None:
-    """The trials after which an interval around `share` leaves `bound` out. None if no number would do."""
-    if math.isclose(share, bound) or not 0 < bound < 1:
-        return None
-    return math.ceil(_Z**2 * bound * (1 - bound) / (share - bound) ** 2)
+PLAIN = Scale("", "higher", float)
+SHARE = Scale("%", "higher", lambda loss: 100 * loss)
+POINTS = Scale(" points", "higher", lambda loss: 100 * loss)
+KEPT = Scale("%", "lower", lambda loss: 100 - 100 * loss)
+AMPLITUDE = Scale("%", "higher", lambda energy: 100 * math.sqrt(energy))
+DECIBELS = Scale(" dB", "lower", lambda energy: decibels(1, energy))
 
 
-def surprise(share: ArrayLike, chance: float) -> NDArray[np.float64]:
-    """Chernoff's exponent: n trials of this chance reach `share` with a probability under exp(-n * surprise)."""
-    high = np.clip(share, chance, 1 - 1e-12)
-    return np.asarray(high * np.log(high / chance) + (1 - high) * np.log((1 - high) / (1 - chance)))
+def estimate(
+    name: str, scale: Scale, losses: ArrayLike, sizes: ArrayLike, *, unseen: float = 0.0, most: float = math.inf
+) -> TaskFigure:
+    """The sum of the samples' losses over the sum of their sizes, such as changed words over words.
+
+    A sample that was not drawn may lose `unseen` even if no other lost anything, and at most `most` times its size.
+    """
+    lost, sized = np.asarray(losses, np.float64), np.broadcast_to(np.asarray(sizes, np.float64), np.shape(losses))
+    count = int(np.count_nonzero(sized))
+    if not np.isfinite(lost.sum() + sized.sum()):
+        return TaskFigure(name, None, scale.unit, worse=scale.worse)
+    if not count:
+        return TaskFigure(name, None, scale.unit, worse=scale.worse, samples=0)
+    size = float(sized.sum()) / count
+    worst = min(max(_UNSEEN_FACTOR * lost.max(), unseen), most * size)
+    best = max(_UNSEEN_FACTOR * min(lost.min(), 0), -most * size)
+    groups = np.arange(len(lost)) % _MOST_GROUPS
+    extra, weights = _weights(min(len(lost), _MOST_GROUPS))
+    totals, wholes = (weights @ np.bincount(groups, values) for values in (lost, sized))
+    mean = float(lost.sum() / sized.sum())
+    least = min(float(np.quantile((totals + extra * best) / (wholes + extra * size), _TAIL)), mean)
+    greatest = max(float(np.quantile((totals + extra * worst) / (wholes + extra * size), 1 - _TAIL)), mean)
+    drawn = min(max(float(np.quantile(totals / wholes, 1 - _TAIL)), mean), greatest)
+    low, high = sorted(map(scale.shown, (least, greatest)))
+    share = (greatest - drawn) / (greatest - mean) if greatest > mean else 0.0
+    return TaskFigure(name, scale.shown(mean), scale.unit, None, low, high, scale.worse, count, share)
 
 
-def paired_interval(lost: int, gained: int, trials: int) -> tuple[float, float]:
-    """An interval for (lost - gained) / trials: Bonett and Price's, which adds one to each kind of change."""
-    down, up = (lost + 1) / (trials + 2), (gained + 1) / (trials + 2)
-    half = _Z * math.sqrt((down + up - (down - up) ** 2) / (trials + 2))
-    return max(-1.0, down - up - half), min(1.0, down - up + half)
+def exact(name: str, scale: Scale, value: float, samples: int) -> TaskFigure:
+    """A figure that is no mean, such as a worst case, and so has no interval."""
+    return TaskFigure(name, value, scale.unit, None, value, value, scale.worse, samples)
 
 
-def paired_trials_needed(variance: float, gap: float) -> int:
-    """The trials after which `paired_interval` reaches no further than `gap`, given one trial's variance."""
-    return math.ceil(_Z**2 * (variance + math.sqrt(variance**2 + 8 * gap**2 / _Z**2)) / (2 * gap**2))
+def worst_of(figures: Sequence[TaskFigure]) -> TaskFigure:
+    """One figure for several parts that must each be within a limit, such as columns or classes."""
+    if missing := [figure for figure in figures if figure.value is None]:
+        return missing[0]
+    pick = max if figures[0].worse == "higher" else min
+    value, low, high = (pick(getattr(figure, end) for figure in figures) for end in ("value", "low", "high"))
+    widest = next(figure for figure in figures if (figure.high == high if pick is max else figure.low == low))
+    return replace(widest, value=value, low=low, high=high)
 
 
-@dataclass
-class RateTally:
-    """Hits among trials that come in groups, a group for each sample."""
+def jackknife(name: str, count: int, lost: Callable[[NDArray[np.intp]], float]) -> TaskFigure:
+    """For points lost of a score that is no mean, such as mAP. `lost` gives them for the samples at some positions.
 
-    groups: int = 0
-    hits: float = 0
-    trials: int = 0
-    _hits_squared: float = 0
-    _trials_squared: int = 0
-    _crossed: float = 0
-
-    def add(self, hits: float, trials: int) -> None:
-        self.groups += trials > 0
-        self.hits += hits
-        self.trials += trials
-        self._hits_squared += hits * hits
-        self._trials_squared += trials * trials
-        self._crossed += hits * trials
-
-    def rate(self) -> Rate | None:
-        if not self.trials:
-            return None
-        share, independent = self.hits / self.trials, self._independent()
-        low, high = wilson(share, independent)
-        return Rate(100 * share, 100 * low, 100 * high, self.trials, independent)
-
-    def _independent(self) -> float:
-        """The number of independent trials that would vary as much as the groups do."""
-        hits, trials = self.hits, self.trials
-        if self.groups < 2 or hits in (0, trials):
-            return float(self.groups)
-        scatter = self._hits_squared * trials**2 - 2 * self._crossed * hits * trials + self._trials_squared * hits**2
-        if scatter <= 0:
-            return float(trials)
-        estimate = hits * (trials - hits) * trials**2 / scatter * (self.groups - 1) / self.groups
-        return float(min(trials, max(self.groups, estimate)))
+    Leaving out one group of samples at a time shows what each group adds.
+    """
+    every, groups = np.arange(count), min(count, _JACKKNIFE_GROUPS)
+    whole = lost(every)
+    without = np.array([lost(every[every % groups != group]) for group in range(groups)] if groups > 1 else [whole])
+    without = np.where(np.isfinite(without), without, whole)
+    figure = estimate(name, POINTS, (whole + (groups - 1) * (without.mean() - without)) / 100, 1)
+    return figure if figure.value is None else replace(figure, samples=count)
 
 
-def ratio_interval(parts: NDArray[np.float64], wholes: NDArray[np.float64]) -> tuple[float, float, float]:
-    """The ratio of two sums over samples, and its interval, which is symmetric in decibels. NaN if a part is."""
-    part, whole = float(np.sum(parts)), float(np.sum(wholes))
-    if not (math.isfinite(part) and math.isfinite(whole)):
-        return math.nan, math.nan, math.nan
-    if not part or not whole:
-        ratio = math.inf if part else 0.0
-        return ratio, ratio, ratio
-    count = np.count_nonzero(wholes)
-    scatter = float(np.sum(np.square(parts / part - wholes / whole)))
-    # One sample shows no spread, and is given about that of a sum which one sample dominates.
-    factor = math.exp(_Z * (math.sqrt(scatter * count / (count - 1)) if count > 1 else 1))
-    return part / whole, part / whole / factor, part / whole * factor
+@lru_cache(4)
+def _weights(groups: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """For the sample that was not drawn, and for the others. They are seeded, so that a verdict repeats."""
+    evenly_spread = -np.log((np.arange(_WEIGHTINGS) + 0.5) / _WEIGHTINGS)
+    return evenly_spread, np.random.default_rng(0).standard_exponential((_WEIGHTINGS, groups))

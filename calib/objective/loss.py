@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from calib.objective.checks import is_strict
 from calib.objective.expected import Expected, Outputs
-from calib.objective.objective import MARGIN_DB, Objective
+from calib.objective.objective import Objective
+from calib.objective.results import DEFAULT_DROP
 from calib.objective.slices import DROWNED_DB
-from calib.objective.tasks.task import DEFAULT_DROP, Task
+from calib.objective.tasks.task import Task
 from calib.objective.tasks.tensor import Values
 from calib.objective.thresholds import OutputThresholds
 
@@ -22,6 +22,8 @@ BROKEN = 1e3
 _CHANGES_PER_POINT = 2.0
 # Enough above drowning that a lost slice stands out among the layers' losses.
 _GUARD_DB = 2 * DROWNED_DB
+# The gate's samples are not the search's, so a plan must do a little better than asked.
+_MARGIN_DB = 1.0
 
 
 class Loss:
@@ -33,7 +35,9 @@ class Loss:
         tasks = [task for task in objective.tasks if task.is_smooth] or objective.tasks
         terms = [term for task in tasks for term in _terms(objective, task, metric_points)]
         self.aim_db = max(aim for _, aim in terms)
-        self.is_default = all(aim == task.aim_db and type(task) is not Values for task, aim in terms)
+        self.is_default = objective.thresholds.max_kl is None and all(
+            aim == task.aim_db and type(task) is not Values for task, aim in terms
+        )
         self._terms = [(task, 10 ** ((aim - self.aim_db) / 10)) for task, aim in terms]
         with np.errstate(all="ignore"):
             self._signals = [np.mean([task.signals(one) for one in expected], axis=0) for task, _ in terms]
@@ -71,16 +75,16 @@ def _terms(objective: Objective, task: Task, metric_points: float | None) -> Ite
         points.append(thresholds.max_drop)
     if metric_points is not None:
         points.append(max(metric_points, DEFAULT_DROP))  # anything stricter is for the metric itself to ask
-    aims = [max(task.aim_for_drop(drop), 0) for drop in points]
-    if thresholds.max_kl is not None and task.choice and not aims:
-        aims.append(_GUARD_DB)  # the divergence is smooth, and speaks for itself
-    exact = [(name, db) for name in task.outputs if (db := _least_db(objective.limits[name])) is not None]
-    if task.is_smooth and task.by_value:
-        yield from ((Values(name), db + MARGIN_DB) for name, db in exact)
-        if exact and not aims:
-            yield from [(task, _GUARD_DB)] if is_strict(limits) else []
-            return
-    yield task, max(aims, default=task.aim_db)
+    # Whoever loosens one of the task's own limits leaves it to the checks to say what is enough.
+    moved = {name.partition(" of ")[0] for name in thresholds.limits}
+    is_loosened = any(
+        limit.kind in moved or (limit.kind == "kl" and (thresholds.max_kl or 0) > limit.value) for limit in task.limits
+    )
+    own = _GUARD_DB if is_loosened else task.aim_db
+    if task.is_smooth:
+        exact = ((name, _least_db(objective.limits[name])) for name in task.by_value)
+        yield from ((Values(name), db + _MARGIN_DB) for name, db in exact if db is not None)
+    yield task, max([own, *map(task.aim_for_drop, points)])
 
 
 def _least_db(limits: OutputThresholds) -> float | None:

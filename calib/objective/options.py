@@ -8,7 +8,7 @@ from calib.options import Serving
 
 LAYER_DEPTHS = ("off", "quick", "default", "thorough")
 TASK_NAMES = (
-    *("classes", "tokens", "transcript", "yes-no", "embeddings", "ranking", "regression"),
+    *("classes", "tokens", "transcript", "spans", "yes-no", "embeddings", "ranking", "regression"),
     *("image", "audio", "segmentation", "detection", "boxes", "shortlist", "discrete", "tensor"),
 )
 
@@ -29,11 +29,19 @@ class CompareOptions(Serving):
     """One of TASK_NAMES for each output's name or pattern. Any other output's task is inferred."""
     batches: bool = True
     """Whether a model whose batch size is open is also tried on several samples at once."""
+    confidence: float = 0.25
+    """The score from which a detection counts. This is the one at which Ultralytics shows a box."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "tasks", {name: str(task).lower() for name, task in self.tasks.items()})
         for task in set(self.tasks.values()) - set(TASK_NAMES):
             raise InputError("--task", f"{task!r} is not a task", suggest(task, TASK_NAMES))
+        if (
+            isinstance(self.confidence, bool)
+            or not isinstance(self.confidence, int | float)
+            or not 0 < self.confidence < 1
+        ):
+            raise InputError("--confidence", f"{self.confidence!r} is not a score", "Give a number between 0 and 1.")
         if self.layers is not None and self.layers not in LAYER_DEPTHS:
             raise InputError("--layers", f"{self.layers!r} is not a depth", f"Choose from {', '.join(LAYER_DEPTHS)}.")

@@ -13,13 +13,17 @@ import onnx_ir as ir
 from calib.errors import InputError, suggest
 from calib.graph.flow import row_choosers
 from calib.graph.walk import name_of
+from calib.objective.checks import SKILL_LIMIT
 from calib.objective.clues import Clues, config_folder, last_op, read_config
 from calib.objective.decisions import Choice
 from calib.objective.expected import Expected
 from calib.objective.objective import Objective
 from calib.objective.options import CompareOptions
 from calib.objective.tasks import TASKS
+from calib.objective.tasks.classes import KL_LIMIT
+from calib.objective.tasks.discrete import AGREEMENT_LIMIT
 from calib.objective.tasks.task import Task
+from calib.objective.tasks.words import FRAME_LIMITS
 from calib.objective.thresholds import OutputThresholds, Thresholds
 
 logger = logging.getLogger(__name__)
@@ -40,12 +44,19 @@ class Request:
     folder: Path | None = None
     """Where the model's configs and vocabulary are."""
     metadata: Mapping[str, str] = field(default_factory=dict)
+    gate_samples: int = 0
+    """For the search: how many samples will have to prove its plan."""
 
     @classmethod
-    def of(cls, path: Path, model: ir.Model, thresholds: Thresholds, options: CompareOptions) -> "Request":
+    def of(
+        cls, path: Path, model: ir.Model, thresholds: Thresholds, options: CompareOptions, states: Iterable[str] = ()
+    ) -> "Request":
+        """`states` are the outputs that are fed back. They are judged by what they do to the others."""
         last_ops = {name_of(value): last_op(value) for value in model.graph.outputs}
         by_name({**options.tasks, **dict.fromkeys(filter(None, [options.label_output]), "")}, last_ops)
-        thresholds = replace(thresholds, outputs=by_name(thresholds.outputs, last_ops))
+        hidden = {*states, *_caches(model)}
+        ignored = dict.fromkeys(sorted(hidden) if hidden < last_ops.keys() else (), OutputThresholds(ignore=True))
+        thresholds = replace(thresholds, outputs=ignored | by_name(thresholds.outputs, last_ops))
         if all(thresholds.outputs.get(name, OutputThresholds()).ignore for name in last_ops):
             raise InputError("--ignore-output", "it names every output", "Leave at least one in the gate.")
         folder = config_folder(path)
@@ -74,7 +85,10 @@ class Request:
             for name in limits
         }
         scored = {name for task in tasks for name in task.outputs if task.has_score}
-        names = [self.options.label_output] if self.options.label_output else list(limits)
+        # Class labels say nothing of an embedding or a picture, unless the user says that they are for this model.
+        is_asked = self.thresholds.max_drop is not None
+        names = [name for task in tasks for name in task.outputs if task.takes_classes or is_asked]
+        names = [self.options.label_output] if self.options.label_output else names
         label_choices = {} if scored.issuperset(names) else {name: decided.get(name) or argmax for name in names}
         return Objective(tuple(tasks), limits, choices, label_choices, self.thresholds)
 
@@ -114,6 +128,15 @@ class Request:
         return declared
 
 
+def check_limit_names(thresholds: Thresholds) -> None:
+    limits = [limit for task in TASKS.values() for limit in task.limits]
+    kinds = [limit.kind for limit in (*limits, *FRAME_LIMITS, KL_LIMIT, SKILL_LIMIT, AGREEMENT_LIMIT)]
+    kinds += ["sqnr", "top-1 drop", "score drop", "kl in decoding"]
+    for name in thresholds.limits:
+        if name.partition(" of ")[0] not in kinds:
+            raise InputError("--set-limit", f"no check is called {name!r}", suggest(name, kinds))
+
+
 def by_name(settings: Mapping[str, Setting], outputs: Iterable[str]) -> dict[str, Setting]:
     """Settings for names and patterns, as settings for names. An output's own name wins over a pattern."""
     names, found = list(outputs), dict[str, Setting]()
@@ -128,6 +151,12 @@ def _matching(pattern: str, names: Iterable[str]) -> list[str]:
     # Brackets are common in names, and never meant as a set of characters.
     names = list(names)
     return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern.replace("[", "[[]"))]
+
+
+def _caches(model: ir.Model) -> set[str]:
+    """The keys and values that an attention layer hands out for its next call, by Hugging Face's names."""
+    inputs, outputs = ({name_of(value) for value in ports} for ports in (model.graph.inputs, model.graph.outputs))
+    return {name for name in outputs if name.startswith("present") and f"past_key_values{name[7:]}" in inputs}
 
 
 def _inferred(clues: Clues) -> Task:

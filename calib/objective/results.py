@@ -1,11 +1,20 @@
 """How accurate a model is, as plain data. The JSON report is these fields, so renaming one changes its format."""
 
 from dataclasses import dataclass
+from typing import Literal
 
+Direction = Literal["higher", "lower"]
 KL = "KL divergence"
 """The name of the figure that `--max-kl` limits."""
 POINTS_LOST = "Points lost"
-"""The name of the figure that `--max-drop` limits, where that is not top-1 accuracy."""
+"""The name of the figure that `--max-drop` limits."""
+AGREEMENT = "Agreement"
+"""The name of the figure that `--min-agreement` limits."""
+ESTIMATED_DROP = "Estimated drop"
+SKILL = "Float above chance"
+"""The name of the figure that says how much of the way from guessing to the labels the float model gets."""
+DEFAULT_DROP = 2.0
+"""In points of a task's score: halfway between what any team accepts and what none does."""
 EXACT_DB = 200.0
 """Stands for infinity: the SQNR of identical values, and negated, of noise where there was no signal."""
 
@@ -20,7 +29,13 @@ class Rate:
     count: int
     """The decisions or values that were counted."""
     independent: float
-    """How many independent trials they amount to. Those in one sample tend to go together."""
+    """The samples that they are from. Those in one sample tend to go together."""
+
+    @classmethod
+    def of(cls, figure: "TaskFigure", count: int) -> "Rate | None":
+        if figure.value is None or figure.low is None or figure.high is None:
+            return None
+        return cls(figure.value, figure.low, figure.high, count, figure.samples or 0)
 
 
 @dataclass(frozen=True)
@@ -39,7 +54,7 @@ class SampleComparison:
     name: str
     sqnr_db: float
     lost: bool
-    """Whether the error drowns it, beyond what chance explains."""
+    """Whether the error drowns it."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +130,12 @@ class TaskFigure:
     low: float | None = None
     high: float | None = None
     """With `low`, the 95% confidence interval."""
+    worse: Direction | None = None
+    """Which way damage moves it. None for a figure that says nothing of accuracy, such as a speed."""
+    samples: int | None = None
+    """How many samples the interval rests on. Copies of one sample count once, and one with nothing in it never."""
+    unseen_share: float = 0.0
+    """How much of the interval's bad side is room for a sample that was not drawn."""
 
 
 @dataclass(frozen=True)

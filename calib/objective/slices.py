@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.objective.intervals import decibels, surprise
+from calib.objective.intervals import decibels
 from calib.objective.quantities import ALIVE, LONGEST_AXIS, Quantity
 from calib.objective.results import SliceComparison
 
@@ -99,8 +99,10 @@ def _candidates(tally: AxisTally, quantities: Sequence[NDArray[np.intp]]) -> Ite
 
 def _beyond_chance(tally: AxisTally) -> NDArray[np.bool_]:
     """Whether each slice drowns more often than the unluckiest of so many healthy ones would."""
-    evidence = tally.alive * surprise(tally.drowned / np.maximum(tally.alive, 1), _CHANCE_OF_DROWNING)
-    return evidence > math.log(len(evidence) / _FALSE_ALARMS)
+    chance = _CHANCE_OF_DROWNING
+    share = np.clip(tally.drowned / np.maximum(tally.alive, 1), chance, 1 - 1e-12)
+    chernoff_exponent = share * np.log(share / chance) + (1 - share) * np.log((1 - share) / (1 - chance))
+    return np.asarray(tally.alive * chernoff_exponent > math.log(len(share) / _FALSE_ALARMS))
 
 
 def _runs(members: NDArray[np.intp]) -> str:

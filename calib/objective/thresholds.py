@@ -62,7 +62,7 @@ class OutputThresholds:
 
 @dataclass(frozen=True)
 class Thresholds:
-    """With nothing set, default checks pass a healthy model and fail a broken one."""
+    """A limit replaces the default on the figure that it names. All other default checks stay."""
 
     min_sqnr: float | None = None
     """In decibels."""
@@ -87,6 +87,11 @@ class Thresholds:
     """The most KL divergence from the float model, in nats for each class or token that is chosen."""
     max_perplexity_rise: float | None = None
     """In per cent, for a language model."""
+    limits: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """In place of default ones, by a check's kind, such as "margin shift", or by its whole name."""
 
     def __post_init__(self) -> None:
         _check_bounds(self)
+        for name, limit in self.limits.items():
+            if isinstance(limit, bool) or not isinstance(limit, int | float) or not math.isfinite(limit):
+                raise InputError("--set-limit", f"{limit!r}, for {name}, is not a finite number", "Give one.")

@@ -16,6 +16,10 @@ _LEAST_EXPLAINED = 0.5
 # With one sample, its rows stand in for samples if it has this many.
 _LEAST_ROWS = 8
 _LEAST_SIDE = 8
+# In energy, against the median sample. One that is this loud would set the level of all others.
+_FAR_LOUDER = 100.0
+# No sample counts for more than this many ordinary ones, unless they are 30 dB under it.
+_MOST_WEIGHT, _LEAST_SHARE = 10.0, 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,9 @@ class Level:
         if len({array.ndim for array in arrays}) != 1:
             return none
         axes = tuple(axis for axis in range(arrays[0].ndim) if len({array.shape[axis] for array in arrays}) > 1)
+        powers = np.array([_power(array) for array in arrays])
+        most = _FAR_LOUDER * np.median(powers) or np.inf
+        arrays = [array for array, power in zip(arrays, powers, strict=True) if not power > most]
         count = len(arrays)
         if count == 1:
             axes, count = (0,), len(arrays[0]) if arrays[0].ndim > 1 and len(arrays[0]) >= _LEAST_ROWS else 1
@@ -47,6 +54,26 @@ class Level:
             return array
         other = tuple(axis for axis, size in enumerate(self.mean.shape) if size not in (1, array.shape[axis]))
         return np.asarray((array - (self.mean.mean(other, keepdims=True) if other else self.mean)) * self.gain)
+
+
+@dataclass(frozen=True)
+class Loudness:
+    """Scales loud samples down, so that a storm neither hides the calm days nor is lost among them."""
+
+    most: float
+
+    @classmethod
+    def of(cls, signals: Sequence[Array]) -> "Loudness":
+        powers = [_power(signal) for signal in signals] or [0.0]
+        return cls(_MOST_WEIGHT * float(np.median(powers)) or np.inf)
+
+    def weight(self, signal: Array) -> float:
+        power = _power(signal)
+        return max(self.most / power, _LEAST_SHARE) if power > self.most else 1.0
+
+
+def _power(array: Array) -> float:
+    return energy(array) / max(array.size, 1)
 
 
 Source = Callable[[Expected, tuple[int, ...]], Array | None]

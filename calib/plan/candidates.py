@@ -12,6 +12,9 @@ from calib.plan.model import Form, LayerPlan, Plan
 from calib.plan.settings import LayerSettings, Settings
 from calib.targets.target import Target
 
+# Any trained net has a few dead channels. More are likely to wait for inputs of another kind.
+_MOST_SILENT = 0.05
+
 
 @dataclass(frozen=True)
 class Candidates:
@@ -51,8 +54,12 @@ def candidates_for(layer: Layer, settings: Settings, evidence: Evidence) -> Cand
         choice: _obstacle(layer, choice.form, settings, evidence)
         for choice in _wanted_forms(layer, plain, asked, target)
     }
+    has_range = any(name_of(value) in settings.options.ranges for value in layer.inputs)
+    is_free = asked.activations == "auto" and not asked.scheme and not has_range and settings.optimize == "speed"
+    has_other_integers = any(choice.form is not Form.STATIC and not why for choice, why in obstacles.items())
+    if is_free and not settings.options.integer_only and (doubt := _doubted_range(layer, evidence, has_other_integers)):
+        obstacles |= {choice: obstacles[choice] or doubt for choice in obstacles if choice.form is Form.STATIC}
     if integer := [choice for choice, obstacle in obstacles.items() if obstacle is None]:
-        has_range = any(name_of(value) in settings.options.ranges for value in layer.inputs)
         insists = has_range or any(asked.ruled(key) for key in ("activations", "scheme"))
         others: tuple[LayerPlan, ...] = () if settings.options.integer_only else (*stored, plain)
         return Candidates((*integer, *others), "", unmet, insists, bool(asked.method or asked.scheme))
@@ -146,6 +153,17 @@ def _obstacle(layer: Layer, form: Form, settings: Settings, evidence: Evidence) 
         return "a stand-in for infinity passes through it"
     if form is not Form.STATIC and not evidence.is_always_finite(layer.inputs[0]):
         return "its input holds NaN or infinity, which would spoil a range found at run time"
+    return None
+
+
+def _doubted_range(layer: Layer, evidence: Evidence, has_other_integers: bool) -> str | None:
+    """Why a fixed range is not to be trusted, where the user has left the form to calib."""
+    if any(map(evidence.would_clip, (*layer.inputs, past_clamp(layer.result)))):
+        return "no fixed range serves both the loudest samples and the rest"
+    # For a matrix product, a range that is found at run time costs only a few per cent.
+    is_cheap = has_other_integers and layer.kind is Kind.LINEAR
+    if is_cheap and any(evidence.silent_share(value) > _MOST_SILENT for value in layer.inputs):
+        return "the samples never woke many of its inputs"
     return None
 
 

@@ -89,7 +89,8 @@ def choose_equalization(
     halves = np.maximum(halves, _QUIETEST_SHARE_OF_MEDIAN * np.median((highs - lows)[widths > 0]))
     headroom = np.quantile(halves.max(0) / halves.min(0), _STEADY_SHARE)
     shares = np.maximum(widths, _QUIETEST_SHARE_OF_MEDIAN * np.median(widths[widths > 0])) / widths.max()
-    shares = np.minimum(shares * headroom, 1)
+    # Nothing is known of a channel that never woke, and other inputs may wake it. So it keeps the whole range.
+    shares = np.where(widths > 0, np.minimum(shares * headroom, 1), 1)
 
     def equalized(strength: float) -> Equalization:
         steps = np.floor(np.log2(shares) * -strength * GAIN_STEPS_PER_OCTAVE).astype(np.int16)

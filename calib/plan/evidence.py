@@ -14,13 +14,19 @@ from calib.numerics.histogram import Bins
 from calib.numerics.schemes import Range
 
 _EVERYTHING = Range(-np.inf, np.inf)
+# Up to this, an outlier loses only its peaks, as any sample may.
+_CLIPPED = 1.5
+# A channel that fires for one row in ten has then fired, 99 times in 100.
+_LEAST_ROWS = 48
 
 
 class Evidence:
-    def __init__(self, topology: Topology, statistics: Statistics) -> None:
+    def __init__(self, topology: Topology, statistics: Statistics, with_outliers: Statistics | None = None) -> None:
+        """`with_outliers` is given if `statistics` were gathered without them."""
         self.topology, self.statistics = topology, statistics
         self.outliers = outlier_batches(statistics)
         self._ranges = statistics.ranges(~self.outliers)
+        self._whole_ranges = (with_outliers or statistics).ranges()
         self._bins: dict[str, Bins] = {}
 
     @cached_property
@@ -37,6 +43,11 @@ class Evidence:
 
     def seen(self, value: ir.Value) -> Range | None:
         return self._ranges.get(self.key(value))
+
+    def would_clip(self, value: ir.Value) -> bool:
+        """Whether an outlier goes far past the range that the other samples need."""
+        usual, whole = self.seen(value), self._whole_ranges.get(self.key(value))
+        return bool(usual and whole and whole.high - whole.low > _CLIPPED * (usual.high - usual.low))
 
     def reached(self, layer: Layer) -> bool:
         return all(self.seen(value) for value in (*layer.inputs, past_clamp(layer.result)))
@@ -57,6 +68,21 @@ class Evidence:
         """An outlier cannot be taken out of the channels' totals, so it leaves them unusable."""
         found = self.statistics.tensors.get(name_of(value))
         return found if found and found.channels and not self.outliers.any() else None
+
+    def has_rows(self, value: ir.Value) -> bool:
+        """Whether each of its channels was seen often enough to say something of its range and its mean."""
+        found = self.statistics.tensors.get(name_of(value))
+        return bool(
+            found and found.channels and self.bins(value).counts.sum() >= _LEAST_ROWS * found.channels.lows.shape[1]
+        )
+
+    def silent_share(self, value: ir.Value) -> float:
+        """Of its channels, those that no sample woke. A fixed range knows nothing of them."""
+        found = self.statistics.tensors.get(name_of(value))
+        if found is None or not self.has_rows(value):
+            return 0.0
+        assert found.channels is not None
+        return float(np.mean(~(np.nan_to_num(found.channels.lows).any(0) | np.nan_to_num(found.channels.highs).any(0))))
 
     def is_always_finite(self, value: ir.Value) -> bool:
         return not self.statistics.tensors[self.key(value)].histogram.non_finite

@@ -18,8 +18,6 @@ from calib.plan.placement import can_absorb_gains, can_emit_gains, pooled_family
 from calib.plan.settings import Settings
 
 DEFAULT_METHOD = "cautious"
-# Fewer values than this in a channel say too little of its range and its mean.
-_LEAST_ROWS = 48
 # Gains are fitted to the samples, so a small predicted saving may be none. A Mul of their own also costs time.
 _LEAST_DB_FOR_FOLDED_GAINS, _LEAST_DB_FOR_A_MUL = 1.5, 3.0
 
@@ -74,9 +72,7 @@ class TensorPlanner:
     def _plan(self, value: ir.Value, span: Range, scheme: Scheme) -> TensorPlan:
         tensor, readers = self._evidence.channels(value), self._topology.readers.get(value, [])
         served = [layer for member in pooled_family(value) for layer in self._topology.readers.get(member, [])]
-        if tensor is None or tensor.channels is None:
-            return TensorPlan(span)
-        if self._evidence.bins(value).counts.sum() < _LEAST_ROWS * tensor.channels.lows.shape[1]:
+        if tensor is None or tensor.channels is None or not self._evidence.has_rows(value):
             return TensorPlan(span)
         means, squares = tensor.moments()
         equalization = None

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from calib.errors import flag_of
-from calib.objective.check import Check
+from calib.objective.check import LEAST_SAMPLES, Check
+from calib.objective.checks import SKILL_LIMIT
 from calib.report import forecast, harm, wording
 from calib.report.invocation import beside
 from calib.report.report import PLACEHOLDER, NextStep, Report
@@ -37,8 +38,13 @@ def with_advice(report: Report) -> Report:
 
 
 def _steps(report: Report) -> Iterator[NextStep]:
-    # No other plan would make a figure computable.
-    failures = [check for check in report.failures if not check.is_uncomputable]
+    if needed := wording.samples_needed(report):
+        flag = "--eval" if report.quantization else "--data"
+        yield NextStep(f"Gate it on about {needed:,} samples.", (flag, PLACEHOLDER))
+    if any(check.kind == SKILL_LIMIT.kind for check in report.failures):
+        yield NextStep("The float model does hardly better than guessing. Check the labels' order and numbering.")
+    # No other plan would make a figure computable, or make up for too few samples.
+    failures = [check for check in report.failures if _may_pass_with_another_plan(check)]
     accuracy = [check for check in failures if check.kind not in _NOT_ACCURACY and not check.kind.startswith(_RUNS_ON)]
     costs = [check for check in failures if check.kind in _COSTS]
     trades = best_trades(report)
@@ -70,6 +76,11 @@ def _steps(report: Report) -> Iterator[NextStep]:
             yield NextStep(text, ("--provider", check.kind.removeprefix(_RUNS_ON)))
     if report.measured_on == "calibration":
         yield NextStep("Measure on samples that calibration did not see.", ("--eval", PLACEHOLDER))
+
+
+def _may_pass_with_another_plan(check: Check) -> bool:
+    is_too_few = check.samples_needed == LEAST_SAMPLES and not check.misses
+    return not check.is_uncomputable and not is_too_few and check.kind != SKILL_LIMIT.kind
 
 
 def _for_accuracy(report: Report, trades: list[Trade], accuracy: list[Check], costs: list[Check]) -> Iterator[NextStep]:
@@ -124,7 +135,7 @@ def _out_of_reach(report: Report, checks: list[Check], aim: tuple[str, ...] = ()
     names = wording.some_of(list(dict.fromkeys(map(wording.check_name, checks))))
     text = f"The limit on {names} is out of reach: no plan that the search ran meets the whole gate."
     if flags := forecast.limits_within_reach(report, checks):
-        yield NextStep(f"{text} This accepts a model like the one just written.", (*aim, *flags))
+        yield NextStep(f"{text} These looser limits accept a model like the one just written.", (*aim, *flags))
     elif _may_try_float16(report) and all(check.kind not in _COSTS for check in checks):
         text += " Keep the float model, or try float16, which halves its size and is no faster on a CPU."
         yield NextStep(text, ("--weights", "float16"), _FOR_INTEGERS)

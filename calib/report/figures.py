@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from calib.compare.results import Comparison
 from calib.objective.results import TaskFigure
 from calib.report.report import Report
-from calib.report.wording import MISSING, decibels, off_kernel_rows, ratio, significant, size
+from calib.report.wording import MISSING, check_name, decibels, off_kernel_rows, ratio, significant, size
 
 # More tasks than this are left to the table of outputs.
 _TASKS, _FIGURES_OF_A_TASK = 2, 6
@@ -22,8 +22,17 @@ class Figure:
 
 
 def headline(report: Report) -> str:
-    """The figure that says most, float beside quantized."""
-    figure = next(iter(accuracy_figures(report.comparison)), None)
+    """What failed, with its limit. For a pass, the figure that says most, and whether the model is slower."""
+    if failures := report.failures:
+        name = check_name(failures[0])
+        return f"{name[0].upper()}{name[1:]}: {failures[0].detail}"
+    speedup = report.comparison.speedup
+    parts = [_first_figure(report.comparison), f"{1 / speedup:.2f}x slower than float" * (round(speedup, 2) < 1)]
+    return ", but ".join(filter(None, parts))
+
+
+def _first_figure(comparison: Comparison) -> str:
+    figure = next(iter(accuracy_figures(comparison)), None)
     if figure is None:
         return ""
     if figure.float_value is not None:
@@ -102,5 +111,5 @@ def _task_figure(figure: TaskFigure, of: str) -> Figure:
 
     before = None if figure.float_value is None else shown(figure.float_value)
     details = [] if before is None else [f"against {before} in float"]
-    details += [] if figure.low is None else [f"95% interval {shown(figure.low)} to {shown(figure.high)}"]
+    details += [] if figure.low == figure.high else [f"95% interval {shown(figure.low)} to {shown(figure.high)}"]
     return Figure(figure.name + of, shown(figure.value), ", ".join(details), before)

@@ -27,13 +27,13 @@ class _Scale:
 _DECIBELS, _SHARE, _POINTS = _Scale(" dB"), _Scale("%", 100, 20, True), _Scale(" points", 0, 20, True)
 _SCALES = {
     **dict.fromkeys(("sqnr", "variation", "correction", "spectrum"), _DECIBELS),
-    **dict.fromkeys(("agreement", "matched boxes", "first kept", "entries kept"), _SHARE),
+    **dict.fromkeys(("agreement", "detections kept", "first kept", "entries kept"), _SHARE),
     **dict.fromkeys(("estimated drop", "estimated IoU drop", "top-1 drop", "score drop"), _POINTS),
     **dict.fromkeys(("similarity", "rank correlation"), _Scale("%", 100)),
     "box overlap": _Scale("%", 100, 20),
-    "words changed": _Scale("%", 0, 20, True),
+    **dict.fromkeys(("words changed", "new detections"), _Scale("%", 0, 20, True)),
     "cosine": _Scale("", 1),
-    "error": _Scale("%", 0, 20),
+    **dict.fromkeys(("error", "margin shift", "rare classes", "score shift", "other columns"), _Scale("%", 0, 20)),
     "kl": _Scale("", 0),
     "metric loss": _Scale("", 0, 20, True),
     "spectral distance": _Scale(" dB", 0, 20),
@@ -46,8 +46,7 @@ _LIMITS = {
     "top-1 drop": ("max_drop", 1),
     "score drop": ("max_drop", 1),
     "kl": ("max_kl", 12),
-    "KL divergence": ("max_kl", 12),
-    "KL in decoding": ("max_kl", 12),
+    "kl in decoding": ("max_kl", 12),
     "perplexity rise": ("max_perplexity_rise", 1),
     "same top token": ("min_agreement", 1),
     "metric": ("metric_bound", 4),
@@ -61,14 +60,19 @@ def _scale(check: Check) -> _Scale | None:
     return _SCALES.get(check.kind.removeprefix("baseline "))
 
 
+def _to_show(check: Check) -> float | None:
+    """What has to be within the limit: the bad end of the interval, where there is one."""
+    return check.measured if check.bound is None else check.bound
+
+
 def shortfall_db(check: Check, samples: int) -> float:
     """How much less error a failed check needs."""
-    scale = _scale(check)
-    if scale is None or check.measured is None or check.limit is None:
+    scale, found = _scale(check), _to_show(check)
+    if scale is None or found is None or check.limit is None:
         return _GUESS_DB
     if scale.perfect is None:
-        return check.limit - check.measured
-    now, allowed = abs(check.measured - scale.perfect), abs(check.limit - scale.perfect)
+        return check.limit - found
+    now, allowed = abs(found - scale.perfect), abs(check.limit - scale.perfect)
     if scale.is_counted and scale.unit:
         allowed = max(allowed, 50 / samples)  # half a sample is as good as none
     return scale.db_per_decade * math.log10(now / allowed) if now > allowed > 0 else _GUESS_DB
@@ -91,19 +95,29 @@ def expected_figure(check: Check, gain_db: float) -> str | None:
 
 
 def limits_within_reach(report: Report, checks: list[Check]) -> tuple[str, ...] | None:
-    """Flags under which this model would pass these checks. None if the user did not set one of their limits."""
+    """Flags under which this model would pass these checks. None unless the user chose one of their limits."""
     loosest: dict[tuple[str, str], float] = {}
+    is_users = False
     for check in checks:
-        name, digits = _LIMITS.get(check.kind, ("", 0))
+        (name, digits), found = _LIMITS.get(check.kind, ("", 0)), _to_show(check)
         is_own = any(getattr(limits, name, None) is not None for limits in report.thresholds.outputs.values())
-        if check.measured is None or check.limit is None:
+        if found is None or check.limit is None or check.kind.startswith("baseline "):
             return None
-        if not is_own and getattr(report.thresholds, name, None) is None:
+        if is_own or getattr(report.thresholds, name, None) is not None:
+            key, is_users = (f"--{name.replace('_', '-')}", f"{check.output}=" if is_own else ""), True
+        elif check.bound is not None:
+            key, digits = ("--set-limit", f"{check.kind}="), max(digits, 1)
+            is_users |= bool({check.kind, check.name} & report.thresholds.limits.keys())
+        else:
             return None
-        key = f"--{name.replace('_', '-')}", f"{check.output}=" if is_own else ""
-        value = _with_room(name, check.measured, digits, is_upper=check.measured > check.limit)
-        loosest[key] = (max if check.measured > check.limit else min)(value, loosest.get(key, value))
-    return tuple(word for (flag, output), value in loosest.items() for word in (flag, f"{output}{_typed(flag, value)}"))
+        is_upper = found > check.limit
+        value = _with_room(name, found, digits, is_upper=is_upper)
+        loosest[key] = (max if is_upper else min)(value, loosest.get(key, value))
+    is_users |= report.thresholds.max_size is not None or report.thresholds.min_speedup is not None
+    flags = tuple(
+        word for (flag, output), value in loosest.items() for word in (flag, f"{output}{_typed(flag, value)}")
+    )
+    return flags if is_users else None
 
 
 def _with_room(limit: str, value: float, digits: int, *, is_upper: bool) -> float:

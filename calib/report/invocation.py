@@ -10,9 +10,18 @@ from pathlib import PurePath
 Flag = tuple[str, ...]
 """A flag's name, and its value if it takes one."""
 
-_PER_OUTPUT = ("--min-sqnr", "--min-cosine", "--min-agreement")
+_PER_OUTPUT = ("--set-limit", "--min-sqnr", "--min-cosine", "--min-agreement")
 # Advice that changes only these is for the same two files. Any other needs a new model.
-_GATE_FLAGS = {*_PER_OUTPUT, "--max-drop", "--max-kl", "--max-size", "--min-speedup", "--no-batches", "--provider"}
+_GATE_FLAGS = {
+    *_PER_OUTPUT,
+    "--data",
+    "--max-drop",
+    "--max-kl",
+    "--max-size",
+    "--min-speedup",
+    "--no-batches",
+    "--provider",
+}
 
 
 @dataclass(frozen=True)

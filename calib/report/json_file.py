@@ -14,6 +14,7 @@ from calib.user_code import function_name
 
 def to_json(report: Report) -> str:
     document: dict[str, Any] = {"format": REPORT_FORMAT, "version": REPORT_VERSION, "passed": report.passed}
+    document["outcome"] = report.outcome
     document |= plain_data(without_data(report))
     document["command_line"] = report.invocation and report.invocation.line
     for step, entry in zip(report.next_steps, document["next_steps"], strict=True):

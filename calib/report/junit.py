@@ -23,7 +23,10 @@ def to_junit(report: Report) -> str:
         detail = wording.printable(check.detail)
         if not check.passed:
             steps = [wording.printable(f"{step.text} {wording.command(report, step)}") for step in report.next_steps]
-            ElementTree.SubElement(case, "failure", message=detail, type=check.kind).text = "\n".join([detail, *steps])
+            message = f"{check.outcome}: {detail}" + (f"; {check.caveat}" if check.caveat else "")
+            ElementTree.SubElement(case, "failure", message=message, type=check.kind).text = "\n".join(
+                [message, *steps]
+            )
         ElementTree.SubElement(case, "system-out").text = f"{detail}. {check.caveat or ''}".rstrip()
     ElementTree.SubElement(suite, "system-out").text = "\n".join(map(wording.printable, wording.remarks(report)))
     ElementTree.indent(root)

@@ -3,28 +3,33 @@
 import re
 from collections.abc import Sequence
 
+from calib.objective.check import Outcome
 from calib.report import wording
 from calib.report.figures import all_figures, headline
 from calib.report.report import Report
 from calib.report.sharing import without_data
 
 _ROWS, _FIGURES, _LAYERS, _REMARKS, _LONGEST = 10, 20, 5, 6, 1000
+_MARKS = {Outcome.PASSED: "✅", Outcome.UNDECIDED: "❓", Outcome.FAILED: "❌"}
 
 
 def to_markdown(report: Report) -> str:
     report = without_data(report)
     comparison = report.comparison
     models = f"{_text(comparison.quantized_model.path)} against {_text(comparison.float_model.path)}"
-    checks = sorted(report.checks, key=lambda check: check.passed)
+    checks = [*report.failures, *(check for check in report.checks if check.passed)]
     blocks = [
-        f"## {'✅' if report.passed else '❌'} calib: {wording.verdict(report)} {wording.basis(report)}",
+        f"## {_MARKS[report.outcome]} calib: {wording.verdict(report)}",
         _text(headline(report)),
-        _text(f"{wording.left_out(report)} {wording.doubt(report)}".strip()),
+        _text(f"It {wording.basis(report)}. {wording.doubt(report)}".strip()),
         models,
         " ".join(map(_text, [*wording.task_choices(report)[:_ROWS], wording.runtime_needed(comparison)])).strip(),
         _table(("Figure", "Result", "Detail"), [(f.label, f.value, f.detail) for f in all_figures(report)], _FIGURES),
         _table(wording.OUTPUT_COLUMNS, [wording.output_row(output) for output in wording.outputs_by_concern(report)]),
-        _table(("Check", "Result", "Detail"), [(c.name, "pass" if c.passed else "FAIL", c.detail) for c in checks]),
+        _table(
+            ("Check", "Result", "Detail"),
+            [(c.name, c.outcome if c.passed else c.outcome.upper(), c.detail) for c in checks],
+        ),
         _table(wording.OFF_KERNEL_COLUMNS, wording.off_kernel_rows(comparison)),
         _table(wording.FLOAT_WEIGHT_COLUMNS, wording.float_weight_rows(report)),
         _table(("Integer port", "Parameters"), [(p.name, wording.encoding(p.encoding)) for p in comparison.ports]),

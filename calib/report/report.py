@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from calib.compare.results import Comparison
-from calib.objective.check import Check
+from calib.objective.check import Check, Outcome
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.record import QuantizationRecord
@@ -48,12 +48,18 @@ class Report:
     """Absent if calib was called from Python."""
 
     @property
+    def outcome(self) -> Outcome:
+        return Outcome.worst(check.outcome for check in self.checks)
+
+    @property
     def passed(self) -> bool:
         return not self.failures
 
     @property
     def failures(self) -> tuple[Check, ...]:
-        return tuple(check for check in self.checks if not check.passed)
+        """The checks that failed, and then those that are undecided."""
+        failures = (check for check in self.checks if not check.passed)
+        return tuple(sorted(failures, key=lambda check: check.outcome is Outcome.UNDECIDED))
 
     def command_for(self, step: NextStep) -> Invocation | None:
         """The whole command that takes a step, if there is one to paste."""

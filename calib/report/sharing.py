@@ -5,11 +5,9 @@ from dataclasses import replace
 
 from calib.report.report import Report
 
-# A warning about a sample that was skipped or has a wrong label quotes the value at fault.
-_ABOUT_A_SAMPLE = ("Skipped ", "Accuracy was not measured")
-_QUOTED = re.compile(
-    r"""(?<!column )(?<!\w)('([^'\\]|\\.)*'|"([^"\\]|\\.)*")(?!\w)|(?<=its label, ).*(?=, is not a class)""", re.DOTALL
-)
+# A warning about a sample that was skipped quotes the value at fault.
+_ABOUT_A_SAMPLE = "Skipped "
+_QUOTED = re.compile(r"""(?<!column )(?<!\w)('([^'\\]|\\.)*'|"([^"\\]|\\.)*")(?!\w)""", re.DOTALL)
 
 
 def without_data(report: Report) -> Report:

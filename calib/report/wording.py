@@ -1,11 +1,12 @@
 """A report in words, the same in every format."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import PurePath
 
 from calib.compare.results import Comparison, Encoding
-from calib.objective.check import Check
+from calib.objective.check import Check, Outcome
 from calib.objective.results import EXACT_DB, OutputComparison, Rate
 from calib.record import QuantizationRecord
 from calib.report.harm import harm_shares
@@ -29,7 +30,7 @@ def printable(text: object) -> str:
 
 
 def verdict(report: Report) -> str:
-    return "PASSED" if report.passed else "FAILED"
+    return report.outcome.upper()
 
 
 def model_name(comparison: Comparison) -> str:
@@ -39,33 +40,27 @@ def model_name(comparison: Comparison) -> str:
 
 
 def basis(report: Report) -> str:
-    """How many checks, and on which samples."""
+    """What became of how many checks, and on which samples, as in "failed 1 of 6 checks, on 25 samples"."""
     count, total = report.comparison.samples, len(report.checks)
-    checks = f"all {total} checks" if report.passed else f"{len(report.failures)} of {total} checks"
-    checks = "its one check" if total == 1 else checks
-    return f"{checks}, on {count:,} {report.measured_on} sample{'s' * (count != 1)}"
+    alike = sum(check.outcome is report.outcome for check in report.checks)
+    checks = "its one check" if total == 1 else f"all {total} checks" if report.passed else f"{alike} of {total} checks"
+    verb = "is undecided on" if report.outcome is Outcome.UNDECIDED else report.outcome
+    return f"{verb} {checks}, on {count:,} {report.measured_on} sample{'s' * (count != 1)}"
 
 
-def left_out(report: Report) -> str:
-    names = report.quantization.left_out_of_gate if report.quantization else ()
-    why = "an outlier" if len(names) == 1 else "outliers"
-    return f"Left out of the gate as {why}: {some_of(names, _OUTLIERS)}." if names else ""
+def samples_needed(report: Report) -> int | None:
+    """None unless more samples are all that the gate lacks."""
+    needed = [check.samples_needed for check in report.failures]
+    if report.outcome is not Outcome.UNDECIDED or None in needed:
+        return None
+    return max(report.comparison.samples + 1, *filter(None, needed))
 
 
 def doubt(report: Report) -> str:
-    """What to do about a verdict that the samples are too few to be sure of."""
-    deciding = report.failures or report.checks
-    unsure = [check for check in deciding if check.caveat or check.is_excused]
-    if not unsure or (report.failures and len(unsure) < len(deciding)):
+    if report.outcome is not Outcome.UNDECIDED:
         return ""
-    needed = max(check.samples_needed or 0 for check in unsure)
-    more = f"about {needed:,} samples" if needed else "more samples"
-    more += " with --eval" if report.quantization else ""
-    if not report.passed:
-        return f"On so few samples, the failure may be chance. To be sure, gate it on {more}."
-    if excused := [check_name(check) for check in unsure if check.is_excused]:
-        return f"Do not ship it yet: {some_of(excused)} missed its limit, which may be chance. Gate it on {more}."
-    return f"No fault was found, but so few samples could hide one. Before you ship, gate it on {more}."
+    cure = f" About {needed:,} different samples would settle it." if (needed := samples_needed(report)) else ""
+    return f"The samples show neither that the model is good enough nor that it is not, and that is no pass.{cure}"
 
 
 def command(report: Report, step: NextStep) -> str:
@@ -75,7 +70,7 @@ def command(report: Report, step: NextStep) -> str:
 
 
 def kind_name(check: Check) -> str:
-    return check.kind.replace("sqnr", "SQNR").replace("kl", "KL divergence")
+    return re.sub(r"\bkl\b", "KL divergence", check.kind.replace("sqnr", "SQNR"))
 
 
 def check_name(check: Check) -> str:
@@ -160,7 +155,8 @@ def float_weights_note(report: Report) -> list[str]:
 
 
 def quantizer_notes(record: QuantizationRecord) -> list[str]:
-    outliers = f"Outliers, kept from setting the ranges: {some_of(record.outliers, _OUTLIERS)}."
+    outliers = f"Far louder than the other samples: {some_of(record.outliers, _OUTLIERS)}."
+    outliers += " If that is a fault in the data, remove it, and the model can be faster."
     return [*[outliers] * bool(record.outliers), *record.notes, *filter(None, [record.failure])]
 
 

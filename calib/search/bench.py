@@ -16,18 +16,17 @@ from calib.compare.reference import Reference
 from calib.compare.runner import Runner, detached
 from calib.compare.serving import in_batch, timed_threads
 from calib.compare.timing import speedup, time_in_turns
-from calib.data.dataset import Dataset
+from calib.data.dataset import Dataset, Sample, Streams
 from calib.encode.quantizer import WeightQuantizer
 from calib.errors import InputError
 from calib.graph.files import MARK_BYTES, weight_bytes
 from calib.graph.walk import name_of, op_of
+from calib.objective.checks import metric_room
 from calib.objective.expected import Expected, Outputs
 from calib.objective.intervals import decibels
 from calib.objective.loss import Loss
 from calib.objective.metric import Metric, Prediction
 from calib.objective.resolve import Request
-from calib.objective.results import MetricResult
-from calib.objective.score_checks import metric_points
 from calib.plan.model import Plan
 from calib.prepare.noise import feed_for
 from calib.prepare.prepared import Prepared
@@ -55,6 +54,9 @@ class Verdict:
     """The first thing that was not reached."""
     early_noise: float = math.inf
     """On the first quarter of the samples."""
+    is_likely: bool = False
+    """For a plan that missed: whether the gate is likely to pass it all the same."""
+    worst_sample: str = ""
 
     @property
     def db(self) -> float:
@@ -88,7 +90,10 @@ class Bench:
         self.objective = request.objective(self.expected)
         self.notes: list[str] = []
         self._metric = self._usable_metric(request)
-        points = None if self._metric is None else metric_points(request.thresholds, self._metric[1])
+        points = None
+        if self._metric:
+            points = 100 * metric_room(request.thresholds, self._metric[1]) / max(abs(self._metric[1]), 1e-30)
+        self._streams, self._gate_samples = samples.streams, request.gate_samples
         self.loss = Loss(self.objective, self.expected, points)
         self.loss_without_aim = copy.copy(self.loss)
         """What measurements depend on. They are the same for any `aim_db`."""
@@ -118,13 +123,15 @@ class Bench:
         pairs += results
         errors += map_threads(lambda pair: self.loss.errors(*pair), pairs[len(errors) :], threads)
         noise = self.loss.worst(errors)
-        return Verdict(noise, self._missed(noise, pairs), early_noise)
+        missed, is_likely = self._missed(noise, pairs)
+        worst, _ = max(zip(expected, errors, strict=True), key=lambda pair: self.loss.worst([pair[1]]))
+        return Verdict(noise, missed, early_noise, is_likely, worst.sample.name)
 
-    def _missed(self, noise: float, pairs: Sequence[tuple[Expected, Outputs]]) -> str | None:
+    def _missed(self, noise: float, pairs: Sequence[tuple[Expected, Outputs]]) -> tuple[str | None, bool]:
         if decibels(1, noise) < self.loss.aim_db:
-            return f"the aim of {self.loss.aim_db:.3g} dB"
+            return f"the aim of {self.loss.aim_db:.3g} dB", False
         if self.has_own_aim:
-            return None
+            return None, False
         found = self.objective.assess(
             map_threads(lambda pair: self.objective.observe(*pair), pairs, self.machine.threads)
         )
@@ -134,11 +141,15 @@ class Bench:
                 Prediction.of(one.sample, outputs, partial(dict, one.outputs)) for one, outputs in pairs
             )
             if after is None:
-                return f"{metric.name} is NaN or infinite"
-            found = replace(found, metric=MetricResult(metric.name, before, after))
-        # What cannot be computed is the gate's to refuse: no plan would change it.
-        failed = (c for c in self.objective.checks(found, with_margin=True) if not c.passed and not c.is_uncomputable)
-        return next((f"{check.name}: {check.detail}" for check in failed), None)
+                return f"{metric.name} is NaN or infinite", False
+            asked = self.objective.thresholds
+            # Half of the room is left for the gate's samples. Where the float model has none, nothing may be lost.
+            if (after - before if asked.metric_lower_is_better else before - after) > max(
+                metric_room(asked, before) / 2, 0
+            ):
+                return f"{metric.name}: {after:.4g}, against {before:.4g} in float", False
+        unsure, unlikely = (self.objective.unprovable(found, self._gate_samples, surely=one) for one in (True, False))
+        return unsure, unlikely is None
 
     def size(self, plan: Plan) -> int:
         """Of the written model, or a few bytes for each weight more."""
@@ -180,13 +191,25 @@ class Bench:
         built = self.build(plan)
         self.quantizer.keep_only(built.weights.values())
         model, feeds = built.model, [self.feed(batch) for batch in batches]
-        if self._bytes > _HUGE_BYTES:
+        if self._streams:
+            results: Iterator[Outputs] = self._as_used(self._streams, Candidate(model, self.machine.provider), batches)
+        elif self._bytes > _HUGE_BYTES:
             layers = (node for node in model.graph if op_of(node) in ("Conv", "Gemm", "MatMul", "MatMulInteger"))
             cuts = [name_of(node.outputs[0]) for node in layers]
-            results: Iterator[Outputs] = map(detached, run_stagewise(model, cuts, feeds, self.machine))
+            results = map(detached, run_stagewise(model, cuts, feeds, self.machine))
         else:
             results = map_job(Candidate(model, self.machine.provider), feeds, self.machine)
         return (part for batch, outputs in zip(batches, results, strict=True) for part in batch.split(outputs))
+
+    def _as_used(self, streams: Streams, candidate: Candidate, batches: Sequence[Batch]) -> Iterator[Outputs]:
+        """With its own state, as the gate will run it."""
+
+        def run(sample: Sample) -> Outputs:
+            return candidate(feed_for(self._model, sample))
+
+        samples = [batch.sample for batch in batches]
+        with_own_state = streams.as_used(run, [sample.step for sample in samples if sample.step is not None])
+        return (run(with_own_state(sample).as_used) for sample in samples)
 
     def feed(self, batch: Batch) -> dict[str, Any]:
         return feed_for(self._model, batch.sample)

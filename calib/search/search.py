@@ -31,6 +31,8 @@ _COMFORT_DB = 10.0
 _TIME_FOR_HALF_THE_NOISE, _POLISHES = 0.03, 3
 # Where the aim is out of reach, the last halving of the noise is not worth leaving most weights in float.
 _NEAR_THE_BEST = 2.0
+# If a plan that is sure to pass takes this many times the time or the bytes, more samples are the cheaper proof.
+_PRICE_OF_CERTAINTY = 1.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +61,20 @@ class Search:
         if trials.judge(choices).missed:
             trials.probe(trials.fastest_trials())
             met, missed = self._bisect()
+            likely = next((one for one in missed if trials.judge(one).is_likely), None)
+            if likely is not None and (met is None or self._costs_much_more(met, likely)):
+                return self._found(likely)
             if met is None:
                 least = min(trials.judge(one).noise for one in missed)
                 best = next(one for one in missed if trials.judge(one).noise <= least * _NEAR_THE_BEST)
                 return self._found(best, self._shortfall(best))
             choices = met
         return self._found(self._polish(choices))
+
+    def _costs_much_more(self, dearer: Choices, cheaper: Choices) -> bool:
+        trials = self._trials
+        slowing = 1 if self._planner.solver.covers else trials.time_share(dearer) / trials.time_share(cheaper)
+        return max(slowing, trials.size(dearer) / trials.size(cheaper)) > _PRICE_OF_CERTAINTY
 
     def _found(self, choices: Choices, shortfall: str | None = None, reason: str = "") -> Found:
         trials = self._trials

@@ -31,17 +31,25 @@ _STAGE = "Measuring each layer's sensitivity"
 
 class Sensitivities:
     def __init__(
-        self, planner: Planner, bench: Bench, count: int, progress: Progress, cache: Cache, *, estimates: bool
+        self,
+        planner: Planner,
+        bench: Bench,
+        count: int,
+        progress: Progress,
+        cache: Cache,
+        *,
+        estimates: bool,
+        worst: str,
     ) -> None:
-        """On `count` samples. Without `estimates`, every trial is run on to the outputs."""
+        """On `count` samples, of which `worst` is one. Without `estimates`, every trial is run on to the outputs."""
         self._planner, self._bench, self._progress, self._estimates = planner, bench, progress, estimates
-        self._batches = _first(bench.batches, count)
+        self._batches = _first(bench.batches, count, worst)
         self._prober = Prober(planner.topology, [*map(bench.feed, self._batches)], bench.machine.provider)
         stages = enumerate(self._prober.staged.stages)
         self._stage_of = {name_of(node): index for index, stage in stages for node in stage.model.graph.all_nodes()}
         self._gains = np.full(len(self._prober.staged.stages), np.nan)
         """By stage: the loss for each unit of drift, once that is known."""
-        self._cache = cache.under(count, estimates)
+        self._cache = cache.under(count, estimates, worst)
 
     def measure(self, trials: Sequence[Trial], method: str) -> dict[Trial, float]:
         self._cache = self._cache.under([(layer.name, choice) for layer, choice in trials], method)
@@ -83,11 +91,11 @@ class Sensitivities:
         self._bench.release_memory()
 
 
-def _first(batches: Sequence[Batch], count: int) -> list[Batch]:
-    """The batches that hold the first `count` samples."""
+def _first(batches: Sequence[Batch], count: int, worst: str) -> list[Batch]:
+    """The batches that hold the first `count` samples, once the worst is moved to the front."""
     kept = []
-    for batch in batches:
+    for batch in sorted(batches, key=lambda batch: all(one.sample.name != worst for one in batch.members)):
         if count > 0:
-            kept.append(replace(batch, members=batch.members[:count]))
+            kept.append(replace(batch, members=sorted(batch.members, key=lambda one: one.sample.name != worst)[:count]))
         count -= len(batch.members)
     return kept

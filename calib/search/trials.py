@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -73,6 +73,7 @@ class Trials:
         progress: Progress,
         *,
         fits_rounding: bool,
+        always_judged: Collection[str] = (),
         make_bench: Callable[..., Bench] = Bench,
         cache: Cache,
     ) -> None:
@@ -83,6 +84,11 @@ class Trials:
         self._seconds, self._cache = planner.run_seconds, cache
         progress(_STAGE, 0, None)
         order = np.random.default_rng(0).permutation(len(samples)).tolist()
+        # Outliers must not be missed, nor take up the first few samples, on which each layer is measured.
+        loud = [index for index in order if samples.names[index] in always_judged][: _LEAST_SAMPLES // 4]
+        order = [index for index in order if index not in loud]
+        place = min(_LEAST_SAMPLES, len(order)) // 4
+        order[place:place] = loud
         layers = self._compensated_layers() if fits_rounding else []
         # Rounding that is fitted to a sample flatters the plan there, so each sample serves one purpose only.
         judged = min(self._affordable(self.effort.most_samples), math.ceil(len(order) / 2) if layers else len(order))
@@ -186,7 +192,10 @@ class Trials:
         count = int(self.effort.probe_seconds / (trials * self._seconds / 2))
         estimates = count < _LEAST_PROBED_SAMPLES
         count = min(max(count, _LEAST_PROBED_SAMPLES), self.effort.most_samples // 4)
-        return Sensitivities(self.planner, self.bench, count, self._progress, self._cache, estimates=estimates)
+        # A weak spot that only some samples touch shows in the one that the fastest plan did worst on.
+        worst = next((verdict.worst_sample for verdict in self.verdicts.values()), "")
+        job = self.planner, self.bench, count, self._progress, self._cache
+        return Sensitivities(*job, estimates=estimates, worst=worst)
 
     def _measure(self, study: Sensitivities, trials: list[Trial]) -> None:
         found = study.measure(trials, self.method)

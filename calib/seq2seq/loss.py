@@ -9,17 +9,18 @@ import numpy as np
 from calib.objective.clues import Clues
 from calib.objective.decisions import LOGITS, Choice
 from calib.objective.expected import Array, Expected, Outputs, error_in, real
+from calib.objective.intervals import PLAIN, estimate
 from calib.objective.objective import Objective
 from calib.objective.options import CompareOptions
 from calib.objective.resolve import Request
 from calib.objective.results import KL, TaskFigure
-from calib.objective.tasks.task import AIM_DB, Readings, Task, mean_figure
-from calib.objective.tasks.words import WORDS_STANDARD
+from calib.objective.tasks.task import AIM_DB, Readings, Task
 from calib.objective.thresholds import OutputThresholds, Thresholds
 from calib.seq2seq.joined import SCORES
+from calib.seq2seq.verdict import KL_LIMIT
 
-# The share of tokens that noise may swap for a rival. With the words that follow from a swap, a healthy share changes.
-_AIM_SWAPS = 0.01
+# The share of tokens that noise may swap for a rival. With those that follow a swap, this many words in 100 change.
+_AIM_SWAPS, _AIM_CHANGES = 0.01, 5.0
 # In logits. Weights of 8 bits alone come near the first. The second holds because real use may have more near ties.
 _LEAST_NOISE, _MOST_NOISE = 0.08, 0.15
 # Up to this lead, the leads are about evenly spread.
@@ -34,7 +35,7 @@ class Leads(Task):
     """A changed token is too rare an event to steer by, and happens in step with the noise in the leads."""
 
     name = "leads"
-    by_value = False
+    limits = (KL_LIMIT,)
 
     def __init__(self, clues: Clues, reason: str) -> None:
         super().__init__(clues, reason)
@@ -43,6 +44,10 @@ class Leads(Task):
         swaps_per_logit = float(np.mean(leads < _NEAR_TIE)) / _NEAR_TIE / math.sqrt(2 * math.pi)
         self._aim_noise = max(_AIM_SWAPS / max(swaps_per_logit, _AIM_SWAPS / _MOST_NOISE), _LEAST_NOISE)
 
+    @property
+    def by_value(self) -> Sequence[str]:
+        return ()
+
     def signals(self, expected: Expected) -> Sequence[float]:
         return [float(_weights(expected).sum()) * self._aim_noise**2 * 10 ** (AIM_DB / 10)]
 
@@ -50,11 +55,11 @@ class Leads(Task):
         errors = error_in(expected.outputs[SCORES], got[SCORES])
         return [float(np.sum(_weights(expected) * np.square(errors[..., 1:] - errors[..., :1])))]
 
-    def note(self, expected: Expected, got: Outputs) -> tuple[float, int]:
+    def tallies(self, expected: Expected, got: Outputs) -> Sequence[float]:
         return Choice(-1, scores=LOGITS).divergence(real(expected.outputs[SCORES]), real(got[SCORES]))
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
-        return [mean_figure(KL, readings.notes)]
+        return [estimate(KL, PLAIN, *readings.tallies.T)]
 
 
 def _weights(expected: Expected) -> Array:
@@ -75,6 +80,7 @@ class TextRequest(Request):
         changes = [] if asked.min_agreement is None else [100 - asked.min_agreement]
         changes += [] if asked.max_drop is None else [asked.max_drop * _CHANGES_PER_POINT]
         if changes:
-            task.aim_db = AIM_DB + 20 * math.log10(WORDS_STANDARD.healthy / max(min(changes), 1))
-        kept = Thresholds(min_speedup=asked.min_speedup, max_size=asked.max_size, max_kl=asked.max_kl)
+            task.aim_db = AIM_DB + 20 * math.log10(_AIM_CHANGES / max(min(changes), 1))
+        most_kl = asked.limits.get(KL_LIMIT.kind, asked.max_kl)
+        kept = Thresholds(min_speedup=asked.min_speedup, max_size=asked.max_size, max_kl=most_kl)
         return Objective((task,), {SCORES: OutputThresholds()}, {SCORES: None}, {}, kept)

@@ -2,9 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+
+import numpy as np
 
 from calib.compare.results import ProfileUse
 from calib.compare.runner import Runner
@@ -12,6 +14,7 @@ from calib.compare.serving import Runs, check_takes_batch, in_batch, on_threads,
 from calib.compare.timing import KernelRun, profile_kernels
 from calib.data.dataset import Sample
 from calib.objective.decisions import LOGITS, Choice
+from calib.objective.units import unit_of
 from calib.options import Serving
 from calib.seq2seq.system import System
 
@@ -23,13 +26,13 @@ class Written:
     sample: str
     label: object
     digest: bytes
+    unit: Hashable
     float_tokens: list[int]
     tokens: list[int]
     is_valid: bool
     """Whether the quantized system's logits were free of NaN and infinity, and of the float one's shape."""
     divergence: float
-    compared: int
-    """The steps that `divergence` is the sum over: all until the two texts part."""
+    """The sum over the float system's whole text, which the other is made to read."""
 
 
 @dataclass(frozen=True)
@@ -38,18 +41,16 @@ class SystemPair:
     candidate: System
 
     def __call__(self, sample: Sample) -> Written:
-        wanted, tokens = list(self.reference.valid_steps(sample)), list[int]()
-        divergence, compared, is_valid = 0.0, 0, True
-        for count, step in enumerate(self.candidate.steps(sample)):
-            if step.token is None or step.scores.shape != wanted[0].scores.shape:
-                is_valid = False
-                break
-            tokens.append(step.token)
-            if count < len(wanted) and wanted[count].read == step.read:
-                divergence += Choice(-1, scores=LOGITS).divergence(wanted[count].scores, step.scores)[0]
-                compared += 1
-        float_tokens = [step.token for step in wanted if step.token is not None]
-        return Written(sample.name, sample.label, sample.sha256(), float_tokens, tokens, is_valid, divergence, compared)
+        wanted, free = list(self.reference.valid_steps(sample)), list(self.candidate.steps(sample))
+        is_same = [step.read for step in wanted] == [step.read for step in free]
+        followed = free if is_same else list(self.candidate.steps(sample, wanted))
+        is_valid = all(
+            step.token is not None and step.scores.shape == wanted[0].scores.shape for step in free + followed
+        )
+        scores = ([step.scores for step in steps] for steps in (wanted, followed))
+        divergence = Choice(-1, scores=LOGITS).divergence(*map(np.array, scores))[0] if is_valid else np.nan
+        before, after = ([step.token for step in steps if step.token is not None] for steps in (wanted, free))
+        return Written(sample.name, sample.label, sample.sha256(), unit_of(sample), before, after, is_valid, divergence)
 
     def times(self, samples: Sequence[Sample], serving: Serving) -> list[list[float]]:
         """Each system's milliseconds for each sample. Taking turns lets a busy machine slow both alike."""

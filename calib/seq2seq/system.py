@@ -1,6 +1,6 @@
 """Running an encoder and a decoder together, a token at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,19 +80,20 @@ class System:
     def runners(self) -> list[Runner]:
         return [self.encoder, *self.decoders]
 
-    def steps(self, sample: Sample) -> Iterator[Step]:
-        """The likeliest token, again and again."""
+    def steps(self, sample: Sample, following: Sequence[Step] = ()) -> Iterator[Step]:
+        """The likeliest token, again and again. With `following`, it reads what another system wrote in those steps."""
         encoded, rules = sample.feed | self._run(self.encoder, sample), self.generation
-        read, caches = self._prompt(sample.name, encoded), Values()
-        for count in range(rules.most_tokens):
+        read, caches = [] if following else self._prompt(sample.name, encoded), Values()
+        for count in range(len(following) or rules.most_tokens):
+            read = following[count].read if following else read
             scores = self._scores(sample.name, encoded, read, caches)
             if not np.isfinite(scores).any() or not scores.max() < np.inf:
                 yield Step(read, scores, None)
                 return
-            scores[self._known([*rules.banned, *(() if count else rules.banned_first)], scores)] = -np.inf
+            scores[self._known(rules.banned_after(count), scores)] = -np.inf
             token = int(scores.argmax())
             yield Step(read, scores, token)
-            if token in rules.stops:
+            if token in rules.stops and not following:
                 return
             read = [*read, token]
 

@@ -14,6 +14,7 @@ from calib.objective.thresholds import OutputThresholds, Thresholds
 from calib_cli.flags import PATH, Command, Flag, with_flags
 
 _PER_OUTPUT = ("min_sqnr", "min_cosine", "min_agreement")
+_OPTIONS = ("argmax_axis", "argmin", "label_output", "metric", "batches", "confidence")
 _PLAIN = (
     "max_drop",
     "max_kl",
@@ -72,6 +73,16 @@ _FLAGS = [
     click.option("--max-drop", type=float, metavar="POINTS", help="Gate: the most points of the task's score to lose."),
     click.option("--max-kl", type=float, metavar="NATS", help="Gate: the most KL divergence of classes or tokens."),
     click.option("--max-perplexity-rise", type=float, metavar="PERCENT", help="Gate: for a language model."),
+    click.option(
+        "--set-limit", type=Limit(), multiple=True, metavar="CHECK=X", help="Gate: another limit for a default check."
+    ),
+    click.option(
+        "--confidence",
+        type=float,
+        default=CompareOptions.confidence,
+        metavar="X",
+        help="The score from which a detection counts. [default: 0.25]",
+    ),
     click.option("--min-speedup", type=float, metavar="X", help="Gate and search: how many times faster than float."),
     click.option(
         "--max-size", type=ByteCount(), metavar="SIZE", help="Gate and search: the largest model, as in 12MB."
@@ -96,7 +107,7 @@ def gate_flags(command: Command) -> Command:
     @functools.wraps(command)
     def gathered(*args: Any, report: tuple[Path, ...], layers: str | None, **flags: Any) -> Any:
         thresholds = _thresholds(click.get_current_context(), flags)
-        given = {name: flags.pop(name) for name in ("argmax_axis", "argmin", "label_output", "metric", "batches")}
+        given = {name: flags.pop(name) for name in _OPTIONS}
         tasks = {output or "*": task for output, _, task in (word.rpartition("=") for word in flags.pop("task"))}
         options = CompareOptions(**given, layers=layers, tasks=tasks)
         return command(*args, thresholds=thresholds, compare_options=options, reports=report, **flags)
@@ -118,4 +129,7 @@ def _thresholds(ctx: click.Context, flags: dict[str, Any]) -> Thresholds:
             outputs[name] = replace(outputs.get(name, OutputThresholds()), **{field: limit})
     for name in flags.pop("ignore_output"):
         outputs[name] = OutputThresholds(ignore=True)
-    return Thresholds(**shared, outputs=outputs)
+    limits = dict(flags.pop("set_limit"))
+    if None in limits:
+        raise click.BadParameter('name the check, as in "margin shift=20".', ctx, param_hint="--set-limit")
+    return Thresholds(**shared, outputs=outputs, limits=limits)

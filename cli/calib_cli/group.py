@@ -44,7 +44,7 @@ def _outcome(error: BaseException) -> tuple[int, str]:
 def cli() -> None:
     """Quantize an ONNX model, and prove that the result is still right.
 
-    Exit codes: 0 passed, 1 the gate failed, 2 bad usage or input, 3 a fault in calib, 130 interrupted.
+    Exit codes: 0 passed, 1 the gate failed or is undecided, 2 bad usage or input, 3 a fault in calib, 130 interrupted.
     """
 
 

@@ -7,8 +7,8 @@ import click
 # A flag is in the first group that names it.
 _GROUPS = {
     "Start here": "--data --stats --output --eval --target --report --examples",
-    "What the model must reach (with none of these, default checks apply)": (
-        "--max-drop --min-agreement --min-* --max-size --max-kl --max-perplexity-rise --baseline"
+    "What the model must reach (beside the default checks)": (
+        "--max-drop --min-agreement --min-* --max-size --max-kl --max-perplexity-rise --set-limit --baseline"
     ),
     "Images": "--preprocess --size --mean --std --bgr --resize",
     "Text": "--tokenizer --text-column --max-length --*-language",
@@ -19,7 +19,7 @@ _GROUPS = {
         "--weights --activations --scheme --float-type --block-size --per-tensor --io --integer-only"
         " --standard-ops --file-names --export-encodings"
     ),
-    "How outputs are judged": "--task --ignore-output --argm* --label-output --batches --layers --*metric*",
+    "How outputs are judged": "--task --confidence --ignore-output --argm* --label-* --batches --layers --*metric*",
     "Where it will be served": "--profile --serve-* --portable",
     "The machine": "--threads --batch-size --provider --scheduler --custom-ops",
     "Other flags": "*",

@@ -8,6 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from calib.objective.check import Outcome
 from calib.report import wording
 from calib.report.figures import Figure, accuracy_figures, gains, headline
 from calib.report.invocation import in_pairs
@@ -16,6 +17,7 @@ from calib_cli.terminal import plain
 
 _LINES, _WIDEST = 23, 100
 _LABEL_WIDTH, _WIDEST_LABEL, _VALUE_WIDTH = 16, 20, 14
+_COLOURS = {Outcome.PASSED: "green", Outcome.UNDECIDED: "yellow", Outcome.FAILED: "red"}
 
 
 class _Layout(NamedTuple):
@@ -71,18 +73,18 @@ class _Screen:
         report = self._report
         word, name = wording.verdict(report), wording.model_name(report.comparison)
         figure = headline(report) + ", on calibration data" * (report.measured_on == "calibration")
-        lines = self._wrapped(Text(f"{word}  ", "bold green" if report.passed else "bold red") + plain(figure))
-        lines += self._wrapped(plain(f"It {word.lower()} {wording.basis(report)}: {name}"))
-        lines += self._wrapped(plain(left_out)) if (left_out := wording.left_out(report)) else []
-        for check in report.failures[:most]:
-            lines += self._wrapped(plain(f"x {check.name}: ", "red") + plain(check.detail))
+        lines = self._wrapped(Text(f"{word}  ", f"bold {_COLOURS[report.outcome]}") + plain(figure))
+        lines += self._wrapped(plain(f"It {wording.basis(report)}: {name}"))
+        for check in report.failures[1:most]:
+            mark = "x" if check.outcome is Outcome.FAILED else "?"
+            lines += self._wrapped(plain(f"{mark} {check.name}: ", _COLOURS[check.outcome]) + plain(check.detail))
         lines += _more(len(report.failures) - most)
         return lines + (self._wrapped(plain(doubt, "yellow")) if (doubt := wording.doubt(report)) else [])
 
     def _figures(self, most: int) -> list[Text]:
-        """The first one is the headline."""
-        comparison = self._report.comparison
-        figures = [*accuracy_figures(comparison)[1 : most + 1], *gains(comparison)]
+        """In a pass, the first one is the headline."""
+        comparison, start = self._report.comparison, int(self._report.passed)
+        figures = [*accuracy_figures(comparison)[start : most + 1], *gains(comparison)]
         figures += [
             Figure(f"{port.direction.title()} {port.name}", "integer", wording.encoding(port.encoding))
             for port in comparison.ports[:2]
@@ -90,13 +92,13 @@ class _Screen:
         lines, widths = [], [len(figure.label) for figure in figures if len(figure.label) <= _WIDEST_LABEL]
         label_width = max([_LABEL_WIDTH, *widths])
         for figure in figures:
-            start = plain(f"{figure.label:<{label_width}} ") + plain(f"{figure.value:<{_VALUE_WIDTH}} ", "bold")
+            named = plain(f"{figure.label:<{label_width}} ") + plain(f"{figure.value:<{_VALUE_WIDTH}} ", "bold")
             indent = label_width + _VALUE_WIDTH + 2
-            if start.cell_len > indent or self._width < 2 * indent:
-                lines += self._wrapped(start + plain(figure.detail))
+            if named.cell_len > indent or self._width < 2 * indent:
+                lines += self._wrapped(named + plain(figure.detail))
                 continue
             first, *rest = plain(figure.detail).wrap(self._console, self._width - indent)
-            lines += [start + first, *(Text(" " * indent) + line for line in rest)]
+            lines += [named + first, *(Text(" " * indent) + line for line in rest)]
         for line in lines:
             line.rstrip()
         return lines

@@ -60,7 +60,7 @@ def test_a_closed_pipe_changes_nothing_and_nothing_is_left_behind(start, tmp_pat
     os.close(reading)
     words = ["run", STORED / "model.onnx", "--data", STORED / "samples.npy", "-o", "out.onnx", "--effort", "fast"]
 
-    process = start(*words, "--min-sqnr", "5", stdout=writing, stderr=writing)
+    process = start(*words, "--set-limit", "error=100", stdout=writing, stderr=writing)
     os.close(writing)
 
     assert process.wait(120) == 0

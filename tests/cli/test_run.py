@@ -45,7 +45,7 @@ def test_the_sample_models_become_small_accurate_integer_models(tmp_path, name):
         folder / "data",
         tmp_path / "out.onnx",
         data_options=calib.DataOptions(labels=folder / "labels.csv"),
-        thresholds=calib.Thresholds(max_drop=1, min_sqnr=30),
+        thresholds=calib.Thresholds(min_sqnr=30),
     )
 
     integer, total = report.comparison.integer_layers
@@ -59,16 +59,16 @@ def test_run_writes_a_model_and_a_report(here):
 
     report = json.loads((here / "report.json").read_text())
     assert result.exit_code == 0
-    assert "4 held-back samples: model.int8.onnx" in result.stdout
+    assert "8 held-back samples: model.int8.onnx" in result.stdout
     assert "\x1b" not in result.output
     assert interface(here / "model.int8.onnx") == interface(here / "model.onnx")
-    assert len(report["quantization"]["tensors"][0]["batches"]["scale"]) == 16
+    assert len(report["quantization"]["tensors"][0]["batches"]["scale"]) == 12
 
 
 def test_with_few_samples_the_report_says_what_it_measured_on(here, rng):
     save_feeds(noise(rng, 1, 3, 8, 8, count=3), here / "few")
 
-    assert "calibration" in calib_cli("run model.onnx --data few").stdout.splitlines()[0]
+    assert "calibration" in calib_cli("run model.onnx --data few").stdout.partition("It is")[0]
 
 
 def test_a_failed_gate_exits_1_and_still_writes(here):

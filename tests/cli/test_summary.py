@@ -6,7 +6,8 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from calib.objective.check import bounded, doubted, excused
+from calib.objective.check import Claim, Limit
+from calib.objective.intervals import KEPT, estimate
 from calib.report.invocation import Invocation
 from calib.report.report import NextStep
 from calib_cli.summary import show_report
@@ -38,7 +39,9 @@ def test_the_summary_fits_one_screen(make):
 
 def test_it_answers_the_three_questions_in_order_with_names_as_written():
     text = shown(example_report())
-    places = [text.index(part) for part in ("FAILED", f"x sqnr of {OUTPUT}", "Size", f"--exclude '{CULPRIT}'")]
+    places = [
+        text.index(part) for part in ("FAILED", "Top-1 drop", f"x sqnr of {OUTPUT}", "Size", f"--exclude '{CULPRIT}'")
+    ]
     assert places == sorted(places)
     assert "\a" not in text
 
@@ -55,10 +58,11 @@ def as_one_line(report):
     return " ".join(shown(report).split())
 
 
-def test_the_first_line_is_the_task_s_figure_with_float_beside_it():
-    accuracy = example_report().comparison.accuracy
-    before, after = accuracy.float_top1.percent, accuracy.quantized_top1.percent
-    assert shown(example_report()).startswith(f"FAILED  Top-1: {before:.1f}% in float, {after:.1f}% quantized\n")
+@pytest.mark.parametrize(("speedup", "tail"), [(2, ""), (0.8, ", but 1.25x slower than float")])
+def test_a_pass_leads_with_the_task_s_figure_and_says_if_it_is_slower(speedup, tail):
+    report = example_report(broken=False)
+    report = replace(report, comparison=replace(report.comparison, speedup=speedup))
+    assert as_one_line(report).startswith(f"PASSED Top-1: 100.0% in float, 95.0% quantized{tail} It passed")
 
 
 def test_a_long_reason_is_given_whole():
@@ -66,15 +70,11 @@ def test_a_long_reason_is_given_whole():
     assert reason in as_one_line(replace(example_report(broken=False), warnings=(reason,)))
 
 
-@pytest.mark.parametrize(
-    ("measured", "is_excused", "said"),
-    [(0, False, "Before you ship, gate it on"), (3, True, "Do not ship it yet"), (3, False, "may be chance")],
-)
-def test_a_verdict_in_doubt_says_whether_to_ship(measured, is_excused, said):
-    check = doubted(bounded("estimated drop", "y", measured, 2, " points", upper=True), 0, 24.2, " points", 189)
-    text = as_one_line(replace(example_report(broken=False), checks=(excused(check) if is_excused else check,)))
-    assert said in text
-    assert "about 189 samples" in text
+def test_an_undecided_verdict_leads_with_its_figure_and_says_how_many_samples_would_settle_it():
+    check = Claim(Limit("agreement", "", 99), "y", estimate("", KEPT, [0] * 100, 1, unseen=1, most=1)).check()
+    text = as_one_line(replace(example_report(broken=False), checks=(check,)))
+    assert text.startswith("UNDECIDED Agreement of y: 100.0%, needs at least 99% (95% interval 96.4% to 100.0%)")
+    assert f"About {check.samples_needed} different samples would settle it" in text
 
 
 def test_it_says_what_the_figures_would_hide():
@@ -82,13 +82,12 @@ def test_it_says_what_the_figures_would_hide():
     layers = tuple(replace(one, form="weights", integer=False, reason="it is slow") for one in report.comparison.layers)
     kernels = tuple(replace(use, integer=False) for use in report.comparison.kernels)
     comparison = replace(report.comparison, layers=layers, kernels=kernels, machine_was_busy=True)
-    record = replace(report.quantization, left_out_of_gate=("loud.npz",))
 
-    text = as_one_line(replace(report, comparison=comparison, quantization=record))
+    text = as_one_line(replace(report, comparison=comparison))
 
     assert "the rest: it is slow" in text
     assert "unreliable: busy machine" in text
-    assert "Left out of the gate as an outlier: loud.npz" in text
+    assert "Far louder than the other samples: loud.npz" in text
 
 
 def test_the_two_latencies_are_in_the_ratio_that_is_shown():

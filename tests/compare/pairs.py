@@ -1,6 +1,6 @@
 """Small float models, and a plain QDQ quantizer that stands in for another tool."""
 
-from itertools import chain, islice, repeat, starmap
+from itertools import chain, count, islice, repeat, starmap
 
 import numpy as np
 import onnx
@@ -150,7 +150,8 @@ def report_on(folder, float_model, quantized, feeds, **settings):
 
 def assessed(wanted, got, *, thresholds=None, name="y", op="", feeds=None, labels=None, chosen_by=None, **options):
     """The objective for one output and what it finds, from that output's value in each sample."""
-    feeds, labels = feeds or repeat({}), repeat(None) if labels is None else labels
+    feeds = feeds or ({"number": np.array(number)} for number in count())
+    labels = repeat(None) if labels is None else labels
     pairs = (
         (Expected(Sample(f"s{i}", feed, label), {name: a}), {name: b})
         for i, (a, b, feed, label) in enumerate(zip(wanted, got, feeds, labels, strict=False))

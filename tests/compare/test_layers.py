@@ -233,7 +233,7 @@ def test_a_model_that_will_not_run_in_parts_is_still_gated(tmp_path, rng, monkey
         raise RuntimeRefusal("no such op")
 
     monkeypatch.setattr(analysis, "Tracer", refuse)
-    model, feeds = cnn(rng, 2)
+    model, feeds = cnn(rng, 32)
     report = report_on(tmp_path, model, qdq(model, feeds, CNN_TENSORS), feeds)
 
     assert report.passed

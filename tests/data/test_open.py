@@ -135,6 +135,13 @@ def test_caches_are_empty_unless_the_data_has_them(model, load):
     assert given.feed["past_key"].shape == (1, 2, 5, 4)
 
 
+def test_a_file_of_steps_is_no_batch_under_state(model, put, folder, load):
+    path = model("float[N,1] x, float[N,1] total", "float[N,1] sum", "sum = Add(x, total)")
+    put("a.npy", np.arange(1, 5).reshape(4, 1))
+    put("b.npy", np.arange(10, 40, 10).reshape(3, 1))
+    assert values(load(folder, path, state=(("sum", "total"),)), "total") == [0, 1, 3, 6, 0, 10, 30]
+
+
 def test_state_is_carried_within_a_file_and_through_steps_that_the_limit_leaves_out(model, put, folder, load):
     path = model("float[1,1] x, float[N,1] total", "float[1,1] sum", "sum = Add(x, total)")
     put("a.npy", np.arange(1, 5).reshape(4, 1))

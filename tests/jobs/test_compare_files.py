@@ -44,25 +44,26 @@ def test_sizes_hashes_and_errors_are_those_of_the_files(tmp_path, rng):
 
 def test_top1_top5_and_the_drop_between_them(tmp_path):
     swapped = "g (float[1,8] x) => (float[1,8] y) <int64[8] order = {1,0,2,3,4,5,6,7}> { y = Gather<axis=1>(x, order) }"
-    feeds = [{"x": np.roll(np.arange(8, 0, -1, dtype="f"), best)[None]} for best in (0, 0, 2, 3, 4, 0, 0, 0, 5, 6)]
+    bests = 0, 0, 2, 3, 4, 0, 0, 0, 5, 6
+    feeds = [{"x": np.roll(np.arange(8, 0, -1, dtype="f"), best)[None] + n} for n, best in enumerate(bests)]
     samples = labelled(feeds, [0, 0, 2, 3, 4, 1, 4, 5, 5, 6])
     paths = save(tmp_path, parse(PLAIN), parse(swapped))[:2]
 
-    lenient, strict = (compare_files(*paths, samples, thresholds=Thresholds(max_drop=points)) for points in (10, 9.9))
+    lenient, strict = (compare_files(*paths, samples, thresholds=Thresholds(max_drop=points)) for points in (70, 9.9))
 
     accuracy = lenient.comparison.accuracy
     assert (accuracy.float_top1.percent, accuracy.quantized_top1.percent, accuracy.drop) == (70, 60, 10)
     assert (accuracy.float_top5.percent, accuracy.changed) == (90, 3)
     assert accuracy.drop_low < 0 < accuracy.drop_high
-    assert (failed(lenient), failed(strict)) == ([], ["top-1 drop"])
-    assert strict.failures[0].samples_needed > 1000
+    assert ("top-1 drop" in failed(lenient), "top-1 drop" in failed(strict)) == (False, True)
+    assert strict.checks[0].samples_needed > 1000
 
 
 def test_a_label_outside_the_classes_fails_the_drop_check_and_says_why(tmp_path, rng):
-    samples = labelled(noise(rng, 2, 1, 8), [0, 8])
+    samples = labelled(noise(rng, 6, 1, 8), [0, 8, 0, 0, 0, 0])
     report = compare_files(*save(tmp_path, parse(PLAIN), parse(PLAIN))[:2], samples, thresholds=Thresholds(max_drop=50))
     assert failed(report) == ["top-1 drop"]
-    assert "s1: its label is 8, but y has 8 classes" in report.warnings[0]
+    assert "For s1, its label is not among the 8 classes of y" in report.failures[0].detail
 
 
 def test_quantized_inputs_and_outputs_are_converted_with_the_models_own_parameters(tmp_path):
@@ -92,15 +93,15 @@ def test_speed_and_size_are_gated(tmp_path, rng):
 
 
 def test_a_baseline_passes_the_same_model_and_fails_one_that_the_defaults_would_pass(tmp_path, rng):
-    model, feeds = cnn(rng)
+    model, feeds = cnn(rng, 64)
     old = tmp_path / "old.json"
     report_on(tmp_path, model, qdq(model, feeds, CNN_TENSORS), feeds, reports=[old])
     same, worse, larger = (
         report_on(tmp_path, model, other, feeds, thresholds=Thresholds(baseline=old), options=NO_LAYERS)
-        for other in (qdq(model, feeds, CNN_TENSORS), qdq(model, feeds, CNN_TENSORS, {"w4": 1.05}), model)
+        for other in (qdq(model, feeds, CNN_TENSORS), qdq(model, feeds, CNN_TENSORS, {"w4": 1.04}), model)
     )
     assert (failed(same), same.warnings) == ([], ())
-    assert failed(worse) == ["baseline sqnr of y"]
+    assert failed(worse) == ["baseline sqnr of y", "baseline Error / spread of y"]
     assert failed(larger) == ["baseline size"]
 
     on_other_data = compare_files(*save(tmp_path, model, model)[:2], feeds[:8], thresholds=Thresholds(baseline=old))
@@ -137,6 +138,10 @@ def broken(predictions):
 """
 
 
+def metric_failures(report):
+    return [name for name in failed(report) if name.startswith("metric")]
+
+
 @pytest.fixture
 def with_metric(tmp_path):
     (tmp_path / "metrics.py").write_text(METRICS)
@@ -150,21 +155,21 @@ def with_metric(tmp_path):
     return gate
 
 
-def test_a_metric_scores_both_models_and_replaces_the_defaults(with_metric):
+def test_a_metric_scores_both_models_beside_the_defaults(with_metric):
     report = with_metric("total")
     assert (report.comparison.metric.float_value, report.comparison.metric.quantized_value) == (24, 12)
-    assert failed(report) == ["metric loss"]
-    assert failed(with_metric("total", max_metric_loss=12)) == []
-    assert failed(with_metric("total", metric_bound=12.5)) == ["metric"]
+    assert set(failed(report)) == {"metric loss", "sqnr of y", "error of y"}
+    assert metric_failures(with_metric("total", max_metric_loss=12)) == []
+    assert metric_failures(with_metric("total", metric_bound=12.5)) == ["metric"]
 
 
 def test_a_metric_may_count_errors_against_the_float_outputs(with_metric):
-    assert failed(with_metric("distance", metric_bound=1, metric_lower_is_better=True)) == []
-    assert failed(with_metric("distance", metric_bound=0.9, metric_lower_is_better=True)) == ["metric"]
+    assert metric_failures(with_metric("distance", metric_bound=1, metric_lower_is_better=True)) == []
+    assert metric_failures(with_metric("distance", metric_bound=0.9, metric_lower_is_better=True)) == ["metric"]
 
 
 def test_a_metric_that_gives_nan_fails_and_one_that_raises_is_bad_input(with_metric):
-    assert failed(with_metric("undefined")) == ["metric"]
+    assert metric_failures(with_metric("undefined")) == ["metric"]
     with pytest.raises(InputError, match="KeyError\\('boxes'\\)"):
         with_metric("broken")
     with pytest.raises(InputError, match="Did you mean 'total'"):
@@ -196,7 +201,7 @@ def test_models_with_other_outputs_are_refused(tmp_path, rng):
 
 def test_an_ignored_output_is_reported_but_not_gated(tmp_path, rng):
     text = "g (float[1,8] x) => (float[1,8] y, float[1,8] z) { y = Identity(x)  z = Identity(x) }"
-    pieces = tmp_path, parse(text), parse(text.replace("z = Identity", "z = Neg")), noise(rng, 4, 1, 8)
+    pieces = tmp_path, parse(text), parse(text.replace("z = Identity", "z = Neg")), noise(rng, 6, 1, 8)
     assert "sqnr of z" in failed(report_on(*pieces))
     report = report_on(*pieces, thresholds=Thresholds(outputs={"z": OutputThresholds(ignore=True)}))
     assert (report.passed, report.comparison.outputs[1].cosine) == (True, pytest.approx(-1))

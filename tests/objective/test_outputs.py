@@ -3,7 +3,6 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from calib.objective.intervals import RateTally, paired_interval, paired_trials_needed, trials_needed, wilson
 from calib.objective.results import EXACT_DB
 from compare.pairs import measured, noisy
 
@@ -120,31 +119,13 @@ def test_memory_does_not_grow_with_the_outputs_seen(rng):
         assert len(output.points) < 2000
         return used
 
+    peak(600), peak(100)  # the weightings of the intervals are made once, and have a fixed size
     assert peak(600) - peak(100) < 500 * 16_000 / 20  # each output takes 16,000 bytes
 
 
-def test_wilson_interval_matches_a_worked_example():
-    assert wilson(81 / 263, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
-    assert wilson(1, 20) == pytest.approx((0.8389, 1), abs=1e-4)
-
-
-@pytest.mark.parametrize(("share", "bound"), [(1, 0.99), (0.97, 0.95), (0.9, 0.95)])
-def test_the_trials_needed_are_just_enough(share, bound):
-    needed = trials_needed(share, bound)
-    (low, high), (short_low, short_high) = wilson(share, needed), wilson(share, needed - 1)
-    assert not low <= bound <= high
-    assert short_low <= bound <= short_high
-
-
-def test_the_paired_trials_needed_reach_the_gap():
-    needed = paired_trials_needed(0.04, 0.01)
-    assert paired_interval(needed // 50, needed // 50, needed)[1] == pytest.approx(0.01, rel=0.03)
-
-
 def test_decisions_that_fail_together_count_as_one():
-    together, apart = RateTally(), RateTally()
-    for sample in range(50):
-        together.add(0 if sample % 10 == 0 else 100, 100)
-        apart.add(90 + sample % 2 * 2 - 1, 100)
-    assert together.rate().percent == apart.rate().percent == 90
-    assert (together.rate().independent, apart.rate().independent) == (50, 5000)
+    wanted = np.zeros((50, 100), int)
+    together, apart = wanted + (np.arange(50)[:, None] % 10 == 0), wanted + (np.arange(100) % 10 == 0)
+    together, apart = (measured(wanted, got).agreement for got in (together, apart))
+    assert together.percent == apart.percent == 90
+    assert together.low < 80 and apart.low > 89

@@ -5,50 +5,7 @@ from calib.errors import InputError
 from calib.objective.options import TASK_NAMES, CompareOptions
 from calib.objective.tasks import TASKS
 from compare.pairs import assessed, checks, failures, noisy
-
-
-def pictures(rng, count=8, channels=3, side=32):
-    """Smooth, from 0 to 1, with colours that rise together."""
-    rows, columns = np.mgrid[:side, :side] / side
-    waves = [np.sin(rng.uniform(3, 12) * rows + rng.uniform(3, 12) * columns + rng.uniform(0, 6)) for _ in range(count)]
-    tints = rng.uniform(0.8, 1, (count, 1, channels, 1, 1))
-    return (0.5 + 0.4 * tints * np.array(waves)[:, None, None]).astype(np.float32)
-
-
-def regions(rng, count=12, side=48):
-    """Classes for each pixel: background, an organ, and a lesion that covers 1% of the picture."""
-    rows, columns = np.mgrid[:side, :side]
-    distances = np.array([np.hypot(rows - y, columns - x) for y, x in rng.uniform(18, 30, (count, 2))])
-    return ((distances < 16) * 1 + (distances < 3))[:, None]
-
-
-def region_logits(rng, classes):
-    logits = np.moveaxis(8 * np.eye(3)[classes] - 4, -1, 2)
-    return (logits + 0.3 * rng.standard_normal(logits.shape)).astype(np.float32)
-
-
-def sounds(rng, count=6):
-    times = [np.arange(rng.integers(4000, 6000)) for _ in range(count)]
-    return [(0.4 * np.sin(t * rng.uniform(0.1, 0.5)) + 0.05 * rng.standard_normal(len(t)))[None, None] for t in times]
-
-
-def detections(rng, count=20):
-    """Rows of corners, score and class, surest first."""
-    tables = []
-    for rows in rng.integers(3, 8, count):
-        corners = np.arange(rows)[:, None] * 80 + rng.uniform(0, 20, (rows, 2))
-        scores = np.sort(rng.uniform(0.25, 1, (rows, 1)), 0)[::-1]
-        tables.append(np.hstack([corners, corners + 50, scores, rng.integers(0, 5, (rows, 1))]).astype(np.float32))
-    return tables
-
-
-def anchors(rng, count=12):
-    """YOLOv8's head, in which two neighbouring anchors see each of three objects."""
-    head = np.concatenate([rng.uniform(20, 600, (count, 1, 4, 200)), rng.uniform(0, 0.02, (count, 1, 6, 200))], 2)
-    head[:, :, :4, 1:6:2] = head[:, :, :4, 0:6:2] + 0.5
-    for picture in head:
-        picture[0, 4 + rng.integers(6, size=3).repeat(2), range(6)] = rng.uniform(0.6, 0.95, 6)
-    return head.astype(np.float32)
+from objective.examples import CASES, anchors, detections, pictures, region_logits, regions, softmax, sounds
 
 
 def figures(wanted, got, **clues):
@@ -56,46 +13,8 @@ def figures(wanted, got, **clues):
     return {figure.name: figure for figure in task.figures}
 
 
-def softmax(logits):
-    return np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
-
-
 def test_the_flag_offers_every_task():
     assert set(TASK_NAMES) == set(TASKS)
-
-
-CASES = {
-    "confident logits": (lambda rng: 4 * rng.standard_normal((30, 1, 10)), {}, "classes"),
-    "probabilities": (lambda rng: softmax(rng.standard_normal((30, 1, 10))), {}, "classes"),
-    "pooled map": (lambda rng: 4 * rng.standard_normal((30, 1, 10, 1, 1)), {}, "classes"),
-    "labelled": (lambda rng: rng.standard_normal((30, 1, 10)), {"labels": [3] * 30}, "classes"),
-    "tokens": (lambda rng: rng.standard_normal((8, 1, 12, 50)), {"name": "logits"}, "tokens"),
-    "sigmoid": (lambda rng: rng.random((30, 1, 1)), {"op": "Sigmoid"}, "yes-no"),
-    "unit rows": (lambda rng: np.sqrt(softmax(rng.standard_normal((30, 1, 64)))), {}, "embeddings"),
-    "hidden states": (lambda rng: rng.standard_normal((8, 1, 5, 64)), {"name": "last_hidden_state"}, "embeddings"),
-    "pair score": (
-        lambda rng: rng.standard_normal((8, 1, 1)),
-        {"name": "logits", "feeds": [{"input_ids": np.ones((1, 4), int)}] * 8},
-        "ranking",
-    ),
-    "one number": (lambda rng: 1013 + rng.standard_normal((30, 1, 1)), {}, "regression"),
-    "three units": (lambda rng: np.array([20, 5, 1]) + rng.standard_normal((30, 1, 3)), {}, "regression"),
-    "picture": (pictures, {}, "image"),
-    "picture from -1 to 1": (lambda rng: 2 * pictures(rng) - 1, {}, "image"),
-    "bytes, channels last": (lambda rng: np.moveaxis(255 * pictures(rng), 2, -1).astype(np.uint8), {}, "image"),
-    "sound": (sounds, {}, "audio"),
-    "regions": (lambda rng: region_logits(rng, regions(rng)), {}, "segmentation"),
-    "regions, channels last": (lambda rng: np.moveaxis(region_logits(rng, regions(rng)), 2, -1), {}, "segmentation"),
-    "mask": (lambda rng: np.clip(regions(rng)[:, None], 0.01, 0.99), {"op": "Sigmoid"}, "segmentation"),
-    "map of classes": (regions, {"op": "ArgMax"}, "segmentation"),
-    "suppressed": (detections, {"chosen_by": "NonMaxSuppression"}, "boxes"),
-    "best few": (lambda rng: [table[None, :3] for table in detections(rng)], {"chosen_by": "TopK"}, "boxes"),
-    "best classes": (lambda rng: rng.random((8, 1, 100)).argsort()[..., :5], {"op": "TopK"}, "shortlist"),
-    "anchors last": (anchors, {}, "detection"),
-    "anchors first": (lambda rng: np.insert(anchors(rng), 4, 1, axis=2).transpose(0, 1, 3, 2), {}, "detection"),
-    "indices": (lambda rng: rng.integers(0, 9, (8, 4)), {}, "discrete"),
-    "features": (lambda rng: rng.standard_normal((8, 1, 8, 20, 20)), {}, "tensor"),
-}
 
 
 @pytest.mark.parametrize(("make", "clues", "task"), CASES.values(), ids=CASES)
@@ -106,7 +25,8 @@ def test_a_task_is_recognized_and_a_faithful_copy_passes(rng, make, clues, task)
     objective, found = assessed(wanted, got, **clues)
 
     assert found.tasks[0].task == task
-    assert all(check.passed for check in objective.checks(found, with_margin=True))
+    assert all(check.passed for check in objective.checks(found))
+    assert objective.unprovable(found, len(wanted)) is None
     assert (found.outputs[0].agreement is not None) == (
         task in ("classes", "tokens", "yes-no", "segmentation") or found.outputs[0].discrete
     )
@@ -167,8 +87,8 @@ def test_a_regression_is_scored_against_labels(rng):
     plain = [100 * (1 - np.mean((side.ravel() - truth) ** 2) / truth.var()) for side in (wanted, got)]
     assert [score.float_value, score.value] == pytest.approx(plain)
     assert (failures(wanted, got, clues=clues, max_drop=8), failures(wanted, got, clues=clues, max_drop=2)) == (
-        set(),
-        {"score drop"},
+        {"error"},
+        {"error", "score drop"},
     )
 
 
@@ -184,12 +104,12 @@ def test_a_yes_or_no_is_decided_at_one_half_and_scored_against_labels():
 
 def test_divergence_is_the_plain_one_and_can_be_limited(rng):
     wanted = 3 * rng.standard_normal((10, 1, 20, 50))
-    got = noisy(rng, wanted, 25)
+    got = noisy(rng, wanted, 35)
 
     plain = np.mean(np.sum(softmax(wanted) * np.log(softmax(wanted) / softmax(got)), -1))
 
     assert figures(wanted, got)["KL divergence"].value == pytest.approx(plain)
-    assert (failures(wanted, got, max_kl=1.1 * plain), failures(wanted, got, max_kl=0.9 * plain)) == (set(), {"kl"})
+    assert (failures(wanted, got, max_kl=1.5 * plain), failures(wanted, got, max_kl=0.9 * plain)) == (set(), {"kl"})
     assert "kl" in failures(wanted, noisy(rng, wanted, 12))
 
 
@@ -204,8 +124,8 @@ def test_embeddings_that_share_a_direction_are_judged_by_what_tells_them_apart(r
 
 
 def test_rank_correlation_is_spearmans():
-    wanted, got = np.arange(1.0, 6).reshape(-1, 1, 1), np.array([1.0, 3, 2, 4, 50]).reshape(-1, 1, 1)
-    assert figures(wanted, got, tasks={"y": "ranking"})["Rank correlation"].value == pytest.approx(90)
+    wanted, got = np.arange(1.0, 11).reshape(-1, 1, 1), np.array([1.0, 3, 2, 4, 5, 6, 7, 8, 9, 50]).reshape(-1, 1, 1)
+    assert figures(wanted, got, tasks={"y": "ranking"})["Rank correlation"].value == pytest.approx(100 - 600 * 2 / 990)
 
 
 def test_an_upscaler_that_is_no_better_than_interpolation_fails(rng):
@@ -244,7 +164,7 @@ def test_rows_that_hold_no_box_are_matched_by_their_values(rng, lows):
     got = [rng.permutation(table * (1 + 0.003 * rng.standard_normal(table.shape))) for table in wanted]
 
     assert failures(wanted, got, clues=clues) == set()
-    assert failures(wanted, [table[::2] for table in got], clues=clues) == {"matched boxes"}
+    assert failures(wanted, [table[::2] for table in got], clues=clues) == {"detections kept", "score shift"}
 
 
 def test_a_shortlist_may_change_its_order_but_not_its_entries(rng):
@@ -260,26 +180,80 @@ def test_only_the_boxes_that_survive_count_in_a_raw_head(rng):
     faint[:, :, 4:] *= 0.2
 
     assert failures(wanted, background[..., ::-1]) == set()
-    assert failures(wanted, faint) == {"matched boxes"}
+    assert failures(wanted, faint) == {"detections kept", "score shift", "weakest class"}
 
 
-@pytest.mark.parametrize(("has_classes", "failed"), [(True, set()), (False, {"matched boxes"})])
-def test_a_crowd_counts_as_one_box_only_where_there_are_other_classes(rng, has_classes, failed):
-    wanted = [table * [1, 1, 1, 1, 1, has_classes] for table in detections(rng)]
-    crowd = np.array([[20 * at, 900, 20 * at + 15, 915, 0.9, 7 * has_classes] for at in range(30)])
-    whole, thinned = ([np.vstack([table, rows]) for table in wanted] for rows in (crowd, crowd[8:]))
+def test_detections_count_at_the_confidence_that_the_user_sets(rng):
+    wanted = anchors(rng, 30)
+    dimmed = wanted * np.r_[[1] * 4, [0.9] * 6][:, None].astype(np.float32)
+    assert failures(wanted, dimmed) == set()
+    assert failures(wanted, dimmed, clues={"confidence": 0.8}) >= {"detections kept"}
+    assert checks(wanted, wanted, clues={"confidence": 0.99})["detections kept"].outcome == "undecided"
 
-    assert failures(whole, thinned, clues={"chosen_by": "NonMaxSuppression"}) == failed
+
+def test_a_detector_that_is_blind_to_one_class_in_ten_fails(rng):
+    wanted = [np.column_stack([table[:, :5], rng.random(len(table)) < 0.1]) for table in detections(rng, 60)]
+    blind = [table[table[:, 5] == 0] for table in wanted]
+    assert "weakest class" in failures(wanted, blind, clues={"chosen_by": "NonMaxSuppression"})
+
+
+@pytest.mark.parametrize("layout", ["queries", "anchors", "rows"])
+def test_a_wrong_class_is_found_in_each_layout_even_beside_a_box_that_is_inside_out(rng, layout):
+    boxes, scores = rng.uniform(0.1, 0.6, (20, 1, 100, 4)), rng.uniform(0, 0.01, (20, 1, 100, 3))
+    boxes[:, :, :3, :2] = [[0.1, 0.1], [0.9, 0.1], [0.5, 0.9]]
+    scores[:, :, :3] += 0.8 * np.eye(3)
+    boxes[0, 0, -1, 2] = -0.005
+
+    def head(scores):
+        if layout == "rows":
+            corners = 640 * np.concatenate([boxes[..., :2], boxes[..., :2] + boxes[..., 2:]], 3)
+            return np.concatenate([corners, scores.max(3, keepdims=True), scores.argmax(3)[..., None]], 3)
+        table = np.concatenate([boxes * (640 if layout == "anchors" else 1), scores], 3)
+        return table.swapaxes(2, 3) if layout == "anchors" else table
+
+    clues = {} if layout == "anchors" else {"chosen_by": "TopK"}
+    assert failures(head(scores), head(scores * 1.001), clues=clues) == set()
+    assert checks(head(scores), head(np.roll(scores, 1, 3)), clues=clues)["detections kept"].measured == 0
+
+
+def test_a_tagger_is_judged_on_its_rare_classes(rng):
+    tags = rng.integers(1, 4, (60, 1, 100)) * (rng.random((60, 1, 100)) < 0.01)
+    wanted = 8 * np.eye(4)[tags] + 0.3 * rng.standard_normal((*tags.shape, 4))
+    blind = np.where(tags[..., None] == 3, wanted + np.array([5, 0, 0, -5]), wanted)
+    clues, no_entity = {"name": "logits"}, wanted + np.array([20, 0, 0, 0])
+    assert failures(wanted, noisy(rng, wanted, 30), clues=clues) == set()
+    assert failures(wanted, blind, clues=clues) == {"rare classes", "estimated drop"}
+    assert checks(no_entity, no_entity, clues=clues)["rare classes"].outcome == "undecided"
+
+
+def test_a_voice_may_be_a_little_slower_but_not_say_something_else(rng):
+    def speak(pitches, pace):
+        glide = np.interp(np.linspace(0, 7, round(20_000 * pace)), range(8), pitches)
+        return 0.3 * np.sin(np.cumsum(glide))[None, None]
+
+    phrases, clues = rng.uniform(0.1, 0.4, (12, 8)), {"name": "audio"}
+    wanted = [speak(one, 1) for one in phrases]
+    assert failures(wanted, [speak(one, 1.02) for one in phrases], clues=clues) == set()
+    assert "length" in failures(wanted, [speak(one, 0.8) for one in phrases], clues=clues)
+    assert "spectrum" in failures(wanted, [speak(one[::-1], 1.02) for one in phrases], clues=clues)
+
+
+def test_a_loud_sample_neither_hides_the_quiet_ones_nor_is_lost_among_them(rng):
+    wanted = rng.standard_normal((100, 1, 40))
+    wanted[::20] *= 30
+    clipped = np.where(np.arange(100)[:, None, None] == 20, 0.45 * wanted, wanted)
+    assert failures(wanted, wanted * (1 + 0.02 * rng.standard_normal(wanted.shape))) == set()
+    assert "variation" in failures(wanted, wanted + 0.3 * rng.standard_normal(wanted.shape))
+    assert "variation" in failures(wanted, clipped)
 
 
 def test_boxes_are_matched_whatever_their_order_and_number(rng):
     wanted, clues = detections(rng), {"chosen_by": "NonMaxSuppression"}
-    doubtful = np.float32([[900, 900, 950, 950, 0.26, 1]])
+    doubtful = np.float32([[900, 900, 950, 950, 0.24, 1]])
     shuffled = [rng.permutation(np.vstack([table, doubtful])) for table in wanted]
     padded = [[np.pad(table, [(0, 10 - len(table)), (0, 0)]) for table in side] for side in (wanted, shuffled)]
 
     assert failures(wanted, shuffled, clues=clues) == failures(*padded, clues=clues) == set()
-    assert failures(wanted, [table[1:] for table in wanted], clues=clues) == {"matched boxes"}
-    assert failures(wanted, [table[1:] for table in wanted], clues=clues, min_sqnr=5) == {"matched boxes"}
-    assert "matched boxes" in failures(wanted, [table + np.eye(6)[5] for table in wanted], clues=clues)
+    assert "score shift" in failures(wanted, [table[1:] for table in wanted], clues=clues, min_sqnr=5)
+    assert "detections kept" in failures(wanted, [table + np.eye(6)[5] for table in wanted], clues=clues)
     assert failures(wanted, [table + np.array([8, 0, 8, 0, 0, 0]) for table in wanted], clues=clues) == {"box overlap"}

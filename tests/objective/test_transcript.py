@@ -34,7 +34,7 @@ def test_rates_are_over_all_words_and_not_a_mean_of_samples():
         Texts("silent", "", "k", ""),
     ]
 
-    found = by_name(text_figures(texts))
+    found = by_name(text_figures(texts, np.arange(3)))
 
     assert found["Words changed"].value == pytest.approx(100 * 3 / 8)
     assert (found["Word error rate"].float_value, found["Word error rate"].value) == (100 * 1 / 8, 100 * 4 / 8)
@@ -44,9 +44,9 @@ def test_rates_are_over_all_words_and_not_a_mean_of_samples():
 
 
 def test_few_unchanged_words_leave_room_for_doubt():
-    few, many = (text_figures([Texts("s", "a b c", "a b c")] * count)[0] for count in (2, 200))
+    few, many = (text_figures([Texts("s", "a b c", "a b c")] * count, np.arange(count))[0] for count in (2, 200))
 
-    assert few.value == many.value == 0 and few.high > 30 and many.high < 1
+    assert few.value == many.value == 0 and few.high > 25 and many.high < 1
 
 
 def speller(folder, swapped=False):
@@ -72,12 +72,11 @@ def frames(spelling):
 
 def test_ctc_output_is_spelled_and_gated_on_its_words(tmp_path):
     # One frame in a hundred changes, and one word in three.
-    sample = Sample("recording", frames("_CC_CD||E|" + "_" * 89 + "A"), "ccd e e")
-    samples = Dataset([sample.name] * 12, lambda index: sample, labelled=True)
+    recordings = [Sample(f"r{n}", frames("_CC_CD||E|" + "_" * (89 + n) + "A"), "ccd e e") for n in range(12)]
+    samples = Dataset([one.name for one in recordings], recordings.__getitem__, labelled=True)
     models = speller(tmp_path / "float"), speller(tmp_path / "other", swapped=True)
 
     report = calib.compare_files(*models, samples)
-    limited = calib.compare_files(*models, samples, thresholds=calib.Thresholds(max_drop=0))
 
     (task,) = report.comparison.tasks
     assert (task.task, task.examples[0].float_text, task.examples[0].quantized_text) == (
@@ -87,7 +86,22 @@ def test_ctc_output_is_spelled_and_gated_on_its_words(tmp_path):
     )
     assert "words changed" in {check.kind for check in report.failures}
     assert by_name(task.figures)["Word error rate"].value == pytest.approx(100 / 3)
-    assert limited.passed  # that word was wrong before
+    assert by_name(task.figures)["Points lost"].value == 0  # that word was wrong before
+
+
+def test_recordings_in_which_the_float_model_hears_nothing_give_no_pass(tmp_path):
+    folder, hiss = speller(tmp_path / "float"), np.random.default_rng(0).random((30, 1, 20, 10), np.float32)
+    report = calib.compare_files(folder, folder, [{"frames": frames("_" * 20)["frames"] + one} for one in hiss])
+    assert report.outcome == "undecided"
+    assert "finds nothing" in report.failures[0].detail
+
+
+@pytest.mark.parametrize(
+    ("text", "percent"), [("u v w x y z a b", 0), ("", 100), ("a", 100), ("a b " * 9, 100), ("a b c d " * 2, 0)]
+)
+def test_a_text_is_broken_if_it_loops_or_falls_silent(text, percent):
+    found = by_name(text_figures([Texts("s", "a b c d e f g h", text)], np.arange(1)))
+    assert found["Looping or silent"].value == percent
 
 
 def test_a_damaged_vocabulary_is_named(tmp_path):

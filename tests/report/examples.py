@@ -14,8 +14,9 @@ from calib.objective.resolve import Request
 from calib.objective.thresholds import Thresholds
 from calib.record import BatchParameters, LayerRecord, QuantizationRecord, TensorRecord
 from calib.runtime.machine import Machine
-from compare.pairs import CNN_TENSORS, cnn, qdq, save
+from compare.pairs import CNN_TENSORS, cnn, qdq, run, save
 
+LENIENT = Thresholds(max_drop=30, limits={"margin shift": 30})
 OUTPUT = "a|b"
 LAYERS = {"c1_node": "[red]", "c2_node": "</script><script>", "c3_node": "=1+1", "y_node": "*x* `y` &amp; _z_"}
 CULPRIT = LAYERS["c2_node"]
@@ -44,13 +45,14 @@ def tensor_record(name, batches=20):
 
 @functools.cache
 def example_report(*, broken=True):
-    model, feeds = cnn(np.random.default_rng(0), 6)
+    model, feeds = cnn(np.random.default_rng(0), 40)
     quantized = qdq(model, feeds, CNN_TENSORS, {"w2": 3} if broken else None)
     for graph in (model.graph, quantized.graph):
         graph.output[0].name = graph.node[-1].output[0] = OUTPUT
         for node in graph.node:
             node.name = LAYERS.get(node.name, node.name)
-    samples = [Sample(f"bell\a{index}.npz", feed, index) for index, feed in enumerate(feeds)]
+    labels = [int(run(model, feed)[OUTPUT].argmax()) for feed in feeds]
+    samples = [Sample(f"bell\a{index}.npz", feed, labels[index]) for index, feed in enumerate(feeds)]
     record = QuantizationRecord(
         layers=(LayerRecord(CULPRIT, "Conv", "static", "it pays"),),
         tensors=(tensor_record("x"), tensor_record(TENSOR, 5)),
@@ -67,7 +69,7 @@ def example_report(*, broken=True):
         return verify(
             *paths,
             Dataset([sample.name for sample in samples], samples.__getitem__, labelled=True),
-            Request.of(paths[0], load_model(paths[0]), Thresholds(), CompareOptions()),
+            Request.of(paths[0], load_model(paths[0]), Thresholds() if broken else LENIENT, CompareOptions()),
             machine=Machine(threads=1),
             record=record,
             measured_on="held-back",

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import enum
 import inspect
 import json
 import types
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import calib.report
 from calib.formats import REPORT_FORMAT, REPORT_VERSION
+from calib.objective.check import Outcome
 from calib.report.report import Report
 
 PUBLISHED = Path(calib.report.__file__).with_name("report.schema.json")
@@ -37,7 +39,7 @@ def make_schema():
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "calib report",
         "type": "object",
-        "properties": header | report["properties"],
+        "properties": header | {"outcome": describe(Outcome, definitions)} | report["properties"],
         "required": [*header, *report["required"]],
         "$defs": definitions,
     }
@@ -55,6 +57,8 @@ def describe(kind, definitions):
         arguments = [option for option in arguments if typing.get_origin(option) is not Callable]
         options = [describe(option, definitions) for option in arguments]
         return {"type": [o["type"] for o in options]} if all(a in SCALARS for a in arguments) else {"anyOf": options}
+    if origin is typing.Literal or isinstance(kind, enum.EnumType):
+        return {"enum": [str(value) for value in arguments or kind]}
     if origin is tuple:
         return {"type": "array", "items": describe(arguments[0], definitions)}
     if origin in (dict, Mapping):
@@ -68,8 +72,9 @@ def describe_class(kind, definitions):
     for field, following in pairwise(node.body):
         if isinstance(field, ast.AnnAssign) and isinstance(following, ast.Expr):
             properties[field.target.id]["description"] = following.value.value
-    # A field that was added after version 1 has a default, and older reports lack it.
+    # A field that was added after version 1 has a default, but for the outcome, and older reports lack it.
     required = [item.name for item in dataclasses.fields(kind) if item.default is item.default_factory is MISSING]
+    required = [name for name in required if name != "outcome"]
     described = {"description": ast.get_docstring(node)} if ast.get_docstring(node) else {}
     return {**described, "type": "object", "properties": properties, "required": required}
 

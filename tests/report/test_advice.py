@@ -43,7 +43,7 @@ def followed(command, step=0):
     """The advice of a run that fails, and the report of the run that it advises."""
     failed = pasted(command)
     assert not failed["passed"]
-    advice = failed["next_steps"][step]
+    advice = [one for one in failed["next_steps"] if not one["text"].startswith("Gate it on about")][step]
     return advice, pasted(advice["command_line"])
 
 
@@ -112,7 +112,7 @@ def test_a_faster_plan_that_the_search_ran_is_offered_before_a_lower_limit():
 def test_without_a_search_the_advice_is_to_search(here, first):
     limit = round(sqnr(pasted(f"{RUN} --effort fast --save-plan plan.json")) + 3)
 
-    assert followed(f"{RUN} {first} --min-sqnr {limit}")[1]["passed"]
+    assert followed(f"{RUN} {first} --min-sqnr {limit} --eval data")[1]["passed"]
 
 
 def test_another_tool_s_model_is_replaced_by_calib_s_and_left_as_it_is(tmp_path, rng, monkeypatch):

@@ -53,7 +53,7 @@ def test_the_page_shows_the_verdict_the_charts_and_names_as_written(show):
     assert page.inner_text("h1") == "model.int8.onnx failed"
     assert page.inner_text("h2 code") == OUTPUT
     assert set(LAYERS.values()) <= set(layer_names(page))
-    assert page.locator("[data-output] circle").count() == len(comparison.outputs[0].points) == 60
+    assert page.locator("[data-output] circle").count() == len(comparison.outputs[0].points) == 400
     assert page.locator("#depth-chart circle").count() == len(comparison.layers)
     assert page.locator("#histogram .top").count() == 16  # the quarter of the bins above the range
     assert page.locator("img").count() == 0

@@ -1,14 +1,15 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
 
 from calib.objective.results import Example
 from calib.report.files import ReportFiles
-from calib.report.sharing import without_data
 from calib_cli.group import cli
+from compare.pairs import checks
 from graphs import mlp
 from report.examples import example_report
 
@@ -48,8 +49,6 @@ def test_a_skipped_sample_is_named_but_not_quoted(command, tmp_path, rng, monkey
 
 
 def test_a_label_that_is_no_class_is_not_quoted():
-    warning = "Accuracy was not measured, because of 1.wav: its label, {}, is not a class."
-
-    shared = without_data(replace(example_report(), warnings=(warning.format("Ann's diagnosis, in full"),)))
-
-    assert shared.warnings == (warning.format("'...'"),)
+    wanted = [np.eye(3)[None, 0]] * 6
+    found = checks(wanted, wanted, clues={"labels": ["Ann's diagnosis"] * 6, "tasks": {"y": "classes"}})
+    assert found["top-1 drop"].detail.endswith("For s0, its label is not a class")

@@ -8,6 +8,8 @@ from calib.search import trials
 from calib.search.bench import Bench
 from graphs import filters, matrix, mlp, noise, normal, outputs, parse, quantized, residual_cnn
 
+LOOSE = {"margin shift": 100, "estimated drop": 100}
+
 
 @pytest.fixture
 def fragile(rng):
@@ -53,7 +55,7 @@ def test_the_product_after_a_softmax_stays_in_float_unless_the_aim_is_coverage(t
 
 def test_the_gates_thresholds_steer_the_search(tmp_path, fragile):
     def integer_layers(db):
-        result = quantized(tmp_path, *fragile, thresholds=calib.Thresholds(min_sqnr=db))
+        result = quantized(tmp_path, *fragile, thresholds=calib.Thresholds(min_sqnr=db, limits=LOOSE))
         assert result.report.passed
         return sum(form in ("static", "dynamic") for form in result.forms.values())
 
@@ -69,7 +71,7 @@ def test_a_limit_that_nothing_useful_meets_fails_and_names_layers(tmp_path, rng)
     assert set(result.forms.values()) != {"float"}
 
 
-@pytest.mark.parametrize("limits", [{}, {"min_agreement": 99}, {"min_sqnr": 10}], ids=str)
+@pytest.mark.parametrize("limits", [{}, {"min_agreement": 95}, {"min_sqnr": 10}], ids=str)
 def test_run_and_compare_give_one_verdict_where_the_aim_is_out_of_reach(tmp_path, rng, limits):
     column = np.eye(64, dtype=np.float32)[0]
     weights = matrix(rng, 64, 2) + np.outer(column, np.float32([8, -8]))
@@ -99,7 +101,7 @@ def test_a_metric_steers_the_search(tmp_path, fragile):
         return max(np.abs(one.outputs["y"] - one.float_outputs["y"]).max() for one in predictions)
 
     def form(bound):
-        thresholds = calib.Thresholds(metric_bound=bound, metric_lower_is_better=True)
+        thresholds = calib.Thresholds(metric_bound=bound, metric_lower_is_better=True, min_sqnr=0, limits=LOOSE)
         options = {"compare_options": calib.CompareOptions(metric=largest_error, layers="off")}
         result = quantized(tmp_path, *fragile, thresholds=thresholds, run_options=options)
         assert result.report.passed
@@ -110,16 +112,16 @@ def test_a_metric_steers_the_search(tmp_path, fragile):
 
 def test_the_drop_that_is_allowed_steers_the_search(tmp_path, fragile):
     model, feeds = fragile
-    rows = [{"x": row[None]} for row in feeds[0]["x"][:80]]
-    labels = outputs(model, rows)[0].reshape(80, -1).argmax(1)
+    rows = [{"x": row[None]} for row in feeds[0]["x"]]
+    labels = outputs(model, rows)[0].reshape(256, -1).argmax(1)
     labelled = [{**row, "label": label} for row, label in zip(rows, labels, strict=True)]
 
     def form(points):
-        result = quantized(tmp_path, model, labelled, thresholds=calib.Thresholds(max_drop=points))
+        result = quantized(tmp_path, model, labelled, thresholds=calib.Thresholds(max_drop=points, limits=LOOSE))
         assert result.report.passed
         return result.forms["b"]
 
-    assert [form(100), form(3)] == ["static", "weights"]
+    assert [form(100), form(3.5)] == ["static", "weights"]
 
 
 def test_a_larger_size_limit_buys_accuracy(tmp_path, rng):

@@ -139,7 +139,8 @@ def test_damage_in_the_cached_branch_alone_fails_and_is_shown(model, copy, promp
     assert example.float_text != example.quantized_text
     assert example.float_text.split()[0] == example.quantized_text.split()[0]
     assert failed(calib.compare_files(model, copy, prompts, thresholds=calib.Thresholds(min_agreement=90))) == {
-        "agreement"
+        "agreement",
+        "kl",
     }
 
 
@@ -148,7 +149,7 @@ def test_logits_that_are_nan_fail_whatever_the_limits(model, copy, prompts):
 
     report = calib.compare_files(model, copy, prompts, thresholds=calib.Thresholds(min_agreement=0))
 
-    assert failed(report) == {"validity"}
+    assert (report.outcome, report.failures[0].kind) == ("failed", "validity")
 
 
 def test_image_to_text_and_its_drop_against_transcripts(tmp_path):
@@ -172,7 +173,7 @@ def test_image_to_text_and_its_drop_against_transcripts(tmp_path):
     damage_cached_branch(shutil.copytree(source, tmp_path / "bad"), -3)
     broken = calib.compare_files(source, tmp_path / "bad", pictures, data_options=labelled, thresholds=limit)
 
-    assert healthy.passed and failed(broken) == {"score drop"}
+    assert healthy.passed and failed(broken) == {"score drop", "kl", "words changed"}
     found = figures(broken)
     assert found["Word error rate"].float_value == 0
     assert found["Word error rate"].value == pytest.approx(found["Words changed"].value)

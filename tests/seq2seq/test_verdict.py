@@ -3,28 +3,28 @@ import pytest
 from calib.objective.tasks.words import Texts
 from calib.objective.thresholds import Thresholds
 from calib.seq2seq.measure import Written
-from calib.seq2seq.verdict import assess, check_texts, near_tie_notes
+from calib.seq2seq.verdict import assess, check_texts
 
-TEXT = "a b c d e f g h i j"
+TEXT = "a b c d e f g h i j k l"
 
 
 def failures(quantized_texts, divergence, float_text=TEXT):
-    written = [Written("s", None, b"", [], [], True, 10 * divergence, 10) for _ in quantized_texts]
+    written = [Written("s", None, b"", n, [0] * 12, [], True, 12 * divergence) for n in range(len(quantized_texts))]
     result = assess(written, [Texts("s", float_text, text) for text in quantized_texts])
-    return [check.kind for check in check_texts(written, result, Thresholds(), scored=False) if not check.passed]
+    return [check.kind for check in check_texts(written, result, Thresholds()) if not check.passed]
 
 
 @pytest.mark.parametrize(
     ("texts", "divergence", "expected"),
     [
-        ([TEXT] * 9 + ["a b c d e x y z i j"], 0.005, []),
-        ([TEXT] * 3 + ["a b c d e v w x y z"], 0.005, []),
-        (["a b c d e f g h y z"] * 20, 0.005, ["words changed"]),
-        ([TEXT] * 9 + ["a " * 100], 0.005, ["words changed"]),
-        (["a b c d e v w x y z"] * 20, 0.0005, []),
+        (["a b c d e f g h i j y z"] * 20, 0.005, []),
+        (["a b c d e f u v w x y z"] * 20, 0.0001, ["words changed"]),
+        ([TEXT] * 59 + ["a " * 30], 0.0001, ["broken texts"]),
+        ([TEXT] * 59 + [""], 0.0001, ["broken texts"]),
         ([TEXT] * 20, 0.05, ["kl"]),
+        ([TEXT] * 4, 0, ["words changed", "broken texts", "kl"]),
     ],
-    ids=["healthy", "bad luck", "damaged", "one text loops", "near ties", "same words from other chances"],
+    ids=["a sixth changes", "near ties", "one loops", "one is silent", "same words from other chances", "too few"],
 )
 def test_the_default_verdict(texts, divergence, expected):
     assert failures(texts, divergence) == expected
@@ -32,10 +32,3 @@ def test_the_default_verdict(texts, divergence, expected):
 
 def test_no_words_at_all_prove_nothing():
     assert failures([""] * 5, 0.0, float_text="") == ["words changed"]
-
-
-@pytest.mark.parametrize(("text", "divergence", "notes"), [("a b x", 0.0005, 1), ("a b x", 0.05, 0), (TEXT, 0.0005, 0)])
-def test_a_pass_with_many_changed_words_is_explained(text, divergence, notes):
-    written = [Written("s", None, b"", [], [], True, 10 * divergence, 10)] * 20
-
-    assert len([*near_tie_notes(assess(written, [Texts("s", TEXT, text)] * 20))]) == notes

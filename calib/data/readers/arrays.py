@@ -43,7 +43,7 @@ def read_bundles(folder: Path, bundles: Sequence[Bundle], request: Request) -> S
     for first in range(len(bundles)):
         with request.skipping():
             arrays = arrays_of(first)
-            if _stacked_rows(arrays, specs) is None or _is_one_feed(arrays, specs, alone):
+            if _stacked_rows(arrays, specs) is None or _is_one_feed(arrays, specs, alone, request):
                 return Source(folder, names, whole)
             break
 
@@ -116,7 +116,7 @@ def _stacked_rows(arrays: Mapping[str, Stored], specs: Mapping[str, TensorSpec])
     return counts.pop() if len(counts) == 1 else None
 
 
-def _is_one_feed(arrays: Mapping[str, Stored], specs: Mapping[str, TensorSpec], alone: bool) -> bool:
+def _is_one_feed(arrays: Mapping[str, Stored], specs: Mapping[str, TensorSpec], alone: bool, request: Request) -> bool:
     """Whether arrays that could be a stack are better taken as they are."""
     shapes = [(arrays[key].shape, specs[key]) for key in arrays.keys() & specs.keys()]
     if any(batched_shape(shape, spec) is None for shape, spec in shapes):
@@ -130,6 +130,8 @@ def _is_one_feed(arrays: Mapping[str, Stored], specs: Mapping[str, TensorSpec], 
         named_batch = bool(_BATCH_AXIS.search(first))
         if not named_batch and (_OTHER_AXIS.search(first) or not others):
             return True
+        if request.options.state and shape[0] > 1:
+            return False  # the rows of a recording are its steps
         # An axis called N may count the points of one cloud, so only its size gives a stack away.
         if not alone and (shape[0] <= LARGEST_BATCH or not (named_batch or math.prod(shape) > 2**22)):
             return True

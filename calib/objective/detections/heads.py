@@ -6,7 +6,7 @@ import numpy as np
 
 from calib.objective.clues import LARGEST_FRACTION, Clues
 from calib.objective.decisions import softmax
-from calib.objective.detections.picked import sigmoid
+from calib.objective.detections.picked import nearly_all, sigmoid
 from calib.objective.detections.rows import Rows, corners, suppressed
 from calib.objective.expected import Array, Outputs, real
 
@@ -22,41 +22,74 @@ _LEAST_ANCHORS, _MOST_MEAN_SCORE = 50, 0.25
 
 @dataclass(frozen=True)
 class Queries:
-    """Logits [batch, query, class], and boxes [batch, query, 4] as centres and sizes from 0 to 1."""
+    """For each query, a score for each class, and a box as its centre and size from 0 to 1.
 
-    logits: str
+    DETR and RF-DETR give them as two outputs. Ultralytics' RT-DETR gives one, with the box in the first columns.
+    """
+
+    scores: str
     boxes: str
+    are_logits: bool
     has_no_object: bool
     classes: int
     reason = "it holds a class and a box for each query, as in DETR"
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return self.logits, self.boxes
+        return tuple(dict.fromkeys((self.scores, self.boxes)))
 
     @classmethod
     def find(cls, clues: Clues) -> "Queries | None":
-        if not clues.is_real or len(clues.shape) != 3:
+        if not clues.is_real or len(clues.shape) != 3 or "NonMaxSuppression" in clues.selected.get(clues.name, ()):
             return None
         peers = [clues.of(name) for name in clues.expected[0].outputs]
         peers = [one for one in peers if one.is_real and len(one.shape) == 3 and one.shape[:2] == clues.shape[:2]]
-        boxes = next((one for one in peers if one.shape[2] == 4 and one.is_named("box") and one.is_fraction), None)
-        logits = next((one for one in peers if one is not boxes and one.is_named("logit") and one.is_fixed(2)), None)
-        if boxes is None or logits is None or clues.name not in (boxes.name, logits.name):
+        peers = [one for one in peers if one.is_fixed(1) and one.is_fixed(2)]
+        boxes = [one for one in peers if one.shape[2] == 4 and _are_shares(one)]
+        box = next((one for one in boxes if one.is_named("box|det")), None)
+        others = [one for one in peers if one is not box and one.is_named("logit|label|score|class")]
+        if box is None or not others:
+            return cls._in_one_output(clues) if any(one.name == clues.name for one in peers) else None
+        scores = min(others, key=lambda one: not one.is_named("logit"))
+        if clues.name not in (box.name, scores.name) or _are_whole(np.concatenate(scores.arrays)):
             return None
-        last_wins = np.mean([np.mean(array.argmax(2) == array.shape[2] - 1) for array in logits.arrays])
+        last_wins = np.mean([np.mean(array.argmax(2) == array.shape[2] - 1) for array in scores.arrays])
         # Under a sigmoid, a query that finds nothing has no positive logit at all.
-        is_softmax = logits.shape[2] > 1 and np.mean([np.mean(a.max(2) > 0) for a in logits.arrays]) > 1 / 2
-        has_no_object = bool(is_softmax and last_wins > _NO_OBJECT_SHARE)
-        return cls(logits.name, boxes.name, has_no_object, logits.shape[2] - has_no_object)
+        is_softmax = scores.shape[2] > 1 and np.mean([np.mean(a.max(2) > 0) for a in scores.arrays]) > 1 / 2
+        has_no_object = bool(is_softmax and last_wins > _NO_OBJECT_SHARE and not scores.is_fraction)
+        return cls(scores.name, box.name, not scores.is_fraction, has_no_object, scores.shape[2] - has_no_object)
+
+    @classmethod
+    def _in_one_output(cls, clues: Clues) -> "Queries | None":
+        """Most queries find nothing, and a column of whole numbers would be a class, as in a head without NMS."""
+        if "TopK" not in clues.selected.get(clues.name, ()) or clues.shape[2] < 5 or not _are_shares(clues):
+            return None
+        scores = np.concatenate(clues.arrays)[..., 4:]
+        is_scored = scores.min() >= 0 and scores.max() <= LARGEST_FRACTION and not _are_whole(scores[..., -1])
+        if not is_scored or scores.max(2).mean() >= _MOST_MEAN_SCORE:
+            return None
+        return cls(clues.name, clues.name, False, False, scores.shape[2])
 
     def read(self, outputs: Outputs) -> Rows | None:
-        logits, boxes = real(outputs[self.logits]), real(outputs[self.boxes])
-        if logits.ndim != 3 or boxes.shape != (*logits.shape[:2], 4):
+        scores, boxes = real(outputs[self.scores]), real(outputs[self.boxes])
+        if self.scores == self.boxes:
+            scores, boxes = scores[..., 4:], boxes[..., :4]
+        if scores.ndim != 3 or not scores.shape[2] or boxes.shape != (*scores.shape[:2], 4):
             return None
-        logits = logits.reshape(-1, logits.shape[2])
-        chances = softmax(logits)[:, :-1] if self.has_no_object else sigmoid(logits)
+        chances = scores.reshape(-1, scores.shape[2])
+        if self.are_logits:
+            chances = softmax(chances)[:, :-1] if self.has_no_object else sigmoid(chances)
         return Rows.of_boxes(corners(boxes.reshape(-1, 4)), chances.max(1), chances.argmax(1))
+
+
+def _are_shares(clues: Clues) -> bool:
+    """Whether the first four columns are centres and sizes. Corners would have the last two past the first two."""
+    boxes = np.concatenate([array[..., :4].reshape(-1, 4) for array in clues.arrays])
+    return nearly_all((boxes >= 0) & (boxes <= LARGEST_FRACTION)) and not nearly_all(boxes[:, 2:] > boxes[:, :2])
+
+
+def _are_whole(values: Array) -> bool:
+    return bool((values == np.rint(values)).all())
 
 
 @dataclass(frozen=True)
@@ -87,8 +120,8 @@ class Anchors:
         for table in map(head._table, clues.arrays):
             scores = table[:, 4:]
             is_scored = scores.min() >= 0 and scores.max() <= LARGEST_FRACTION
-            # Centres in pixels follow the grid, and sizes are never negative.
-            if not is_scored or table[:, 2:4].min() < 0 or table[:, :2].max() <= 2 * LARGEST_FRACTION:
+            # Centres in pixels follow the grid.
+            if not is_scored or not nearly_all(table[:, 2:4] >= 0) or table[:, :2].max() <= 2 * LARGEST_FRACTION:
                 return None
         background = np.mean([head._chances(head._table(array)).max(1).mean() for array in clues.arrays])
         return head if background < _MOST_MEAN_SCORE else None

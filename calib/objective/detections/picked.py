@@ -13,12 +13,14 @@ _BOX = 4
 _LEAST_SIDE = 0.005
 # LVIS has 1,203. A larger number is an anchor's, which may change while the object stays.
 _MOST_CLASSES = 2048
+# A head with unbounded distances turns a few of its background boxes inside out, or puts them past the picture.
+_STRAY_SHARE = 0.05
 
 
 class PickedRows:
     def __init__(self, clues: Clues) -> None:
-        self._depth, self._tabled, carried = _layout(clues)
-        self.row_outputs = [*self._tabled, *carried]
+        self._depth, self._tabled, self.carried = _layout(clues)
+        self.row_outputs = [*self._tabled, *self.carried]
         self.outputs = (*self.row_outputs, *(name for name in clues.selected if is_count(clues, name)))
         first = clues.expected[0].outputs
         self.widths = [int(np.prod(real(first[name]).shape[self._depth :])) for name in self._tabled]
@@ -34,7 +36,7 @@ class PickedRows:
         # Alone in its output, or else first, unless the number of the picture is before it.
         first = apart[0] if apart else int(table.shape[1] > _BOX + 2 and whole[0] and not whole[1])
         self.box = list(range(first, first + _BOX)) if apart or self.widths[0] > _BOX else []
-        self._by_corners = bool(self.box) and bool((table[:, self.box[2:]] >= table[:, self.box[:2]]).all())
+        self._by_corners = bool(self.box) and nearly_all(table[:, self.box[2:]] >= table[:, self.box[:2]])
         if self.box and len(table) and not _are_boxes(self._boxes(table)):
             self.box, apart = [], []
         others = [column for column in range(table.shape[1]) if column not in self.box]
@@ -56,7 +58,9 @@ class PickedRows:
         scores = table[:, self.scores].max(1) if self.scores else (table != 0).any(1).astype(np.float64)
         boxes = self._boxes(table) if self.box else None
         values = (table / self._spread)[:, self._values]
-        return Rows(sigmoid(scores) if self._are_logits else scores, table[:, self._classes], boxes, values)
+        has_class_scores = boxes is not None and len(self.scores) > 1 and not self._classes
+        classes = table[:, self.scores].argmax(1)[:, None] if has_class_scores else table[:, self._classes]
+        return Rows(sigmoid(scores) if self._are_logits else scores, classes, boxes, values)
 
     def by_row(self, array: Array) -> Array:
         return array.reshape(int(np.prod(array.shape[: self._depth])), *array.shape[self._depth :])
@@ -73,7 +77,11 @@ class PickedRows:
 def _are_boxes(boxes: Array) -> bool:
     """Four other columns, read as boxes, have sides that are negative, or mere dots in the picture."""
     sides = boxes[:, 2:] - boxes[:, :2]
-    return bool((sides >= 0).all() and (np.median(sides, axis=0) > _LEAST_SIDE * np.ptp(boxes)).all())
+    return nearly_all(sides >= 0) and bool((np.median(sides, axis=0) > _LEAST_SIDE * np.ptp(boxes)).all())
+
+
+def nearly_all(holds: Array) -> bool:
+    return bool(np.count_nonzero(~holds) <= _STRAY_SHARE * holds.size)
 
 
 def sigmoid(logits: Array) -> Array:

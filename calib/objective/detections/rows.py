@@ -41,6 +41,10 @@ class Rows:
         """The surest rows over a score, surest first."""
         return np.argsort(-self.scores, kind="stable")[: min(count, int(np.count_nonzero(self.scores > least)))]
 
+    def best_score_for(self, others: "Rows", row: int) -> float:
+        """Among the rows that are the same object as that one of the others."""
+        return float(self.scores.max(initial=0, where=others.likeness(row, self) >= _SAME_OBJECT))
+
     def likeness(self, row: int, others: "Rows") -> Array:
         """From 0 to 1. For boxes of one class it is their intersection over union."""
         if self.boxes is None or others.boxes is None:

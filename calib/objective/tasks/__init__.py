@@ -11,6 +11,7 @@ from calib.objective.tasks.ranking import Ranking
 from calib.objective.tasks.regression import Regression
 from calib.objective.tasks.segmentation import Segmentation
 from calib.objective.tasks.shortlist import Shortlist
+from calib.objective.tasks.spans import Spans
 from calib.objective.tasks.task import Task
 from calib.objective.tasks.tensor import Tensor
 from calib.objective.tasks.transcript import Transcript
@@ -19,6 +20,7 @@ from calib.objective.tasks.yes_no import YesNo
 # In the order in which they are asked: those with the most telling signs first, and the two that take anything last.
 _ORDER = (
     Transcript,
+    Spans,
     Detection,
     Boxes,
     Segmentation,

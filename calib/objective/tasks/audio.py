@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from calib.objective.check import Limit
 from calib.objective.clues import Clues
 from calib.objective.expected import Array, Expected, Outputs, energy, error_in, plain, real
-from calib.objective.intervals import decibels
+from calib.objective.intervals import DECIBELS, SHARE, Scale, decibels, estimate, exact
 from calib.objective.results import TaskFigure
 from calib.objective.slices import DROWNED_DB
-from calib.objective.tasks.task import Readings, Standard, Task, mean_figure
-from calib.objective.tasks.tensor import CORRECTION, CORRECTION_STANDARD
+from calib.objective.tasks.task import Readings, Task
+from calib.objective.tasks.tensor import CORRECTION, CORRECTION_LIMIT
 from calib.objective.variation import Level, Shortcut
 
-DISTANCE, SPECTRUM, WORST = "Spectral distance", "SQNR, spectrum", "Worst recording"
+DISTANCE, SPECTRUM, WORST, DURATION = "Spectral distance", "SQNR, spectrum", "Worst recording", "Change in length"
 # About 25 ms at the rates of speech.
 _FRAME = 512
 _LEAST_LENGTH = 2 * _FRAME
@@ -25,15 +26,16 @@ _QUIETEST_DB = 60.0
 
 class Audio(Task):
     name = "audio"
-    by_value = False
     # Half of any added noise goes into the phase, so this is 21 dB in the waveform.
     aim_db = 24.0
-    standards = (
+    limits = (
         # A change of 1 dB in a band's level can just be heard.
-        Standard("spectral distance", DISTANCE, limit=2.0, healthy=1.0),
-        Standard("spectrum", SPECTRUM, limit=10.0, healthy=13.0, broken=DROWNED_DB),
-        Standard("worst samples", WORST, limit=DROWNED_DB, healthy=6.0),
-        CORRECTION_STANDARD,
+        Limit("spectral distance", DISTANCE, 2.0),
+        Limit("spectrum", SPECTRUM, 10.0),
+        Limit("worst samples", WORST, DROWNED_DB),
+        # A change in tempo is noticed from about here.
+        Limit("length", DURATION, 5.0),
+        CORRECTION_LIMIT,
     )
 
     def __init__(self, clues: Clues, reason: str) -> None:
@@ -50,44 +52,97 @@ class Audio(Task):
         is_sound = -1 <= clues.bounds[0] < 0 < clues.bounds[1] <= 1 and (len(clues.shape) > 2 or len(set(lengths)) > 1)
         return "it is one long row from -1 to 1" if is_sound else None
 
+    @property
+    def by_value(self) -> Sequence[str]:
+        return ()
+
     def signals(self, expected: Expected) -> Sequence[float]:
         sound = expected.numbers(self.output)
         return [energy(_spectra(sound)), energy(self._shortcut.correction(expected, sound)) if self._shortcut else 0.0]
 
     def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
-        error = energy(error_in(expected.outputs[self.output], got[self.output]))
+        error = energy(error_in(*(side[self.output] for side in self.aligned(expected.outputs, got))))
         if not np.isfinite(error):
             return [np.nan, np.nan]
         wanted, actual = self._both(expected, got)
         return [energy(wanted - actual), error if self._shortcut else 0.0]
 
-    def note(self, expected: Expected, got: Outputs) -> tuple[float, int]:
-        """The sum of the differences in level over all bands of all frames, and their number."""
-        wanted, actual = (np.add.reduceat(side**2, _BAND_EDGES, axis=1) for side in self._both(expected, got))
-        if wanted.shape != actual.shape:
-            return np.nan, wanted.size
-        floor = max(float(wanted.max(initial=0)), 1e-20) * 10 ** (-_QUIETEST_DB / 10)
-        return float(np.abs(10 * np.log10((wanted + floor) / (actual + floor))).sum()), wanted.size
+    def tallies(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        """The differences in level over all bands of all frames, and their number. Then the same for the length."""
+        before, after = expected.numbers(self.output), real(got[self.output])
+        if _time_axis(before, after) is None:
+            return [np.nan] * 4
+        wanted, actual = self._both(expected, got)
+        distances = np.abs(_levels(wanted, wanted) - _levels(actual, wanted))
+        is_heard = bool(before.any())
+        return [distances.sum(), distances.size * is_heard, abs(after.size - before.size), before.size]
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
-        distance = mean_figure(DISTANCE, readings.notes, " dB")
+        distances, bands, changes, lengths = readings.tallies.T
         # A silent recording is held against a typical one.
         signals = np.maximum(readings.signals[:, 0], np.median(readings.signals[:, 0]))
-        worst = TaskFigure(WORST, min(map(decibels, signals, readings.errors[:, 0])), " dB")
+        worst = min(map(decibels, signals, readings.errors[:, 0]))
         return [
-            distance,
-            readings.sqnr(SPECTRUM, 0),
-            worst,
-            *([readings.sqnr(CORRECTION, 1)] if self._shortcut else []),
+            estimate(DISTANCE, Scale(" dB", "higher", float), distances, bands),
+            readings.of_view(SPECTRUM, 0),
+            exact(WORST, DECIBELS, worst, len(signals)),
+            *([readings.of_view(CORRECTION, 1)] if self._shortcut else []),
+            estimate(DURATION, SHARE, changes, lengths),
         ]
 
+    def aligned(self, wanted: Outputs, got: Outputs) -> tuple[Outputs, Outputs]:
+        """Another length is no fault in a sound. The shorter one is filled with silence."""
+        sounds = real(wanted[self.output]), real(got[self.output])
+        axis = _time_axis(*sounds)
+        if axis is None or sounds[0].shape == sounds[1].shape:
+            return wanted, got
+        longest = max(sound.shape[axis] for sound in sounds)
+        before, after = (
+            np.pad(sound, [(0, (longest - size) * (index == axis)) for index, size in enumerate(sound.shape)])
+            for sound in sounds
+        )
+        return {**wanted, self.output: before}, {**got, self.output: after}
+
     def _both(self, expected: Expected, got: Outputs) -> tuple[Array, Array]:
-        return _spectra(expected.numbers(self.output)), _spectra(plain(real(got[self.output])))
+        """The float sound's frames, and for each the frame of the other that says the same."""
+        before, after = expected.numbers(self.output), plain(real(got[self.output]))
+        axis = int(np.argmax(before.shape))
+        wanted, actual = _spectra(before, axis), _spectra(after, axis)
+        if before.shape == after.shape:
+            return wanted, actual
+        return wanted, actual[_warp(*(_levels(side, wanted).reshape(len(side), -1) for side in (wanted, actual)))]
 
 
-def _spectra(sound: Array) -> Array:
-    """The magnitudes of half-overlapping frames along the longest axis, without the constant level."""
-    channels = np.moveaxis(sound, int(np.argmax(sound.shape)), -1)
+def _time_axis(wanted: Array, got: Array) -> int | None:
+    """None if the shapes differ in more than their length."""
+    axis = int(np.argmax(wanted.shape))
+    others = [shape[:axis] + shape[axis + 1 :] for shape in (wanted.shape, got.shape)]
+    return axis if wanted.ndim == got.ndim and others[0] == others[1] else None
+
+
+def _levels(spectra: Array, reference: Array) -> Array:
+    """Each band's level in decibels, down to what the reference's loudest band masks."""
+    bands, loudest = (np.add.reduceat(side**2, _BAND_EDGES, axis=-1) for side in (spectra, reference))
+    return np.asarray(10 * np.log10(bands + max(float(loudest.max(initial=0)), 1e-20) * 10 ** (-_QUIETEST_DB / 10)))
+
+
+def _warp(wanted: Array, got: Array) -> Array:
+    """Dynamic time warping: for each frame, a frame of the other sound that is at most two past the one before."""
+    totals, steps = np.where(np.arange(len(got)) == 0, 0, np.inf), np.zeros((len(wanted), len(got)), np.int8)
+    for index, frame in enumerate(wanted[1:], 1):
+        earlier = np.lib.stride_tricks.sliding_window_view(np.r_[np.inf, np.inf, totals], 3)[:, ::-1]
+        steps[index] = earlier.argmin(1)
+        totals = earlier.min(1) + np.abs(got - frame).sum(1)
+    path = [int(np.flatnonzero(np.isfinite(totals))[-1])]
+    for row in steps[:0:-1]:
+        path.append(path[-1] - int(row[path[-1]]))
+    return np.array(path[::-1])
+
+
+def _spectra(sound: Array, axis: int | None = None) -> Array:
+    """[frame, channel, frequency]: the magnitudes of half-overlapping frames, without the constant level."""
+    channels = np.moveaxis(sound, int(np.argmax(sound.shape)) if axis is None else axis, -1)
     padded = np.pad(channels, [*[(0, 0)] * (sound.ndim - 1), (_FRAME // 2, _FRAME // 2)])
     frames = np.lib.stride_tricks.sliding_window_view(padded, _FRAME, axis=-1)[..., :: _FRAME // 2, :]
-    return np.abs(np.fft.rfft(frames.reshape(-1, _FRAME) * np.hanning(_FRAME).astype(np.float32)))[:, 1:]
+    by_time = frames.reshape(-1, *frames.shape[-2:]).swapaxes(0, 1)
+    return np.abs(np.fft.rfft(by_time * np.hanning(_FRAME).astype(np.float32)))[..., 1:]

@@ -9,27 +9,32 @@ import numpy as np
 
 from calib.data.dataset import Objects, Picture, Sample
 from calib.errors import InputError
+from calib.objective.check import Limit, count_limit
 from calib.objective.clues import Clues, class_names
 from calib.objective.detections.drawing import described, drawn
 from calib.objective.detections.picked import PickedRows, is_count, row_axes
 from calib.objective.detections.precision import AveragePrecision
 from calib.objective.detections.rows import Indices, Rows, match
 from calib.objective.expected import Array, Expected, Outputs
-from calib.objective.results import Example, TaskFigure
-from calib.objective.tasks.task import Readings, Standard, Task, points_lost, share_figure
+from calib.objective.intervals import AMPLITUDE, KEPT, SHARE, estimate, exact, jackknife
+from calib.objective.results import POINTS_LOST, SKILL, Example, TaskFigure
+from calib.objective.tasks.task import Readings, Task
 
-MATCHED, OVERLAP = "Boxes matched", "Their overlap"
+FOUND, NEW, SHIFT, OVERLAP = "Detections kept", "New detections", "Score shift", "Box overlap"
+OTHERS, WEAKEST = "Other columns' error", "Weakest class kept"
 # Each of these counts as much as noise at 20 dB: five rows in a hundred without a partner, or an overlap of 93%.
 _NOISE_PER_UNMATCHED, _NOISE_PER_OVERLAP = 0.2, 2.0
 # A row with more columns is a vector of features or logits.
 _WIDEST = 64
-# The usual cut-offs for showing a box are from 0.25 to 0.5.
-_CUT_OFFS = 0.25, 0.5
+# A graph that drops rows by their score does so at this or under.
+_HIGHEST_CUT_OFF = 0.5
 # Boxes that are given as shares of the picture may reach past its edge, but not this far.
 _LARGEST_SHARE = 3.0
 # Ultralytics' own limit for a picture.
 _MOST_KEPT = 300
 _EXAMPLES = 4
+# A class is judged apart if this many pictures have it. Fewer could lose it by chance.
+_LEAST_PICTURES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,27 +50,28 @@ class Shown:
 
 @dataclass(frozen=True, eq=False)
 class Note:
-    """One picture. Rows are counted by weight."""
-
-    unmatched: float
-    total: float
-    lacking: float
-    """The overlap that the pairs lack."""
-    paired: float
-    shown: Shown | None
     """For a sample that was read from a picture."""
+
+    change: float
+    shown: Shown
 
 
 class Boxes(Task):
     name = "boxes"
-    by_value = False
     has_score = True
     _classes: float = math.inf
-    standards = (
-        # Of the boxes that come and go, about half are for the better, and most of the rest were doubtful.
-        Standard("matched boxes", MATCHED, limit=90.0, healthy=95.0, broken=90.0),
+    limits = (
+        # Those whose score lies near the confidence come and go in any model: up to one in ten, each way.
+        count_limit("detections kept", FOUND, 80.0),
+        count_limit("new detections", NEW, 20.0),
+        # An object that is gone has lost its whole score. Rounding to 8 bits moves scores by a third of this.
+        Limit("score shift", SHIFT, 12.0),
         # Good boxes lack about 20% of overlap with the truth. Another 8% at random costs two points of mAP50-95.
-        Standard("box overlap", OVERLAP, limit=92.0, healthy=94.5),
+        count_limit("box overlap", OVERLAP, 92.0),
+        # No mean over all classes shows that a rare one is gone.
+        Limit("weakest class", WEAKEST, 50.0),
+        # Such as keypoints, against their spread, as in a regression.
+        Limit("other columns", OTHERS, 14.1),
     )
 
     def __init__(self, clues: Clues, reason: str) -> None:
@@ -73,17 +79,22 @@ class Boxes(Task):
         self._set_up(clues)
         found = [rows for one in clues.expected if (rows := self.read(one.outputs))]
         scores = np.concatenate([rows.scores for rows in found])
-        # Rows just over the cut-off come and go in any model, so they count for little.
-        self._cut_off = float(np.clip(scores[scores > 0].min(initial=1), *_CUT_OFFS))
-        if not (scores > self._cut_off).any():
-            self._cut_off = float(scores.max(initial=0)) / 2
+        self._confidence = clues.options.confidence
+        # Rows count for less the closer they are to being dropped.
+        self._cut_off = max(self._confidence, min(float(scores[scores > 0].min(initial=1)), _HIGHEST_CUT_OFF))
         self._in_pixels = any(rows.boxes is not None and rows.boxes.max(initial=0) > _LARGEST_SHARE for rows in found)
         self._has_classes = len(np.unique(np.concatenate([rows.class_indices for rows in found]))) > 1
+        shown = np.concatenate([rows.class_indices[rows.scores >= self._confidence] for rows in found])
+        self._kinds = np.unique(shown).tolist() if self._has_classes else []
         self._names = class_names(clues.config, clues.metadata)
 
     def _set_up(self, clues: Clues) -> None:
         self._picked = PickedRows(clues)
         self.outputs = tuple(dict.fromkeys(self._picked.outputs))
+
+    @property
+    def by_value(self) -> Sequence[str]:
+        return self._picked.carried
 
     def read(self, outputs: Outputs) -> Rows | None:
         return self._picked.read(outputs)
@@ -134,31 +145,54 @@ class Boxes(Task):
         paired = np.minimum([noises, apart], _NOISE_PER_UNMATCHED) @ self._weights(wanted)[ours]
         return [*paired.tolist(), _NOISE_PER_UNMATCHED * self._unmatched(wanted, actual, ours, theirs) / 2]
 
-    def note(self, expected: Expected, got: Outputs) -> Note | None:
+    def tallies(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        """For each figure, its loss and its size, from the float model's detections at the confidence."""
         wanted, actual = self.read(expected.outputs), self.read(got)
         if wanted is None or actual is None:
+            return [np.nan] * (9 + 2 * len(self._kinds))
+        ours, theirs, alike = self._match(wanted, actual)
+        shown, now_shown = (rows.scores >= self._confidence for rows in (wanted, actual))
+        kept, pairs = np.count_nonzero(shown[ours] & now_shown[theirs]), shown[ours]
+        # A crowded picture counts no more than one with a single sure object.
+        weights = self._weights(wanted) / max(self._weights(wanted).sum(), 1)
+        shifts = [self._shift(wanted, actual, row) for row in np.flatnonzero(weights).tolist()]
+        errors = np.square(wanted.values[ours] - actual.values[theirs])[pairs]
+        return [
+            *(shown.sum() - kept, now_shown.sum() - kept, shown.sum()),
+            *(float(weights[weights > 0] @ shifts), weights.sum()),
+            *(weights[ours] @ (1 - alike), weights[ours].sum() * (wanted.boxes is not None)),
+            *(errors.sum(), errors.size),
+            *np.ravel([(self._lost(kind, wanted, ours[now_shown[theirs]])) for kind in self._kinds]),
+        ]
+
+    def note(self, expected: Expected, got: Outputs) -> Note | None:
+        wanted, actual = self.read(expected.outputs), self.read(got)
+        if wanted is None or actual is None or (shown := self._shown(expected.sample, wanted, actual)) is None:
             return None
         ours, theirs, alike = self._match(wanted, actual)
-        weights = self._weights(wanted)[ours] * (wanted.boxes is not None)
-        total = float(self._weights(wanted).sum() + self._weights(actual).sum())
-        unmatched, shown = self._unmatched(wanted, actual, ours, theirs), self._shown(expected.sample, wanted, actual)
-        return Note(unmatched, total, float(weights @ (1 - alike)), float(weights.sum()), shown)
+        return Note(self._unmatched(wanted, actual, ours, theirs) + self._weights(wanted)[ours] @ (1 - alike), shown)
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
-        counts = np.array([(one.unmatched, one.total, one.lacking, one.paired) for one in readings.notes]).reshape(
-            -1, 4
-        )
-        unmatched, total, lacking, paired = counts.T
-        figures = [share_figure(MATCHED, unmatched, total, rest=True)]
-        figures += [share_figure(OVERLAP, lacking, paired, rest=True)] if paired.any() else []
-        labelled = [one.shown for one in readings.notes if one.shown and one.shown.truth is not None]
-        return [*_precisions(labelled), *figures] if labelled else figures
+        lost, new, found, shifts, scores, lacking, paired, errors, values, *by_class = readings.tallies.T
+        figures = [
+            estimate(FOUND, KEPT, lost, found, unseen=1, most=1),
+            estimate(NEW, SHARE, new, found, unseen=1),
+            estimate(SHIFT, SHARE, shifts, scores, most=1),
+            *([estimate(OVERLAP, KEPT, lacking, paired, most=1)] if paired.any() else []),
+            *([estimate(OTHERS, AMPLITUDE, errors, values)] if values.any() else []),
+        ]
+        classes = zip(by_class[::2], by_class[1::2], strict=True)
+        if kept := [100 - 100 * gone.sum() / had.sum() for gone, had in classes if had.sum() >= _LEAST_PICTURES]:
+            figures.append(exact(WEAKEST, KEPT, float(min(kept)), int(np.count_nonzero(found))))
+        labelled = [one.shown for one in readings.notes if one.shown.truth is not None]
+        *precisions, skill = _precisions(labelled) if labelled else [None]
+        return [one for one in (*precisions, *figures, skill) if one]
 
     def examples(self, readings: Readings) -> list[Example]:
-        notes = sorted(readings.notes, key=lambda one: -(one.unmatched + one.lacking))
+        notes = sorted(readings.notes, key=lambda one: -one.change)
         examples = []
-        for shown in [one.shown for one in notes[:_EXAMPLES] if one.shown and one.unmatched + one.lacking]:
-            before, after = (rows.take(rows.scores >= self._cut_off) for rows in (shown.wanted, shown.got))
+        for shown in [one.shown for one in notes[:_EXAMPLES] if one.change]:
+            before, after = (rows.take(rows.scores >= self._confidence) for rows in (shown.wanted, shown.got))
             texts = described(before, self._names), described(after, self._names)
             examples.append(
                 Example(shown.name, *texts, *(drawn(shown.path, rows, self._names) for rows in (before, after)))
@@ -198,6 +232,16 @@ class Boxes(Task):
         # A row far under the cut-off could only be the partner of one that has leapt over it.
         return match(wanted, got, self._cut_off / 5)
 
+    def _lost(self, kind: int, wanted: Rows, kept: Indices) -> tuple[bool, bool]:
+        """Whether the picture has lost its last detection of a class, and whether the float model was sure of one."""
+        is_sure = bool(((wanted.class_indices == kind) & (wanted.scores >= (1 + self._confidence) / 2)).any())
+        return is_sure and kind not in wanted.class_indices[kept], is_sure
+
+    def _shift(self, wanted: Rows, got: Rows, row: int) -> float:
+        """As a share of it, the change in the best score for one object. Which box has that score does not matter."""
+        before, after = (rows.best_score_for(wanted, row) for rows in (wanted, got))
+        return min(abs(after - before) / before, 1)
+
     def _weights(self, rows: Rows) -> Array:
         """mAP is a mean over classes, so a shelf of thirty books counts no more than one dog."""
         weights = np.clip((rows.scores - self._cut_off) / (1 - self._cut_off), 0, 1)
@@ -220,5 +264,8 @@ def _precisions(pictures: Sequence[Shown]) -> list[TaskFigure]:
         AveragePrecision(truths, [one.got for one in pictures]),
     )
     scores = zip(("mAP50-95", "mAP50"), after.of(every), before.of(every), strict=True)
-    figures = [TaskFigure(name, value, "", float_value) for name, value, float_value in scores if math.isfinite(value)]
-    return [*figures, points_lost(len(pictures), lambda some: before.of(some)[0] - after.of(some)[0])]
+    figures = [TaskFigure(name, now, "", old, worse="lower") for name, now, old in scores if math.isfinite(now)]
+    lost = jackknife(POINTS_LOST, len(pictures), lambda some: before.of(some)[0] - after.of(some)[0])
+    # A guess finds no box, so the float model's own mAP50 is its distance from chance.
+    found = float(np.nan_to_num(before.of(every)[1]))
+    return [*figures, lost, exact(SKILL, KEPT, found, len(pictures))]

@@ -1,14 +1,18 @@
 """Scores of classes, of which the highest wins: once for a sample, or once for each of its tokens."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
+from calib.objective.check import Limit
 from calib.objective.clues import Clues
 from calib.objective.decisions import LOGITS, PROBABILITIES, Choice, centred, leads, softmax
 from calib.objective.expected import Array, Expected, Outputs, energy, error_in, real
+from calib.objective.intervals import PLAIN, estimate
+from calib.objective.margins import MARGIN_LIMITS, Margins
 from calib.objective.results import KL, TaskFigure
-from calib.objective.tasks.task import AIM_DB, Readings, Standard, Task, mean_figure
+from calib.objective.tasks.task import AIM_DB, Readings, Task
 from calib.objective.variation import Level
 
 # From each sample: enough to tell what the values are, without a softmax over a whole vocabulary of positions.
@@ -24,7 +28,7 @@ _ENOUGH_TO_CHANGE = 8
 # With samples of one class, logits hardly vary, and need not be told apart more finely than this share of their energy.
 _LEAST_VARIATION = 0.05
 # A language model at this divergence changes one top token in five, and its perplexity rises by a tenth.
-KL_STANDARD, _AIM_KL = Standard("kl", KL, limit=0.1, healthy=0.05), 0.02
+KL_LIMIT, _AIM_KL = Limit("kl", KL, 0.1), 0.02
 _CLASSIFIERS = r"For\w*Classification|ForMultipleChoice|ForCausalLM|LMHead|ForMaskedLM|ForCTC|ForConditionalGeneration"
 
 
@@ -87,6 +91,8 @@ def _look_like_logits(rows: Array) -> bool:
 
 class Classes(Task):
     name = "classes"
+    limits: tuple[Limit, ...] = MARGIN_LIMITS
+    takes_classes: ClassVar[bool] = True
     choice: Choice
 
     def __init__(self, clues: Clues, reason: str) -> None:
@@ -95,6 +101,8 @@ class Classes(Task):
         assert choice is not None
         self.choice = choice
         self._level = Level.of([centred(self._rows(array)) for array in clues.arrays])
+        samples = [self._chosen_rows(one, one.outputs) for one in clues.expected]
+        self._margins = Margins.of(choice, samples, has_background=not self.takes_classes)
 
     @staticmethod
     def fits(clues: Clues) -> bool:
@@ -119,11 +127,22 @@ class Classes(Task):
         rows = self._rows(error)
         return [energy(error), energy(rows - rows.mean(1, keepdims=True))]
 
-    def note(self, expected: Expected, got: Outputs) -> tuple[float, int]:
-        return self.choice.divergence(real(expected.outputs[self.output]), real(got[self.output]))
+    def tallies(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        is_alike = real(expected.outputs[self.output]).shape == real(got[self.output]).shape
+        rows = [self._chosen_rows(expected, outputs) if is_alike else None for outputs in (expected.outputs, got)]
+        return [*self._margins.tallies(*rows), *self._divergence(expected, got)]
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
-        return [mean_figure(KL, readings.notes)]
+        return [*self._margins.figures(readings.tallies), estimate(KL, PLAIN, *readings.tallies.T[-2:])]
+
+    def _divergence(self, expected: Expected, got: Outputs) -> tuple[float, int]:
+        return self.choice.divergence(real(expected.outputs[self.output]), real(got[self.output]))
+
+    def _chosen_rows(self, expected: Expected, outputs: Outputs) -> Array:
+        """Without those for padding, which nobody reads."""
+        array, mask = real(outputs[self.output]), expected.sample.feed.get("attention_mask")
+        is_masked = mask is not None and array.shape[:-1] == mask.shape and self.choice.axis == -1
+        return self._rows(array[mask != 0] if is_masked else array)
 
     def _rows(self, array: Array) -> Array:
         rows = self.choice.rows(array)
@@ -134,12 +153,13 @@ class Tokens(Classes):
     """With so many decisions, divergence is steady enough to steer by, and small errors add up over a text."""
 
     name = "tokens"
+    takes_classes = False
 
     def __init__(self, clues: Clues, reason: str) -> None:
         super().__init__(clues, reason)
         # Rounding a probability to zero costs divergence and changes no answer.
         if self.choice.scores == LOGITS:
-            self.standards = (KL_STANDARD,)
+            self.limits = (*self.limits, KL_LIMIT)
 
     @staticmethod
     def recognize(clues: Clues) -> str | None:
@@ -150,5 +170,5 @@ class Tokens(Classes):
         return [*super().signals(expected), decisions * _AIM_KL * 10 ** (AIM_DB / 10)]
 
     def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
-        divergence = super().note(expected, got)[0] if self.choice.scores == LOGITS else 0.0
+        divergence = self._divergence(expected, got)[0] if self.choice.scores == LOGITS else 0.0
         return [*super().errors(expected, got), divergence]

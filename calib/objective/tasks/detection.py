@@ -1,5 +1,7 @@
 """A detector's head, from which its caller picks the boxes. Only those count, in whatever order."""
 
+from collections.abc import Sequence
+
 from calib.objective.clues import Clues
 from calib.objective.detections.heads import Anchors, Queries
 from calib.objective.detections.rows import Rows
@@ -18,6 +20,10 @@ class Detection(Boxes):
         head = _head(clues)
         assert head is not None
         self._head, self.outputs, self._classes = head, head.outputs, head.classes
+
+    @property
+    def by_value(self) -> Sequence[str]:
+        return ()
 
     def read(self, outputs: Outputs) -> Rows | None:
         return self._head.read(outputs)

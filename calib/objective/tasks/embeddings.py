@@ -1,14 +1,18 @@
-"""Vectors that are compared with each other: one for a sample, or one for each token, to be averaged."""
+"""Vectors that are compared with each other: one for a sample, or one for each token, to be pooled."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
+from calib.objective.check import Limit
 from calib.objective.clues import Clues
-from calib.objective.expected import Array, Expected, Outputs, plain, real
+from calib.objective.expected import Array, Expected, Outputs, energy, plain, real
+from calib.objective.intervals import KEPT, estimate
+from calib.objective.pooling import Pooling, read_pooling
 from calib.objective.results import TaskFigure
-from calib.objective.slices import DROWNED_DB
 from calib.objective.tasks.classes import sign_of_scores
-from calib.objective.tasks.task import Readings, Standard, share_figure
-from calib.objective.tasks.tensor import CORRECTION_STANDARD, VARIATION, Tensor
+from calib.objective.tasks.task import Readings
+from calib.objective.tasks.tensor import CORRECTION_LIMIT, VARIATION, Tensor
 
 NEIGHBOURS, SIMILARITY = "Neighbours kept", "Mean cosine"
 _NARROWEST = 32
@@ -18,11 +22,12 @@ _MOST_NEIGHBOURS, _SAMPLES_PER_NEIGHBOUR = 10, 4
 
 class Embeddings(Tensor):
     name = "embeddings"
-    standards = (
-        Standard("similarity", SIMILARITY, limit=98.0, healthy=99.0, broken=70.0),
-        # Single tokens may err more than their mean does.
-        Standard("variation", VARIATION, limit=8.0, healthy=11.0, broken=DROWNED_DB),
-        CORRECTION_STANDARD,
+    limits = (
+        # Two points of similarity, as for any score.
+        Limit("similarity", SIMILARITY, 98.0),
+        # Single tokens may err more than their text's vector does.
+        Limit("variation", VARIATION, 8.0),
+        CORRECTION_LIMIT,
     )
     most_notes = 2048  # every pair of them is compared
 
@@ -47,34 +52,45 @@ class Embeddings(Tensor):
     def __init__(self, clues: Clues, reason: str) -> None:
         super().__init__(clues, reason)
         self._width = clues.row_width or clues.shape[-1]
+        has_tokens = len(clues.shape) == 3
+        self._pooling = read_pooling(clues.folder, self._width) if has_tokens else Pooling()
+        vectors = np.concatenate([self._vectors(one, one.outputs) for one in clues.expected])
+        # The direction that all vectors share says nothing of which is near which.
+        is_varied = len(vectors) >= _SAMPLES_PER_NEIGHBOUR and np.ptp(vectors, axis=0).any()
+        self._shared = vectors.mean(0) if is_varied else 0
+
+    def tallies(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        if (pair := self.note(expected, got)) is None:
+            return [np.nan if real(expected.outputs[self.output]).size else 0, 0]
+        return [energy(_unit(pair[0] - self._shared) - _unit(pair[1] - self._shared)) / 2, len(pair[0])]
 
     def note(self, expected: Expected, got: Outputs) -> Array | None:
         """[model, item, channel]."""
         wanted, actual = real(expected.outputs[self.output]), real(got[self.output])
         if wanted.shape != actual.shape or not wanted.size or wanted.size % self._width:
             return None
-        items = len(wanted) if wanted.ndim > 1 else 1
-        tokens = plain(np.array([wanted, actual], np.float32)).reshape(2, items, -1, self._width)
-        mask = expected.sample.feed.get("attention_mask")
-        if mask is not None and mask.shape == tokens.shape[1:3] and mask.any(1).all():
-            return np.asarray(tokens.mean(2, where=mask[..., None] != 0))
-        return np.asarray(tokens.mean(2))
+        return np.array([self._vectors(expected, outputs) for outputs in (expected.outputs, got)], np.float32)
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
-        figures = super().figures(readings)
+        figures = [estimate(SIMILARITY, KEPT, *readings.tallies.T), *super().figures(readings)]
         if not readings.notes:
             return figures
         wanted, got = np.concatenate(readings.notes, axis=1)[:, : self.most_notes]
-        count = min(_MOST_NEIGHBOURS, len(wanted) // _SAMPLES_PER_NEIGHBOUR)
-        # The direction that all vectors share says nothing of which is near which.
-        shared = wanted.mean(0) if count and np.ptp(wanted, axis=0).any() else 0
-        distances = np.square(_unit(wanted - shared) - _unit(got - shared)).sum(1) / 2
-        figures.insert(0, share_figure(SIMILARITY, distances, np.ones(len(wanted)), rest=True))
-        if count:
+        if count := min(_MOST_NEIGHBOURS, len(wanted) // _SAMPLES_PER_NEIGHBOUR):
             before, after = _neighbours(wanted, count), _neighbours(got, count)
             lost = count - (before[:, :, None] == after[:, None, :]).sum((1, 2))
-            figures.insert(0, share_figure(NEIGHBOURS, lost, np.full(len(lost), count), rest=True))
+            figures.insert(0, estimate(NEIGHBOURS, KEPT, lost, count, unseen=1, most=1))
         return figures
+
+    def _vectors(self, expected: Expected, outputs: Outputs) -> Array:
+        array = plain(real(outputs[self.output]))
+        if not array.size:
+            return np.zeros((0, len(self._pooling(np.zeros((1, self._width))))))
+        items = array.reshape(len(array) if array.ndim > 1 else 1, -1, self._width)
+        mask = expected.sample.feed.get("attention_mask")
+        if mask is None or mask.shape != items.shape[:2] or not mask.any(1).all():
+            mask = np.ones(items.shape[:2])
+        return np.array([self._pooling(tokens[kept != 0]) for tokens, kept in zip(items, mask, strict=True)])
 
 
 def _unit(vectors: Array) -> Array:

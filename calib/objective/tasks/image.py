@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from calib.objective.clues import Clues
-from calib.objective.expected import Array, Expected, Outputs, energy, real
-from calib.objective.intervals import decibels
+from calib.objective.expected import Array, Expected, Outputs, energy, error_in
+from calib.objective.intervals import DECIBELS, estimate
 from calib.objective.results import TaskFigure
 from calib.objective.tasks.task import Readings
 from calib.objective.tasks.tensor import Tensor
@@ -39,13 +39,12 @@ class Picture(Tensor):
         is_smooth = _roughness(clues.arrays) < _MOST_ROUGHNESS
         return "it has the shape and the smoothness of a picture" if is_smooth and clues.kind != "i" else None
 
-    def note(self, expected: Expected, got: Outputs) -> int:
-        return real(expected.outputs[self.output]).size
+    def tallies(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        error = error_in(expected.outputs[self.output], got[self.output])
+        return [energy(error), self._peak**2 * error.size]
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
-        error = float(readings.errors[:, 1].sum())
-        psnr = decibels(self._peak**2 * sum(readings.notes), error) if np.isfinite(error) else None
-        return [TaskFigure("PSNR from float", psnr, " dB"), *super().figures(readings)]
+        return [estimate("PSNR from float", DECIBELS, *readings.tallies.T), *super().figures(readings)]
 
 
 def _roughness(pictures: Sequence[Array]) -> float:

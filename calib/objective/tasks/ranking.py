@@ -1,22 +1,26 @@
 """One score for each sample, by which samples are put in order."""
 
-import math
+from dataclasses import replace
 
 import numpy as np
 
+from calib.objective.check import Limit, count_limit
 from calib.objective.clues import Clues
 from calib.objective.expected import Array, Expected, Outputs, real
-from calib.objective.results import TaskFigure
-from calib.objective.tasks.regression import Regression
-from calib.objective.tasks.task import Readings, Standard, points_lost
+from calib.objective.intervals import AMPLITUDE, KEPT, estimate, jackknife
+from calib.objective.results import POINTS_LOST, SKILL, TaskFigure
+from calib.objective.tasks.regression import ERROR, Regression
+from calib.objective.tasks.task import Readings
 
 RANKS, LABEL_RANKS = "Rank correlation", "Ranks on labels"
-_LEAST_SCORES = 4
+# Among fewer, one pair of close scores that trade places costs more than the limit allows.
+_LEAST_SCORES = 10
 
 
 class Ranking(Regression):
     name = "ranking"
-    standards = (Standard("rank correlation", RANKS, limit=98.0, healthy=99.0, broken=70.0),)
+    # An error of a fifth of the scores' spread costs two points of correlation.
+    limits = count_limit("rank correlation", RANKS, 98.0), Limit("error", ERROR, 20.0)
 
     @staticmethod
     def fits(clues: Clues) -> bool:
@@ -37,23 +41,27 @@ class Ranking(Regression):
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
         labels, wanted, got = np.concatenate([np.zeros((0, 3)), *readings.notes]).T
-        # Among few samples, one swapped near-tie costs several points. The error's size says what to expect of many.
-        noise = readings.sqnr(RANKS, 0)
-        if noise.value is None:
-            return [TaskFigure(RANKS, None, "%")]
-        mean, low, high = (100 / math.sqrt(1 + 10 ** (-(db or 0) / 10)) for db in (noise.value, noise.low, noise.high))
-        found = _spearman(wanted, got) if len(np.unique(wanted)) >= _LEAST_SCORES else mean
-        figures = [TaskFigure(RANKS, found, "%", low=min(low, found), high=max(high, found))]
-        if not np.isnan(labels).any() and len(np.unique(labels)) > 1:
-            lost = points_lost(len(labels), lambda i: _spearman(labels[i], wanted[i]) - _spearman(labels[i], got[i]))
-            figures += [TaskFigure(LABEL_RANKS, _spearman(labels, got), "%", _spearman(labels, wanted)), lost]
-        return figures
+        figures = [readings.of_view(ERROR, 0, AMPLITUDE)]
+        if len(np.unique(wanted)) >= _LEAST_SCORES:
+            figures.insert(0, _spearman(RANKS, wanted, got))
+        if np.isnan(labels).any() or len(np.unique(labels)) < 2:
+            return figures
+
+        def lost(some: Array) -> float:
+            before, after = (_spearman("", labels[some], side[some]).value or 0 for side in (wanted, got))
+            return before - after
+
+        skill = _spearman(SKILL, labels, wanted)
+        score = replace(_spearman(LABEL_RANKS, labels, got), float_value=skill.value)
+        return [*figures, score, jackknife(POINTS_LOST, len(labels), lost), skill]
 
 
-def _spearman(first: Array, second: Array) -> float:
-    """In per cent. Ties share their mean rank."""
+def _spearman(name: str, first: Array, second: Array) -> TaskFigure:
+    """One less the correlation is half the mean squared distance between standardized ranks. Ties share their rank."""
     ranks = []
     for values in (first, second):
         _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
-        ranks.append((np.cumsum(counts) - counts / 2)[groups])
-    return 100 * float(np.corrcoef(ranks[0], ranks[1])[0, 1]) if all(np.ptp(side) for side in ranks) else 0.0
+        ranks.append((np.cumsum(counts) - counts / 2)[groups] - len(values) / 2)
+    if not all(side.any() for side in ranks):
+        return estimate(name, KEPT, np.ones(len(first)), 1)
+    return estimate(name, KEPT, np.square(ranks[0] / ranks[0].std() - ranks[1] / ranks[1].std()) / 2, 1)

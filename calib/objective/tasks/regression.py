@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from calib.objective.check import Limit
 from calib.objective.clues import Clues
 from calib.objective.expected import Array, Expected, Outputs, error_in, real
-from calib.objective.intervals import ratio_interval
-from calib.objective.results import TaskFigure
-from calib.objective.tasks.task import DEFAULT_DROP, HEALTHY_DROP, Readings, Standard, Task, points_lost
-from calib.objective.variation import Level, Shortcut
+from calib.objective.intervals import AMPLITUDE, POINTS, estimate, worst_of
+from calib.objective.labels import skill
+from calib.objective.results import DEFAULT_DROP, POINTS_LOST, TaskFigure
+from calib.objective.tasks.task import Readings, Task
+from calib.objective.variation import Level, Loudness, Shortcut
 
 ERROR, R2 = "Error / spread", "R2 on labels"
 # A wider row is a vector of features, whose single values nobody reads.
@@ -21,7 +23,7 @@ class Regression(Task):
     name = "regression"
     has_score = True
     # An error of 14% of the standard deviation costs two points of explained variance.
-    standards = (Standard("error", ERROR, round(10 * DEFAULT_DROP**0.5, 1), 10 * HEALTHY_DROP**0.5, broken=70.0),)
+    limits: tuple[Limit, ...] = (Limit("error", ERROR, round(10 * DEFAULT_DROP**0.5, 1)),)
 
     def __init__(self, clues: Clues, reason: str) -> None:
         super().__init__(clues, reason)
@@ -30,6 +32,7 @@ class Regression(Task):
         rows = np.concatenate([self._rows(array) for array in clues.arrays])
         # A column that mostly rests at one value, as behind a Relu, has too little spread to be judged alone.
         self._varying = np.mean(rows != np.median(rows, axis=0), axis=0) > 1 / 2
+        self._loudness = Loudness.of([self._signal(one) for one in clues.expected])
 
     @staticmethod
     def fits(clues: Clues) -> bool:
@@ -42,13 +45,10 @@ class Regression(Task):
         return "it is one number for each sample" if clues.row_width == 1 else "it is a few numbers for each sample"
 
     def signals(self, expected: Expected) -> Sequence[float]:
-        output = expected.numbers(self.output)
-        return self._views(
-            self._shortcut.correction(expected, output) if self._shortcut else self._level.removed(output)
-        )
+        return self._views(expected, self._signal(expected))
 
     def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
-        return self._views(error_in(expected.outputs[self.output], got[self.output]))
+        return self._views(expected, error_in(expected.outputs[self.output], got[self.output]))
 
     def note(self, expected: Expected, got: Outputs) -> Array | None:
         """The label, and what each model says."""
@@ -61,17 +61,15 @@ class Regression(Task):
         return np.array(sides, np.float64) if sides and all(len(side) == self._width for side in sides) else None
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
-        views = [ratio_interval(*pair) for pair in zip(readings.errors.T, readings.signals.T, strict=True)]
-        if any(math.isnan(view[0]) for view in views):
-            return [TaskFigure(ERROR, None, "%")]
-        worst, low, high = (100 * ratio**0.5 for ratio in max(views))
-        figures = [TaskFigure(ERROR, worst, "%", low=low, high=high)]
-        notes = np.array(readings.notes)
-        if len(notes) > 1 and notes[:, 0].var(0).any():
-            before, after = _explained(notes)
-            lost = points_lost(len(notes), lambda some: float(np.subtract(*_explained(notes[some]))))
-            figures += [TaskFigure(R2, after, "%", before), lost]
-        return figures
+        views = [readings.of_view(ERROR, view, AMPLITUDE) for view in range(readings.errors.shape[1])]
+        worst = [worst_of(views)]
+        labels, *sides = np.reshape(readings.notes, (-1, 3, self._width)).transpose(1, 0, 2)
+        if len(labels) < 2 or not (varying := labels.var(0) > 0).any():
+            return worst
+        # What each model leaves unexplained, as a mean over the columns whose labels vary.
+        before, after = (np.mean(np.square(side - labels)[:, varying] / labels.var(0)[varying], 1) for side in sides)
+        score = TaskFigure(R2, 100 - 100 * float(after.mean()), "%", 100 - 100 * float(before.mean()), worse="lower")
+        return [*worst, score, estimate(POINTS_LOST, POINTS, after - before, 1), skill(before, 1)]
 
     def aim_for_drop(self, points: float) -> float:
         return self.aim_db + 10 * math.log10(DEFAULT_DROP / max(points, 1e-3))
@@ -79,14 +77,10 @@ class Regression(Task):
     def _rows(self, array: Array) -> Array:
         return array.reshape(-1, self._width) if array.size % self._width == 0 else np.full((1, self._width), np.nan)
 
-    def _views(self, array: Array) -> list[float]:
-        columns = np.square(self._rows(array), dtype=np.float64).sum(0)
+    def _signal(self, expected: Expected) -> Array:
+        output = expected.numbers(self.output)
+        return self._shortcut.correction(expected, output) if self._shortcut else self._level.removed(output)
+
+    def _views(self, expected: Expected, array: Array) -> list[float]:
+        columns = np.square(self._rows(array), dtype=np.float64).sum(0) * self._loudness.weight(self._signal(expected))
         return [float(columns.sum()), *columns[self._varying].tolist()]
-
-
-def _explained(notes: Array) -> tuple[float, float]:
-    """Each model's coefficient of determination in per cent, as a mean over the columns whose labels vary."""
-    labels, *sides = notes.transpose(1, 0, 2)
-    varying = labels.var(0) > 0
-    before, after = (np.mean((side - labels) ** 2, 0)[varying] / labels.var(0)[varying] for side in sides)
-    return (100 * float(1 - before.mean()), 100 * float(1 - after.mean())) if varying.any() else (math.nan, math.nan)

@@ -1,16 +1,20 @@
 """A class for each pixel, or masks that each pixel is inside of or not. A small class counts as much as a large one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from calib.objective.check import count_limit
 from calib.objective.clues import Clues
 from calib.objective.decisions import LOGITS, PROBABILITIES, Choice, Threshold, centred, softmax
 from calib.objective.expected import Array, Expected, Outputs, energy, error_in, plain, real
-from calib.objective.results import TaskFigure
+from calib.objective.intervals import KEPT, SHARE, estimate, worst_of
+from calib.objective.margins import MARGIN_LIMITS, Margins
+from calib.objective.results import DEFAULT_DROP, TaskFigure
 from calib.objective.tasks.classes import choice_on, sampled_rows
 from calib.objective.tasks.image import LEAST_SIDE
-from calib.objective.tasks.task import DEFAULT_DROP, HEALTHY_DROP, Readings, Standard, Task, share_figure
+from calib.objective.tasks.task import Readings, Task
 from calib.objective.variation import Level
 
 DROP = "Est. IoU drop"
@@ -29,6 +33,8 @@ _LEAST_PIXELS = 64
 # In each sample, a class that is absent counts as this many pixels, so that a stray one is no disaster.
 _SPECK = 4.0
 _LISTED = 3
+# Neighbouring pixels say much the same, so the mean margin is taken from every seventh.
+_STRIDE = 7
 _DECIDERS = ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 # A map of classes shows no confidence. Most changed pixels lie on a border, where the float model is hardly surer.
 _REGRET_IN_A_MAP = 0.25
@@ -56,7 +62,7 @@ def _choice(clues: Clues) -> Choice:
 
 class Segmentation(Task):
     name = "segmentation"
-    standards = (Standard("estimated IoU drop", DROP, DEFAULT_DROP, HEALTHY_DROP),)
+    limits = (count_limit("estimated IoU drop", DROP, DEFAULT_DROP), *MARGIN_LIMITS)
     choice: Choice
 
     def __init__(self, clues: Clues, reason: str) -> None:
@@ -68,6 +74,8 @@ class Segmentation(Task):
         else:
             self.choice, self._classes = Choice(-1, scores=PROBABILITIES), max(int(clues.bounds[1]) + 1, 2)
         self._level = Level.of(clues.arrays if self.choice.scores == LOGITS else [])
+        rows = [self._rows(self._scores(one.outputs))[::_STRIDE] for one in clues.expected]
+        self._margins = Margins.of(self.choice, rows, has_background=True)
 
     @staticmethod
     def fits(clues: Clues) -> bool:
@@ -116,12 +124,13 @@ class Segmentation(Task):
         gaps = np.square(self._soft_masks(wanted) - self._soft_masks(actual)).sum(0, np.float64)
         return [self._weight * error for error in (energy(error_in(wanted, actual)), *gaps.tolist())]
 
-    def note(self, expected: Expected, got: Outputs) -> Array | None:
-        """For each class: the pixels that either model gives it, that only one does, and the latter's regret."""
+    def tallies(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        """After the margins', by class: the pixels that either model gives it, that only one does, and their regret."""
         wanted, actual = self._scores(expected.outputs), self._scores(got)
         if wanted.shape != actual.shape:
-            return None
-        rows, before, after = self._rows(wanted), self._rows(wanted).argmax(1), self._rows(actual).argmax(1)
+            return [*self._margins.tallies(None, None), *[np.nan] * (3 * self._classes)]
+        rows, quantized_rows = self._rows(wanted), self._rows(actual)
+        before, after = rows.argmax(1), quantized_rows.argmax(1)
         changed = before != after
         regrets = self._weight * self.choice.regrets(rows[changed], after[changed])
         if isinstance(self.choice, Threshold):
@@ -131,22 +140,20 @@ class Segmentation(Task):
             held, moved = np.r_[before, after[changed]], np.r_[before[changed], after[changed]]
             regrets = np.r_[regrets, regrets]
         counted = (held, None), (moved, None), (moved, regrets)
-        return np.array([np.bincount(classes, weights, self._classes) for classes, weights in counted], np.float32)
+        by_class = np.ravel([np.bincount(classes, weights, self._classes) for classes, weights in counted])
+        return [*self._margins.tallies(rows, quantized_rows), *by_class.tolist()]
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
-        notes = np.array(readings.notes, np.float64).reshape(-1, 3, self._classes)
-        unions, moved, regrets = notes.transpose(1, 2, 0)
-        present = np.flatnonzero(unions.sum(1) >= _LEAST_PIXELS).tolist()
-        if not present:
-            return []
-        drops = [share_figure(DROP, regrets[index], unions[index]) for index in present]
+        unions, moved, regrets = readings.tallies.T[-3 * self._classes :].reshape(3, self._classes, -1)
+        present = np.flatnonzero(~(unions.sum(1) < _LEAST_PIXELS)).tolist() or [0]
         names = {index: f"IoU, class {index}" if self._classes > 1 else "IoU with float" for index in present}
-        ious = [share_figure(names[index], moved[index], unions[index], rest=True) for index in present]
-        # The class that is surest to have lost, and not a rare one that had bad luck.
-        failing = [drop for drop in drops if (drop.value or 0) > DEFAULT_DROP and (drop.low or 0) > HEALTHY_DROP]
-        worst = max(failing or drops, key=lambda drop: drop.value or 0)
+        ious = [estimate(names[index], KEPT, moved[index], unions[index], unseen=1, most=1) for index in present]
         ious.sort(key=lambda iou: iou.value or 0)
-        return [*ious[:_LISTED], worst, *ious[_LISTED:]]
+        # A sample without a class shows that the quantized model does not invent it.
+        drop = worst_of([estimate(DROP, SHARE, regrets[index], unions[index], most=1) for index in present])
+        drop = replace(drop, samples=drop.samples and int(np.count_nonzero(unions.any(0))))
+        shifts = self._margins.figures(readings.tallies)[:-1] if self.is_smooth else []
+        return [*ious[:_LISTED], drop, *shifts, *ious[_LISTED:]]
 
     @property
     def _weight(self) -> float:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from calib.objective.check import count_limit
 from calib.objective.clues import Clues
 from calib.objective.expected import Expected, Outputs
+from calib.objective.intervals import KEPT, estimate
 from calib.objective.results import TaskFigure
-from calib.objective.tasks.task import Readings, Standard, Task, share_figure
+from calib.objective.tasks.task import Readings, Task
 
 FIRST, ENTRIES = "First kept", "Entries kept"
 # One entry in ten that is replaced counts as much as noise at 20 dB.
@@ -16,13 +18,9 @@ _NOISE_PER_ENTRY = 0.1
 
 class Shortlist(Task):
     name = "shortlist"
-    by_value = False
     is_smooth = False
-    standards = (
-        # Sound 8-bit classifiers keep about 95% of their first choices, and fewer of the later, closer ones.
-        Standard("first kept", FIRST, limit=90.0, healthy=95.0),
-        Standard("entries kept", ENTRIES, limit=80.0, healthy=90.0),
-    )
+    # Sound 8-bit classifiers keep about 95% of their first choices, and fewer of the later, closer ones.
+    limits = count_limit("first kept", FIRST, 90.0), count_limit("entries kept", ENTRIES, 80.0)
 
     @staticmethod
     def fits(clues: Clues) -> bool:
@@ -37,9 +35,9 @@ class Shortlist(Task):
         return [np.size(expected.outputs[self.output])]
 
     def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
-        return [_NOISE_PER_ENTRY * self.note(expected, got)[2]]
+        return [_NOISE_PER_ENTRY * self.tallies(expected, got)[2]]
 
-    def note(self, expected: Expected, got: Outputs) -> tuple[int, int, int, int]:
+    def tallies(self, expected: Expected, got: Outputs) -> tuple[int, int, int, int]:
         """The lists with another first entry, all lists, the entries that are gone, and all entries."""
         wanted, actual = np.atleast_1d(expected.outputs[self.output]), np.atleast_1d(got[self.output])
         lists = wanted[..., :1].size
@@ -50,5 +48,8 @@ class Shortlist(Task):
         return int(np.count_nonzero(wanted[..., :1] != actual[..., :1])), lists, int(gone), wanted.size
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
-        changed, lists, gone, entries = np.array(readings.notes, np.float64).T
-        return [share_figure(FIRST, changed, lists, rest=True), share_figure(ENTRIES, gone, entries, rest=True)]
+        changed, lists, gone, entries = readings.tallies.T
+        return [
+            estimate(FIRST, KEPT, changed, lists, unseen=1, most=1),
+            estimate(ENTRIES, KEPT, gone, entries, unseen=1, most=1),
+        ]

@@ -1,56 +1,39 @@
 """What every task can do. Each subclass is one file beside this one, and a line in `__init__.py`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-from numpy.typing import NDArray
-
+from calib.objective.check import Limit
 from calib.objective.clues import Clues
 from calib.objective.decisions import Choice
 from calib.objective.expected import Array, Expected, Outputs
-from calib.objective.intervals import decibels, ratio_interval
+from calib.objective.intervals import DECIBELS, Scale, estimate
 from calib.objective.quantities import Quantity
-from calib.objective.results import POINTS_LOST, Example, TaskFigure
+from calib.objective.results import DEFAULT_DROP, Example, TaskFigure
+from calib.objective.units import Units
 
 AIM_DB = 20.0
 """The loss that the search aims for: an error with 1% of the signal's energy, half of what the gate allows."""
-DEFAULT_DROP, HEALTHY_DROP = 2.0, 1.0
-"""In points of a task's score. The first lies halfway between what any team accepts and what none does."""
 # Beyond this, weights of 8 bits alone tend to miss the aim, and the measured checks are the better guide.
 STRICTEST_AIM_DB = 32.0
-# A score is computed once more for each group. The factor is Student's for 95% and nine degrees of freedom.
-_JACKKNIFE_GROUPS, _STUDENT_T = 10, 2.262
-
-
-@dataclass(frozen=True)
-class Standard:
-    """A default limit on one of a task's figures. Nobody chose it, so bad luck with the samples is excused."""
-
-    kind: str
-    figure: str
-    limit: float
-    healthy: float
-    """What the search aims for. A figure past `limit` fails only if its interval rules this out."""
-    broken: float | None = None
-    """A limit that holds even where the user's own replace the defaults."""
 
 
 @dataclass(frozen=True)
 class Readings:
-    """What the samples showed. The arrays have a row for each sample and a column for each of the task's views."""
+    """What the samples showed. The arrays have a row for each unit, and the notes are one for each sample."""
 
     signals: Array
     errors: Array
+    tallies: Array
     notes: Sequence[Any]
+    units: Units
 
-    def sqnr(self, name: str, view: int) -> TaskFigure:
-        ratio, low, high = ratio_interval(self.errors[:, view], self.signals[:, view])
-        if math.isnan(ratio):
-            return TaskFigure(name, None, " dB")
-        return TaskFigure(name, decibels(1, ratio), " dB", low=decibels(1, high), high=decibels(1, low))
+    def of_view(self, name: str, view: int, scale: Scale = DECIBELS) -> TaskFigure:
+        """The error's energy over the signal's. Where the float model gives zeros, only zeros will do."""
+        errors, signals = self.errors[:, view], self.signals[:, view]
+        return estimate(name, scale, errors, signals if signals.any() else 1e-30)
 
 
 class Task:
@@ -60,15 +43,16 @@ class Task:
     """
 
     name: ClassVar[str]
-    standards: tuple[Standard, ...] = ()
+    limits: tuple[Limit, ...] = ()
+    """The defaults. One whose figure the task does not give for this model does not apply."""
     aim_db: float = AIM_DB
     choice: Choice | None = None
     """Set if the output makes decisions, so that agreement means something."""
     quantities: Sequence[Quantity] = ()
     has_score: ClassVar[bool] = False
-    """Whether labels give it a score other than top-1 accuracy. Its figures then include POINTS_LOST."""
-    by_value: ClassVar[bool] = True
-    """Whether a healthy output is also close to the float one value by value."""
+    """Whether labels give it a score other than top-1 accuracy. Its figures then include POINTS_LOST and SKILL."""
+    takes_classes: ClassVar[bool] = False
+    """Whether a label that is a class can be for it."""
     is_smooth: bool = True
     most_notes: ClassVar[float] = math.inf
 
@@ -86,18 +70,31 @@ class Task:
         """For an output that fits: the reason to take it for this task, if there is one."""
         raise NotImplementedError
 
+    @property
+    def by_value(self) -> Sequence[str]:
+        """The outputs that, when healthy, are also close to the float ones value by value."""
+        return self.outputs
+
     def signals(self, expected: Expected) -> Sequence[float]:
         raise NotImplementedError
 
     def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
         raise NotImplementedError
 
+    def tallies(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        """Other sums that the figures need, as many for each sample."""
+        return ()
+
     def note(self, expected: Expected, got: Outputs) -> Any:
-        """Whatever else the figures need from a sample. It must be small."""
+        """What the figures need from a sample that is no sum. It must be small."""
         return None
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
         raise NotImplementedError
+
+    def shared_figures(self, figures: Sequence[TaskFigure]) -> dict[str, TaskFigure]:
+        """Those that stand in for a figure of each output's values, by that one's name."""
+        return {}
 
     def examples(self, readings: Readings) -> list[Example]:
         """The samples on which the models differ most, where a person can tell at a glance."""
@@ -111,32 +108,3 @@ class Task:
         """The loss at which the score is expected to fall by well under so many points."""
         # Changed answers grow in step with the noise's amplitude.
         return min(self.aim_db + 20 * math.log10(DEFAULT_DROP / max(points, 1e-3)), STRICTEST_AIM_DB)
-
-
-def points_lost(count: int, drop: Callable[[NDArray[np.intp]], float]) -> TaskFigure:
-    """`drop` gives the points lost on the samples at some positions. The interval is a paired jackknife's."""
-    every = np.arange(count)
-    lost, groups = drop(every), min(count, _JACKKNIFE_GROUPS)
-    others = [drop(every[every % groups != group]) for group in range(groups)] if groups > 2 else [math.nan]
-    half = _STUDENT_T * float(np.std(others)) * math.sqrt(max(groups - 1, 0))
-    if not math.isfinite(lost + half):
-        return TaskFigure(POINTS_LOST, lost if math.isfinite(lost) else None)
-    return TaskFigure(POINTS_LOST, lost, low=lost - half, high=lost + half)
-
-
-def mean_figure(name: str, totals: Sequence[tuple[float, float]], unit: str = "") -> TaskFigure:
-    """From each sample's sum, and the number of things that it is the sum of."""
-    mean, low, high = ratio_interval(*np.array(totals, np.float64).T)
-    return TaskFigure(name, mean, unit, low=low, high=high) if math.isfinite(mean) else TaskFigure(name, None, unit)
-
-
-def share_figure(name: str, parts: Array, wholes: Array, *, rest: bool = False) -> TaskFigure:
-    """The parts' share of the wholes in per cent, or with `rest`, what that leaves of 100."""
-    ratio, low, high = (100 * min(value, 1) for value in ratio_interval(parts, wholes))
-    if math.isnan(ratio) or not np.sum(wholes):
-        return TaskFigure(name, None, "%")
-    if not ratio:  # samples without a miss give no measure of how often one might come
-        return TaskFigure(name, 100.0 * rest, "%")
-    if rest:
-        return TaskFigure(name, 100 - ratio, "%", low=100 - high, high=100 - low)
-    return TaskFigure(name, ratio, "%", low=low, high=high)

@@ -2,32 +2,33 @@
 
 from collections.abc import Sequence
 
+from calib.objective.check import Limit
 from calib.objective.clues import Clues
 from calib.objective.expected import Array, Expected, Outputs, energy, error_in
 from calib.objective.quantities import find_quantities
 from calib.objective.results import TaskFigure
-from calib.objective.slices import DROWNED_DB
-from calib.objective.tasks.task import AIM_DB, Readings, Standard, Task
-from calib.objective.variation import Level, Shortcut
+from calib.objective.tasks.task import Readings, Task
+from calib.objective.variation import Level, Loudness, Shortcut
 
 VARIATION, CORRECTION = "SQNR, variation", "SQNR, correction"
 # An error with 2% of the variation's energy costs two points of explained variance.
-VARIATION_STANDARD = Standard("variation", VARIATION, limit=17.0, healthy=AIM_DB, broken=DROWNED_DB)
+VARIATION_LIMIT = Limit("variation", VARIATION, 17.0)
 # A correction is about as large as the error that it leaves, so noise with a tenth of its energy costs 0.4 dB of PSNR.
-CORRECTION_STANDARD = Standard("correction", CORRECTION, limit=10.0, healthy=13.0, broken=DROWNED_DB)
+CORRECTION_LIMIT = Limit("correction", CORRECTION, 10.0)
 # The mean of a shorter row is a fair part of its content.
 _LEAST_ROW = 16
 
 
 class Tensor(Task):
     name = "tensor"
-    standards: tuple[Standard, ...] = VARIATION_STANDARD, CORRECTION_STANDARD
+    limits: tuple[Limit, ...] = VARIATION_LIMIT, CORRECTION_LIMIT
 
     def __init__(self, clues: Clues, reason: str) -> None:
         super().__init__(clues, reason)
         self.level = Level.of(clues.arrays)
         self.shortcut = Shortcut.find(clues, self.level) if clues.shape else None
         self.quantities = find_quantities(clues.arrays) if clues.shape else ()
+        self._loudness = Loudness.of([self.level.removed(array) for array in clues.arrays])
 
     @staticmethod
     def fits(clues: Clues) -> bool:
@@ -40,14 +41,18 @@ class Tensor(Task):
     def signals(self, expected: Expected) -> Sequence[float]:
         output = expected.numbers(self.output)
         correction = energy(self.shortcut.correction(expected, output)) if self.shortcut else 0.0
-        return [correction, *self._views(self.level.removed(output))]
+        return self._weighed(expected, [correction, *self._views(self.level.removed(output))])
 
     def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
         views = self._views(error_in(expected.outputs[self.output], got[self.output]))
-        return [views[0] if self.shortcut else 0.0, *views]
+        return self._weighed(expected, [views[0] if self.shortcut else 0.0, *views])
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
-        return [*([readings.sqnr(CORRECTION, 0)] if self.shortcut else []), readings.sqnr(VARIATION, 1)]
+        return [*([readings.of_view(CORRECTION, 0)] if self.shortcut else []), readings.of_view(VARIATION, 1)]
+
+    def _weighed(self, expected: Expected, energies: list[float]) -> list[float]:
+        weight = self._loudness.weight(self.level.removed(expected.numbers(self.output)))
+        return [weight * one for one in energies]
 
     def _views(self, array: Array) -> list[float]:
         """As it is; without each row's own level, which can hide its shape; and each small quantity apart."""

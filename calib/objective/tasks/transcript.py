@@ -1,14 +1,12 @@
 """Scores of letters for each frame of a recording, which spell a text."""
 
-from typing import Any
-
 from calib.objective.clues import Clues
 from calib.objective.ctc import VOCABULARY, Alphabet, read_alphabet
 from calib.objective.expected import Expected, Outputs, real
-from calib.objective.results import KL, Example, TaskFigure
+from calib.objective.results import Example, TaskFigure
 from calib.objective.tasks.classes import Tokens
-from calib.objective.tasks.task import Readings, mean_figure
-from calib.objective.tasks.words import WORDS_STANDARD, Texts, check_can_count, text_examples, text_figures, words
+from calib.objective.tasks.task import Readings
+from calib.objective.tasks.words import FRAME_LIMITS, Texts, check_can_count, text_examples, text_figures
 
 
 def _alphabet(clues: Clues) -> Alphabet:
@@ -26,7 +24,7 @@ class Transcript(Tokens):
         super().__init__(clues, reason)
         check_can_count()
         self._alphabet = _alphabet(clues)
-        self.standards = (WORDS_STANDARD, *self.standards)
+        self.limits = (*FRAME_LIMITS, *self.limits)
 
     @staticmethod
     def fits(clues: Clues) -> bool:
@@ -37,20 +35,17 @@ class Transcript(Tokens):
     def recognize(clues: Clues) -> str | None:
         if not clues.is_architecture("ForCTC") or clues.shape[-1] != clues.config.get("vocab_size", clues.shape[-1]):
             return None
-        spell = _alphabet(clues).spell
-        has_words = any(words(spell(rows)) for array in clues.arrays for rows in array)
-        return f"config.json names a CTC model, and {VOCABULARY} has its letters" if has_words else None
+        return f"config.json names a CTC model, and {VOCABULARY} has its letters"
 
-    def note(self, expected: Expected, got: Outputs) -> Any:
+    def note(self, expected: Expected, got: Outputs) -> Texts:
         before, after = (self._text(outputs) for outputs in (expected.outputs, got))
-        return super().note(expected, got), Texts(expected.sample.name, before, after, expected.sample.label)
+        return Texts(expected.sample.name, before, after, expected.sample.label)
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
-        divergences, texts = zip(*readings.notes, strict=True)
-        return [*text_figures(texts), mean_figure(KL, divergences)]
+        return [*text_figures(readings.notes, readings.units), *super().figures(readings)]
 
     def examples(self, readings: Readings) -> list[Example]:
-        return text_examples([texts for _, texts in readings.notes])
+        return text_examples(readings.notes)
 
     def _text(self, outputs: Outputs) -> str:
         scores = real(outputs[self.output])

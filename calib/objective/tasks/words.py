@@ -4,21 +4,28 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
+from itertools import pairwise
 
 from calib.errors import import_extra
-from calib.objective.intervals import wilson
-from calib.objective.results import Example, TaskFigure
-from calib.objective.tasks.task import Standard, points_lost
+from calib.objective.check import Limit, count_limit
+from calib.objective.intervals import POINTS, SHARE, estimate
+from calib.objective.labels import skill
+from calib.objective.results import POINTS_LOST, Example, TaskFigure
+from calib.objective.units import Units, pooled
 
 CHANGED, WORD_ERRORS, CHARACTER_ERRORS = "Words changed", "Word error rate", "Character error rate"
-# Rounding only the weights to 8 bits changes up to one word in twenty, as near ties fall the other way.
-WORDS_STANDARD = Standard("words changed", CHANGED, limit=10.0, healthy=5.0)
+BROKEN = "Looping or silent"
+# Where each frame is decided alone, rounding only the weights to 8 bits changes up to one word in twenty.
+FRAME_LIMITS = count_limit("words changed", CHANGED, 10.0), count_limit("broken texts", BROKEN, 1.0)
+# A decoder reads its own words, so one swap changes those after it: a sound translator changes up to a sixth.
+DECODER_LIMITS = count_limit("words changed", CHANGED, 25.0), FRAME_LIMITS[1]
+# A text that is continued freely has no right words, and a small model loops by itself on about one path in ten.
+CONTINUATION_LIMITS: tuple[Limit, ...] = (count_limit("broken texts", BROKEN, 10.0),)
+# A text loops if under this share of its word pairs are new, and is silent at under this share of the other's length.
+_LEAST_NEW_PAIRS, _LEAST_LENGTH = 1 / 3, 1 / 4
 # Thai, Japanese and Chinese are written without spaces, so each of their characters counts as a word.
 _UNSPACED = re.compile("([\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff])")
-_RESAMPLINGS, _EXAMPLES = 1000, 5
+_EXAMPLES = 5
 
 
 @dataclass(frozen=True)
@@ -44,25 +51,39 @@ def check_can_count() -> None:
     _edits("", "")
 
 
-def text_figures(texts: Sequence[Texts]) -> list[TaskFigure]:
-    """The share of words changed, and for the samples that have a transcript, the error rates."""
-    changes = np.array([_edits(one.float_text, one.quantized_text) for one in texts]).reshape(-1, 2)
-    figures = [_changed(*changes.T)]
-    labelled = [(one.label, one.float_text, one.quantized_text) for one in texts if isinstance(one.label, str)]
-    if not any(words(label) for label, _, _ in labelled):
+def text_figures(texts: Sequence[Texts], units: Units) -> list[TaskFigure]:
+    """The share of words changed and of texts broken, and for the samples that have a transcript, the error rates."""
+    changes = pooled(units, [_edits(one.float_text, one.quantized_text) for one in texts])
+    broken = broken_figure([(words(one.float_text), words(one.quantized_text)) for one in texts], units)
+    figures = [estimate(CHANGED, SHARE, *changes.T, unseen=1), broken]
+    if not any(isinstance(one.label, str) and words(one.label) for one in texts):
         return figures
-    by_word, by_character = (
-        np.array([[_edits(label, text, characters=characters) for text in both] for label, *both in labelled])
-        for characters in (False, True)
-    )
 
-    def rates(counts: NDArray[np.int64]) -> list[float]:
-        return [100 * edits / max(length, 1) for edits, length in counts.sum(0).tolist()]
+    def errors(one: Texts, characters: bool) -> list[int]:
+        """Of each model, and the label's length."""
+        if not isinstance(one.label, str):
+            return [0, 0, 0]
+        before, after = (
+            _edits(one.label, text, characters=characters) for text in (one.float_text, one.quantized_text)
+        )
+        return [before[0], *after]
 
+    by_word, by_character = (pooled(units, [errors(one, kind) for one in texts]).T for kind in (False, True))
     for name, counts in ((WORD_ERRORS, by_word), (CHARACTER_ERRORS, by_character)):
-        before, after = rates(counts)
-        figures.append(TaskFigure(name, after, "%", before))
-    return [*figures, points_lost(len(labelled), lambda chosen: float(np.diff(rates(by_word[chosen]))[0]))]
+        before, after, _ = 100 * counts.sum(1) / counts[2].sum()
+        figures.append(TaskFigure(name, float(after), "%", float(before), worse="higher"))
+    lost = estimate(POINTS_LOST, POINTS, by_word[1] - by_word[0], by_word[2], unseen=1)
+    return [*figures, lost, skill(by_word[0], by_word[2])]
+
+
+def broken_figure(texts: Sequence[tuple[Sequence[object], Sequence[object]]], units: Units) -> TaskFigure:
+    """How many more of the quantized model's texts than of the float one's loop or fall silent, in words or tokens."""
+
+    def loops(text: Sequence[object]) -> bool:
+        return len(set(pairwise(text))) < _LEAST_NEW_PAIRS * (len(text) - 1)
+
+    rows = [((loops(got) or len(got) < _LEAST_LENGTH * len(wanted)) - loops(wanted), 1) for wanted, got in texts]
+    return estimate(BROKEN, SHARE, *pooled(units, rows).T, unseen=1, most=1)
 
 
 def text_examples(texts: Sequence[Texts]) -> list[Example]:
@@ -83,14 +104,3 @@ def _edits(wanted: str, got: str, *, characters: bool = False) -> tuple[int, int
     )
     lost = found.substitutions + found.deletions
     return lost + found.insertions, lost + found.hits
-
-
-def _changed(edits: NDArray[np.int64], lengths: NDArray[np.int64]) -> TaskFigure:
-    """A sample's changes go together, so whole samples are drawn again. With few, counting words is less certain."""
-    if not lengths.sum():
-        return TaskFigure(CHANGED, None, "%")
-    share, rng = float(edits.sum() / lengths.sum()), np.random.default_rng(0)
-    draws = (rng.integers(len(edits), size=len(edits)) for _ in range(_RESAMPLINGS))
-    drawn = np.percentile([edits[draw].sum() / max(lengths[draw].sum(), 1) for draw in draws], [2.5, 97.5]).tolist()
-    bounds = [*drawn, share, *(wilson(share, int(lengths.sum())) if share <= 1 else ())]
-    return TaskFigure(CHANGED, 100 * share, "%", low=100 * min(bounds), high=100 * max(bounds))

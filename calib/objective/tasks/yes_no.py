@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from calib.objective.check import Limit
 from calib.objective.clues import Clues
-from calib.objective.decisions import LOGITS, PROBABILITIES, Threshold
+from calib.objective.decisions import LOGITS, PROBABILITIES, SUREST, Threshold
 from calib.objective.expected import Array, Expected, Outputs, energy, error_in, real
+from calib.objective.intervals import PLAIN, estimate
+from calib.objective.margins import MARGIN_LIMITS, Margins
 from calib.objective.results import KL, TaskFigure
-from calib.objective.tasks.task import Readings, Standard, Task, mean_figure
+from calib.objective.tasks.task import Readings, Task
 from calib.objective.tasks.tensor import VARIATION
 from calib.objective.variation import Level
 
-# An 8-bit probability cannot be surer than this, and no decision needs it to be.
-_SUREST = 1 / 256
 # Samples that all give the same answer need not be told apart more finely than this share of their logits' energy.
 _LEAST_VARIATION = 0.1
 
@@ -24,12 +25,16 @@ class YesNo(Task):
     # Scores may crowd around the threshold. If they are normal there, noise at 26 dB changes 1.6% of the answers.
     aim_db = 26.0
     # At 14 dB, 6% of such answers change, and a score can no longer be held against another threshold either.
-    standards = (Standard("variation", VARIATION, limit=14.0, healthy=20.0),)
+    limits = (*MARGIN_LIMITS, Limit("variation", VARIATION, 14.0))
+    takes_classes = True
 
     def __init__(self, clues: Clues, reason: str) -> None:
         super().__init__(clues, reason)
         self.choice = Threshold(scores=PROBABILITIES if clues.is_fraction else LOGITS)
         self._level = Level.of([self._logits(array) for array in clues.arrays])
+        # Among many labels, most are a no for any sample.
+        rows = [self.choice.rows(array) for array in clues.arrays]
+        self._margins = Margins.of(self.choice, rows, has_background=clues.row_width > 1)
 
     @staticmethod
     def recognize(clues: Clues) -> str | None:
@@ -54,14 +59,16 @@ class YesNo(Task):
     def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
         return [energy(error_in(*(self._logits(real(side[self.output])) for side in (expected.outputs, got))))]
 
-    def note(self, expected: Expected, got: Outputs) -> tuple[float, int]:
-        return self.choice.divergence(real(expected.outputs[self.output]), real(got[self.output]))
+    def tallies(self, expected: Expected, got: Outputs) -> Sequence[float]:
+        sides = real(expected.outputs[self.output]), real(got[self.output])
+        return [*self._margins.tallies(*map(self.choice.rows, sides)), *self.choice.divergence(*sides)]
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
-        return [mean_figure(KL, readings.notes), readings.sqnr(VARIATION, 0)]
+        divergence = estimate(KL, PLAIN, *readings.tallies.T[-2:])
+        return [*self._margins.figures(readings.tallies), divergence, readings.of_view(VARIATION, 0)]
 
     def _logits(self, array: Array) -> Array:
         if self.choice.scores == LOGITS:
             return array
-        chances = np.clip(array, _SUREST, 1 - _SUREST)
+        chances = np.clip(array, SUREST, 1 - SUREST)
         return np.asarray(np.log(chances / (1 - chances)))
