@@ -81,7 +81,7 @@ def test_a_range_covers_all_turns_of_nested_loops_whose_shapes_change(tmp_path, 
     }"""
     feeds = [{**feed, "turns": np.array(index % 3)} for index, feed in enumerate(noise(rng, 1, 4, 3))]
 
-    result = quantized(tmp_path, parse(text, w=filters(rng, 4, 4, 1)), feeds, activations="static")
+    result = quantized(tmp_path, parse(text, w=filters(rng, 4, 4, 1)), feeds, aim=20)
 
     result.assert_sound(20)
     assert result.forms == {"mixed": "static"}

@@ -240,7 +240,7 @@ def test_a_model_in_memory_and_a_function_as_metric(tmp_path, rng, caplog):
         return sum(np.abs(prediction.outputs["y"]).sum() for prediction in predictions)
 
     model, feeds = mlp(rng), noise(rng, 1, 4, 32, count=64)
-    before, options = model.SerializeToString(), calib.CompareOptions(metric=size, layers="off")
+    before, options = model.SerializeToString(), calib.CompareOptions(metric=size, layers="off", tasks={"y": "tensor"})
 
     with caplog.at_level(logging.INFO, "calib"):
         report = calib.run(model, feeds, tmp_path / "out.onnx", compare_options=options, reports=[tmp_path / "r.json"])

@@ -57,7 +57,7 @@ def test_sixteen_bit_products_are_not_rounded_to_eight(tmp_path, rng):
 
 
 def test_a_given_range_is_used_as_it_is(tmp_path, rng):
-    options = {"ranges": {"x": (-5.1, 20.4), "r2": (0, 25.5)}, "thresholds": calib.Thresholds(min_sqnr=9)}
+    options = {"ranges": {"x": (-5.1, 20.4), "r2": (0, 25.5)}, "aim": 9}
     result = quantized(tmp_path, residual_cnn(rng), noise(rng, 1, 3, 8, 8), **options)
 
     assert input_parameters(result.model) == (np.float32(0.1), 51)

@@ -29,12 +29,16 @@ def fragile(rng):
     )
 
 
-@pytest.mark.parametrize("effort", ["fast", "default", "max"])
+def test_the_gate_stops_a_fault_that_statistics_alone_cannot_show(tmp_path, fragile):
+    """Statistics of single channels cannot show that a layer reads their differences."""
+    result = quantized(tmp_path, *fragile, effort="fast")
+
+    assert result.forms == dict.fromkeys("abc", "static")
+    assert result.report.outcome == "failed"
+
+
+@pytest.mark.parametrize("effort", ["default", "max"])
 def test_only_the_layer_at_fault_gives_way(tmp_path, fragile, effort):
-    if effort == "fast":
-        # Statistics of single channels cannot show that a layer reads their differences.
-        assert quantized(tmp_path, *fragile, effort=effort).forms == dict.fromkeys("abc", "static")
-        return
     result = quantized(tmp_path, *fragile, effort=effort)
 
     assert result.forms == {"a": "static", "b": "weights", "c": "static"}
