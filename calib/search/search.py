@@ -173,7 +173,8 @@ class Search:
             if not trials.sensitivities or self._is_comfortable(choices):
                 break
             noise = trials.judge(choices).noise
-            better = self._cheapest(2 * _TIME_FOR_HALF_THE_NOISE / noise)
+            # The layers were measured on hard samples, so their losses may add up to more than the plan's.
+            better = self._cheapest(2 * _TIME_FOR_HALF_THE_NOISE / max(noise, trials.predicted_noise(choices)))
             if (
                 not trials.is_useful(better)
                 or trials.judge(better).missed
