@@ -75,7 +75,7 @@ def test_an_undecided_run_draws_on_samples_that_calibration_never_saw(tmp_path, 
 
     assert (easy.passed, easy.comparison.samples) == (True, 20)
     assert hard.passed and hard.comparison.samples in (320, 1280)
-    assert hard.quantization.calibration_samples == 67
+    assert hard.quantization.calibration_samples == 64
 
 
 @pytest.mark.parametrize("place", range(0, 40, 8))

@@ -18,9 +18,10 @@ from calib.progress import Progress
 
 LEAST_SAMPLES = 16
 """With fewer, all are needed for calibration."""
-# The gate starts on a fifth, as usual, and has a third in all if it is undecided. With fewer than eight samples its
-# interval is too wide to pass much, and 256 decide most models.
-_FIRST_SHARE, _HELD_SHARE, _LEAST_HELD, _MOST_HELD = 1 / 5, 1 / 3, 8, 256
+# The gate starts on a fifth, as usual. With fewer than eight its interval is too wide to pass much, and 256 decide most.
+_FIRST_SHARE, _LEAST_HELD, _MOST_HELD = 1 / 5, 8, 256
+# If it is undecided, it has a third in all, or up to half where that leaves all that the search can use.
+_HELD_SHARES, _AMPLE_CALIBRATION = (1 / 3, 1 / 2), 64
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,9 @@ def _hold_back(samples: Dataset) -> tuple[Dataset, Dataset | None]:
     """Those to calibrate on, and those that only the gate sees. The choice depends on their number alone."""
     if len(samples) < LEAST_SAMPLES:
         return samples, None
-    counts = [min(max(int(len(samples) * share), _LEAST_HELD), _MOST_HELD) for share in (_FIRST_SHARE, _HELD_SHARE)]
+    least, most = (share * len(samples) for share in _HELD_SHARES)
+    wanted = _FIRST_SHARE * len(samples), max(least, min(most, len(samples) - _AMPLE_CALIBRATION))
+    counts = [min(max(int(count), _LEAST_HELD), _MOST_HELD) for count in wanted]
     parts = np.split(np.random.default_rng(0).permutation(len(samples)), counts)
     gated, spare, calibration = (samples.subset(np.sort(part).tolist()) for part in parts)
     return calibration, replace(gated, spare=spare + samples.spare if samples.spare else spare)
