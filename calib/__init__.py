@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from calib.errors import InputError as InputError
     from calib.jobs.api import collect_statistics as collect_statistics
     from calib.jobs.api import compare_files as compare_files
+    from calib.jobs.api import inspect_program as inspect_program
     from calib.jobs.api import quantize as quantize
     from calib.jobs.api import run as run
     from calib.jobs.merge import merge_statistics as merge_statistics
@@ -41,6 +42,7 @@ _MODULES = {
     "compare_files": "jobs.api",
     "custom_ops": "runtime.session",
     "histogram": "numerics.fixed_range",
+    "inspect_program": "jobs.api",
     "merge_statistics": "jobs.merge",
     "profile_machine": "jobs.profile",
     "quantize": "jobs.api",

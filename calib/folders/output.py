@@ -37,10 +37,15 @@ class GraphFile:
 
 
 class FolderWriter:
-    """`graphs` has each float graph that is to be replaced, with its files."""
+    """`graphs` has each float graph that is to be replaced, with its files. `copied` overrules `side_files`."""
 
     def __init__(
-        self, source: ModelFolder, graphs: Mapping[Path, list[Path]], output: str | Path | None, file_names: str
+        self,
+        source: ModelFolder,
+        graphs: Mapping[Path, list[Path]],
+        output: str | Path | None,
+        file_names: str,
+        copied: list[Path] | None = None,
     ) -> None:
         root = source.root if source.root.name not in ("", "..") else source.root.resolve()
         self.path = Path(output) if output is not None else root.with_name(f"{root.name}-int8")
@@ -48,7 +53,7 @@ class FolderWriter:
         if self._renames and (source.layout is Layout.GENAI or not source.config):
             cause = f"transformers.js needs a {CONFIG} and a graph that optimum exported"
             raise InputError("--file-names", cause, "Start from such a folder, or leave the flag out.")
-        self._side_files = side_files(source, graphs)
+        self._side_files = side_files(source, graphs) if copied is None else copied
         is_for_web = self._renames or source.layout is Layout.WEB
         self._rewrites_config = bool(source.config) and (is_for_web or WEB_SETTINGS in source.config)
         self._sealed: list[Path] = []
@@ -174,6 +179,19 @@ class FolderWriter:
         (draft / name).write_bytes(edit(old).encode("utf-8", "surrogateescape"))
         write_manifest(draft, self._sealed, self._own | {name})
         return True
+
+
+def is_in_new(file: Path, folder: Path) -> bool:
+    """A report or a plan may go into a folder that is not there yet."""
+    return not folder.exists() and file.parent.resolve() == folder.resolve()
+
+
+def draft_of(file: Path, folder: Path, folder_draft: Path, outputs: Outputs) -> Path:
+    if not is_in_new(file, folder):
+        return outputs.file(file)
+    if (folder_draft / file.name).exists():
+        raise InputError(file, "two outputs have this name", "Give each its own.")
+    return folder_draft / file.name
 
 
 def _is_served(file: Path) -> bool:

@@ -57,12 +57,16 @@ def side_files(folder: ModelFolder, graphs: Iterable[Path]) -> list[Path]:
     needed += _module_files(root)
     needed += [named for file in needed if file.suffix.lower() == ".json" for named in _named_files(file)]
     for file in needed:
-        if not _is_stored_here(file, root) and file.resolve().name.lower() != file.name.lower():
-            cause = f"it is a link to {file.resolve()}, which would be copied into a folder that may be published"
-            raise InputError(file, cause, "If that file belongs to the model, put a copy in the link's place.")
+        check_may_publish(file, root)
     papers = [file for file in _files(root, _CARD) if _is_stored_here(file, root)]
     papers += [f for f in _files(root, _LICENCE) if _is_stored_here(f, root) or _LICENCE.fullmatch(f.resolve().name)]
     return sorted({file.relative_to(root) for file in (*needed, *papers)})
+
+
+def check_may_publish(file: Path, root: Path) -> None:
+    if not _is_stored_here(file, root) and file.resolve().name.lower() != file.name.lower():
+        cause = f"it is a link to {file.resolve()}, which would be copied into a folder that may be published"
+        raise InputError(file, cause, "If that file belongs to the model, put a copy in the link's place.")
 
 
 def may_be_side_file(name: Path, root: Path, places: Collection[Path]) -> bool:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from calib.collect.summary import Summary
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.data.source import settings_folders
-from calib.errors import InputError
+from calib.errors import InputError, flag_of
 from calib.hub.name import hub_name
 from calib.jobs import collect as collecting
 from calib.jobs import compare as comparing
@@ -26,6 +27,11 @@ from calib.progress import Progress, silent
 from calib.report.files import ReportFiles
 from calib.report.report import Report
 from calib.runtime.machine import Machine
+
+if TYPE_CHECKING:
+    from calib.jobs.program import ProgramJob
+    from calib.jobs.program_overview import ProgramOverview
+    from calib.programs.program import ProgramSource
 
 
 def run(
@@ -47,10 +53,13 @@ def run(
     notes: Sequence[str] = (),
     examples: bool = True,
     export_encodings: str | Path | None = None,
+    program: "ProgramSource | None" = None,
+    timeout: float | None = None,
 ) -> Report:
     """Quantize a model, write it to `output` (by default MODEL.int8.onnx), compare it with float and gate it.
 
     `data` and `evaluation` are paths, or any iterables of feeds. `notes` are sentences for the report.
+    With a `program`, they are its files, and the model is the graphs that it opens.
     Without `examples`, an HTML report holds none of the data. No other format ever does.
     Bad input raises `InputError` and writes nothing. A failed gate raises nothing: see `Report.passed`.
     """
@@ -58,6 +67,26 @@ def run(
     options = options or Options()
     compare_options = replace(compare_options or CompareOptions(), **options.stated())
     files = ReportFiles.of(reports, examples=examples)
+    if (driver := _program_job(program, timeout, model, data_options, progress)) is not None:
+        from calib.jobs.program import run_program
+
+        stored = {"plan": plan, "save_plan": save_plan, "export_encodings": export_encodings}
+        for name in (name for name, path in stored.items() if path is not None):
+            raise InputError(flag_of(name), "such a file is for one graph, and a program has several", "Leave it out.")
+        if batch_size != 1:
+            raise InputError("--batch-size", "a program makes its own batches", "Leave it out.")
+        return run_program(
+            driver,
+            data,
+            output,
+            evaluation=evaluation,
+            options=options,
+            thresholds=thresholds or Thresholds(),
+            compare_options=compare_options,
+            machine=machine or Machine(),
+            reports=files,
+            notes=notes,
+        )
     _check_before_download(model, [data, evaluation], data_options)
     with opened(model, progress) as given:
         job: Callable[..., Report] = partial(running.run, export_encodings=export_encodings)
@@ -98,11 +127,26 @@ def compare_files(
     progress: Progress = silent,
     notes: Sequence[str] = (),
     examples: bool = True,
+    program: "ProgramSource | None" = None,
+    timeout: float | None = None,
 ) -> Report:
     """Compare a quantized model from any tool with its float model, gate it, and write the `reports`.
 
     `data` is a path, or any iterable of feeds. A failed gate raises nothing: see `Report.passed`.
     """
+    if (driver := _program_job(program, timeout, float_model, data_options, progress)) is not None:
+        from calib.jobs.program import compare_program
+
+        return compare_program(
+            driver,
+            quantized,
+            data,
+            thresholds=thresholds or Thresholds(),
+            options=options or CompareOptions(),
+            machine=machine or Machine(),
+            reports=ReportFiles.of(reports, examples=examples),
+            notes=notes,
+        )
     _check_before_download(float_model, [data], data_options)
     with opened(quantized, progress, is_float=False) as candidate, opened(float_model, progress) as given:
         job: Callable[..., Report] = comparing.compare_files
@@ -190,6 +234,38 @@ def quantize(
         return quantizing.quantize(
             path, statistics, output, options=options, plan=plan, save_plan=save_plan, export_encodings=export_encodings
         )
+
+
+def inspect_program(
+    model: str | Path,
+    data: DataSource,
+    program: "ProgramSource",
+    *,
+    timeout: float | None = None,
+    data_options: DataOptions | None = None,
+    progress: Progress = silent,
+) -> "ProgramOverview":
+    """Run a program on a few files, and tell which graphs it calls, how often, and what its answers hold."""
+    from calib.jobs.program_overview import program_overview
+
+    job = _program_job(program, timeout, model, data_options, progress)
+    assert job is not None
+    return program_overview(job, data)
+
+
+def _program_job(
+    program: "ProgramSource | None",
+    timeout: float | None,
+    model: ModelSource,
+    options: DataOptions | None,
+    progress: Progress,
+) -> "ProgramJob | None":
+    if program is None:
+        return None
+    from calib.jobs.program import ProgramJob
+    from calib.programs.program import open_program
+
+    return ProgramJob.of(open_program(program, timeout), model, options or DataOptions(), progress)
 
 
 def _check_before_download(model: ModelSource, sources: Iterable[DataSource], options: DataOptions | None) -> None:

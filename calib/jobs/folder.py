@@ -12,7 +12,7 @@ from calib.data.options import DataOptions
 from calib.errors import InputError
 from calib.files import Outputs, check_outputs, not_ours
 from calib.folders.layout import open_folder, quantized_graph
-from calib.folders.output import FolderWriter
+from calib.folders.output import FolderWriter, draft_of, is_in_new
 from calib.folders.tokenizer import TOKENIZER
 from calib.hub.card import with_section
 from calib.hub.name import HubName
@@ -67,7 +67,7 @@ def run_folder(
     _check(source, writer, inputs, save_plan, reports.paths)
     with Outputs() as outputs:
         draft = outputs.folder(writer.path)
-        plan_draft = None if save_plan is None else _draft_of(Path(save_plan), writer.path, draft, outputs)
+        plan_draft = None if save_plan is None else draft_of(Path(save_plan), writer.path, draft, outputs)
         if isinstance(source, Seq2SeqModel):
             texts = seq2seq.open_gate(source, thresholds, compare_options, data_options, machine, progress)
             system = seq2seq.Run(texts, writer, options, data_options, batch_size, notes)
@@ -101,7 +101,7 @@ def run_folder(
             report = replace(report, warnings=(*report.warnings, _NO_CARD))
         settings = {**report.settings, **({"source": str(origin)} if origin else {})}
         report = replace(report, warnings=(*report.warnings, *writer.notes), settings=settings)
-        reports.write(report, partial(_draft_of, folder=writer.path, folder_draft=draft, outputs=outputs))
+        reports.write(report, partial(draft_of, folder=writer.path, folder_draft=draft, outputs=outputs))
         writer.supersede(outputs)
     return report
 
@@ -199,7 +199,7 @@ def quantize_folder(
     _check(source, writer, inputs, save_plan)
     with Outputs() as outputs:
         draft = outputs.folder(writer.path)
-        plan_draft = None if save_plan is None else _draft_of(Path(save_plan), writer.path, draft, outputs)
+        plan_draft = None if save_plan is None else draft_of(Path(save_plan), writer.path, draft, outputs)
         if isinstance(source, FolderModel) and source.is_decoder:
             result = language_statistics.quantize(
                 source, writer, options, max_size, statistics, plan, draft, plan_draft
@@ -245,19 +245,6 @@ def _check(
 ) -> None:
     files = [*plan_files(plan), *reports]
     writer.check(inputs, files)
-    check_outputs([file for file in files if not _is_in_new(file, writer.path)], [*source.all_files(), *inputs])
+    check_outputs([file for file in files if not is_in_new(file, writer.path)], [*source.all_files(), *inputs])
     if foreign := foreign_rounding(plan):
         raise not_ours(foreign)
-
-
-def _is_in_new(file: Path, folder: Path) -> bool:
-    """A report or a plan may go into a folder that is not there yet."""
-    return not folder.exists() and file.parent.resolve() == folder.resolve()
-
-
-def _draft_of(file: Path, folder: Path, folder_draft: Path, outputs: Outputs) -> Path:
-    if not _is_in_new(file, folder):
-        return outputs.file(file)
-    if (folder_draft / file.name).exists():
-        raise InputError(file, "two outputs have this name", "Give each its own.")
-    return folder_draft / file.name

@@ -97,7 +97,7 @@ class Run:
         file = output.write(plan, save)
         return (
             file,
-            _record(plan, {m.name: m.nodes[0].op_type for m in matrices}, len(passages)),
+            layer_records(plan, {m.name: m.nodes[0].op_type for m in matrices}, len(passages)),
             plan.weights.least_bits,
         )
 
@@ -160,7 +160,7 @@ def _evaluation_text(source: FolderModel, reader: PassageReader, data: DataSourc
     return Text(reader, chosen, "evaluation", others if limit is None else ())
 
 
-def _record(plan: Plan, op_types: dict[str, str], passages: int) -> QuantizationRecord:
+def layer_records(plan: Plan, op_types: dict[str, str], passages: int) -> QuantizationRecord:
     layers = []
     for name, choice in plan.layers.items():
         rounded = plan.weights.rounded.get(name)

@@ -16,9 +16,10 @@ from calib.graph.walk import attribute, name_of
 
 Values = dict[str, Any]
 
-BRANCH = "use_cache_branch"
+BRANCH, _EMBEDDINGS = "use_cache_branch", "inputs_embeds"
 _ROLES = {
     "input_ids": "tokens",
+    _EMBEDDINGS: "tokens",
     "attention_mask": "mask",
     "position_ids": "positions",
     "cache_position": "positions",
@@ -39,6 +40,14 @@ class Input:
     role: str
     dtype: np.dtype[Any]
     rank: int
+    width: int | None = None
+    """For tokens that the caller has looked up already: the length of each one's vector."""
+
+    def filled(self, rows: Any) -> Any:
+        """Made-up vectors stand for tokens, in trials that only test how the decoder is wired."""
+        if self.width is None:
+            return np.array(rows[(0,) * (2 - self.rank)], self.dtype)
+        return np.sin((rows[..., None] + 1) * np.arange(1, self.width + 1) ** 1.5).astype(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -75,7 +84,7 @@ class Interface:
             "kept": np.full((1, 1), count),
             "branch": np.full((1, 1), before > 0),
         }
-        return {i.name: np.array(arrays[i.role][(0,) * (2 - i.rank)], i.dtype) for i in self.inputs}
+        return {i.name: i.filled(arrays[i.role]) for i in self.inputs}
 
     def blank_caches(self, batch: int = 1, length: int = 0) -> Values:
         shared = {(cache.shape, cache.dtype): cache.zeros(batch, length) for cache in self.caches}
@@ -91,20 +100,27 @@ def is_decoder(folder: ModelFolder, graph: ir.Graph) -> bool:
     has_logits = _logits_name(folder) in outputs
     if any(_CLASSIFIER.search(str(kind)) for kind in kinds) or (not has_logits and any(map(_VECTORS.search, outputs))):
         return False
-    has_cache = any(_PAST.match(name_of(value)) for value in graph.inputs)
-    return has_cache or bool(folder.genai) or (folder.is_language_model and has_logits)
+    return has_cache(graph) or bool(folder.genai) or (folder.is_language_model and has_logits)
+
+
+def has_cache(graph: ir.Graph) -> bool:
+    return any(_PAST.match(name_of(value)) for value in graph.inputs)
 
 
 def _logits_name(folder: ModelFolder) -> str:
     return str((folder.setting("outputs") or {}).get("logits", "logits"))
 
 
-def read_interface(folder: ModelFolder, path: Path, graph: ir.Graph) -> Interface:
+def read_interface(folder: ModelFolder, path: Path, graph: ir.Graph, *, is_recorded: bool = False) -> Interface:
+    """Only a program's recorded calls can feed a decoder that takes embeddings."""
     named, outputs = folder.setting("inputs") or {}, [name_of(value) for value in graph.outputs]
     roles = _ROLES | {str(named[usual]): role for usual, role in _ROLES.items() if usual in named}
     inputs, caches = [], []
     for value in (value for value in graph.inputs if not value.is_initializer()):
         name = name_of(value)
+        if name == _EMBEDDINGS and not is_recorded:
+            fix = "Give the program that feeds it, as in `-- python app.py {files}`."
+            raise InputError(path, f"it takes {name}, which calib cannot make from text", fix)
         if name in roles and value.dtype is not None:
             inputs.append(_input(path, value, roles[name]))
         elif (present := _present_name(folder, name)) is not None:
@@ -123,6 +139,11 @@ def read_interface(folder: ModelFolder, path: Path, graph: ir.Graph) -> Interfac
 def _input(path: Path, value: ir.Value, role: str) -> Input:
     assert value.dtype is not None
     rank = 2 if value.shape is None else len(value.shape)
+    if value.name == _EMBEDDINGS:
+        sizes = list(value.shape or ())
+        if len(sizes) != 3 or isinstance(sizes[1], int) or not isinstance(sizes[2], int):
+            raise InputError(path, f"its input {value.name!r} is not [batch, any length, a stated width]", _EXPORT)
+        return Input(_EMBEDDINGS, role, value.dtype.numpy(), rank, sizes[2])
     if rank > 2 or (role == "tokens" and value.shape is not None and (rank < 2 or isinstance(value.shape[1], int))):
         cause = f"its input {value.name!r} has the shape {value.shape}, where calib feeds [batch, any length]"
         raise InputError(path, cause, _EXPORT)

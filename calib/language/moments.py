@@ -21,6 +21,8 @@ from calib.runtime.stages import stage_session, stages_of
 
 _DECODING_STEPS = 2
 _SOURCES_PER_STAGE = 4
+# Most calls hold one token, and a sum over a few dozen takes hardly longer.
+_CALLS_AT_ONCE = 32
 # A first token can be a thousand times the size of the others. It counts for this many times their median at most.
 _LOUDEST_TOKEN = 8
 _LOADING = threading.Lock()
@@ -33,12 +35,27 @@ def second_moments(
     decoder: PreparedDecoder, passages: Sequence[Passage], machine: Machine, progress: Progress
 ) -> Iterator[tuple[str, Floats]]:
     """For each source of a matrix, the sum over all tokens of the products of its channels."""
+    return _moments(decoder, [_start(decoder.interface, passage) for passage in passages], machine, progress)
+
+
+def recorded_moments(
+    decoder: PreparedDecoder, feeds: Sequence[Values], machine: Machine, progress: Progress
+) -> Iterator[tuple[str, Floats]]:
+    """The same for a program's calls, each of which brings its own caches."""
+    readings = [list(feeds[start : start + _CALLS_AT_ONCE]) for start in range(0, len(feeds), _CALLS_AT_ONCE)]
+    return _moments(decoder, readings, machine, progress, follows_on=False)
+
+
+def _moments(
+    decoder: PreparedDecoder, readings: list[Reading], machine: Machine, progress: Progress, *, follows_on: bool = True
+) -> Iterator[tuple[str, Floats]]:
     interface, done = decoder.interface, 0
     sources = {matrix.source for matrix in decoder.matrices if matrix.product}
-    readings = [_start(interface, passage) for passage in passages]
     model = measuring_copy(decoder, caches=True)
     for stage in stages_of(model, sources, _SOURCES_PER_STAGE, machine.provider):
-        job = _StageJob(stage.session, machine.provider, interface, stage.inputs, stage.hooks, stage.carried)
+        job = _StageJob(
+            stage.session, machine.provider, interface, stage.inputs, stage.hooks, stage.carried, follows_on
+        )
         job = job if machine.scheduler is None else replace(job, session=pack(stage.model))
         totals: dict[str, Floats] = {}
         try:
@@ -80,6 +97,8 @@ class _StageJob:
     inputs: tuple[str, ...]
     hooks: tuple[str, ...]
     carried: frozenset[str]
+    follows_on: bool
+    """Whether each step reads the caches that the one before it filled."""
 
     def __call__(self, reading: Reading) -> tuple[Reading, dict[str, Floats]]:
         with _LOADING:
@@ -89,7 +108,7 @@ class _StageJob:
         after, caches, seen = [], Values(), []
         for live in reading:
             outputs = self.session.run({name: caches.get(name, live[name]) for name in self.inputs})
-            caches = self.interface.filled_caches(outputs)
+            caches = self.interface.filled_caches(outputs) if self.follows_on else {}
             after.append({name: value for name, value in (live | outputs).items() if name in kept})
             seen.append([outputs[name].reshape(-1, outputs[name].shape[-1]) for name in self.hooks])
         return after, {name: _moment(np.concatenate(rows)) for name, *rows in zip(self.hooks, *seen, strict=True)}

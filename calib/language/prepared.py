@@ -49,8 +49,8 @@ class PreparedDecoder:
     """Where the model's weights are, if its own file held them. It lasts as long as this does."""
 
 
-def prepare_decoder(folder: ModelFolder, path: Path, loaded: ir.Model) -> PreparedDecoder:
-    interface = read_interface(folder, path, loaded.graph)
+def prepare_decoder(folder: ModelFolder, path: Path, loaded: ir.Model, *, is_recorded: bool = False) -> PreparedDecoder:
+    interface = read_interface(folder, path, loaded.graph, is_recorded=is_recorded)
     if found := next((node for node in loaded.graph.all_nodes() if node.op_type.startswith(_QUANTIZED_OPS)), None):
         raise InputError(path, f"it is quantized already (it has {found.op_type})", "Give the float model.")
     _read_small_constants(loaded)

@@ -7,8 +7,10 @@ from typing import Any
 import click
 
 from calib.errors import InputError
+from calib.programs.errors import ProgramError
 from calib_cli import signals
 from calib_cli.commands import collect, compare, inspect, merge, profile, quantize, run
+from calib_cli.program_view import show_error_output
 from calib_cli.subcommand import Subcommand
 from calib_cli.terminal import make_console, plain
 
@@ -25,7 +27,9 @@ class _Calib(click.Group):
             if signals.received.is_set():
                 ctx.exit(INTERRUPTED)
             code, message = _outcome(error)
+            error_output = error.error_output if isinstance(error, ProgramError) else ""
         make_console(stderr=True).print(plain(message), soft_wrap=True)
+        show_error_output(make_console(stderr=True), error_output)
         ctx.exit(code)
 
 

@@ -14,6 +14,7 @@ _GROUPS = {
     "Text": "--tokenizer --text-column --max-length --*-language",
     "Audio": "--sample-rate --window --hop",
     "Labels, tables and other data": "--labels --label-column --column --limit --skip-bad --input --state --loader",
+    "A program, given after --, with {files}, or {file} and perhaps {out}": "--timeout",
     "The search": "--effort --aim --cache --optimize --exclude --method --range --plan --save-plan",
     "Number formats and files": (
         "--weights --activations --scheme --float-type --block-size --per-tensor --io --integer-only"
@@ -32,6 +33,7 @@ _EXAMPLES = {
         "calib run model.onnx --data photos/ --preprocess imagenet --report report.html",
         "calib run hf://Xenova/all-MiniLM-L6-v2 --data sentences.txt",
         "calib run model.onnx --data samples/ --eval labelled/ --max-drop 1",
+        "calib run models/ --data pages/ -o models-int8/ -- python ocr.py models/ {files}",
     ),
     "compare": ("calib compare model.onnx model.int8.onnx --data eval/ --report report.html",),
     "inspect": ("calib inspect model.onnx",),

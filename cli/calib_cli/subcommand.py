@@ -1,5 +1,6 @@
 """What all of calib's commands do alike: group their help, and tell their reports how they were typed."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import click
@@ -21,7 +22,8 @@ class Subcommand(click.Command):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with invoked_as(self._invocation(ctx)):
+        # Advice adds its flags at a command's end, where they would be the program's.
+        with nullcontext() if ctx.params.get("program") else invoked_as(self._invocation(ctx)):
             return super().invoke(ctx)
 
     def _invocation(self, ctx: click.Context) -> Invocation:
@@ -32,6 +34,8 @@ class Subcommand(click.Command):
         for param in dict.fromkeys(order):
             value = values[param.name or ""]
             words = [str(word) for word in value] if isinstance(value, list | tuple) else [str(value)]
+            if param.name == "program":
+                continue
             if not isinstance(param, click.Option):
                 arguments += words
             elif param.count:

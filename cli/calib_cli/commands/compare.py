@@ -14,6 +14,8 @@ from calib_cli.data_flags import data_flags
 from calib_cli.flags import PATH
 from calib_cli.gate_flags import gate_flags
 from calib_cli.machine_flags import machine_flags
+from calib_cli.program_flags import program_flags
+from calib_cli.program_view import show_failure
 from calib_cli.serving_flags import serving_flags
 from calib_cli.summary import show_report
 from calib_cli.terminal import make_console, progress_display
@@ -24,6 +26,7 @@ from calib_cli.verbose_flag import verbose_flag
 @click.argument("float_model", metavar="FLOAT", type=PATH)
 @click.argument("quantized", type=PATH)
 @click.option("--data", type=PATH, metavar="PATH", help="The samples to compare on: a folder or a file.")
+@program_flags
 @gate_flags
 @serving_flags
 @data_flags
@@ -41,6 +44,8 @@ def compare(
     data_options: DataOptions,
     machine: Machine,
     notes: tuple[str, ...],
+    program: tuple[str, ...] | None,
+    timeout: float | None,
 ) -> None:
     """Report on a model from any quantizer, and gate it."""
     with progress_display() as progress:
@@ -56,7 +61,10 @@ def compare(
             examples=examples,
             progress=progress,
             notes=notes,
+            program=program,
+            timeout=timeout,
         )
     show_report(make_console(), report)
     if not report.passed:
+        show_failure(make_console(stderr=True), report)
         click.get_current_context().exit(1)

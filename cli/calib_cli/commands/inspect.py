@@ -16,7 +16,9 @@ from calib_cli.data_flags import data_flags
 from calib_cli.flags import PATH, batch_size_flag, choice, data_flag
 from calib_cli.machine_flags import machine_flags
 from calib_cli.model_view import show_model
-from calib_cli.terminal import make_console, plain, show_notes
+from calib_cli.program_flags import program_flags
+from calib_cli.program_view import show_program
+from calib_cli.terminal import make_console, plain, progress_display, show_notes
 
 
 def _has_unasked_loader(ctx: click.Context) -> bool:
@@ -37,6 +39,7 @@ def _has_unasked_loader(ctx: click.Context) -> bool:
 @click.option("--csv", "table", type=PATH, metavar="FILE", help="Write each batch's min, max, scale and zero point.")
 @choice("scheme", "The format that those scales and zero points are for.", "qasymmu8")
 @choice("target", "Check a quantized model against this target's rules. Exits 1 if it breaks one.", cls=FlagOnly)
+@program_flags
 @batch_size_flag
 @data_flags
 @machine_flags
@@ -54,11 +57,21 @@ def inspect(
     batch_size: int,
     data_options: DataOptions,
     machine: Machine,
+    program: tuple[str, ...] | None,
+    timeout: float | None,
 ) -> None:
     """Show what a model needs and holds, or what a statistics file saw."""
     from calib.jobs.inspect_any import graph_file, language_summary
 
     console, is_model, ctx = make_console(), not zipfile.is_zipfile(file), click.get_current_context()
+    if program:
+        if tensor or table or target or (bins, offset, width) != (None, None, None):
+            raise click.UsageError("With a program, inspect shows only how it uses its graphs.")
+        with progress_display() as progress:
+            found = calib.inspect_program(
+                file, data, program, timeout=timeout, data_options=data_options, progress=progress
+            )
+        return show_program(console, found)
     if target:
         verdict = calib.check_target(graph_file(file), target)
         for breach in verdict.breaches:

@@ -12,6 +12,8 @@ from calib_cli.flags import PATH, batch_size_flag, choice, data_flag
 from calib_cli.gate_flags import gate_flags
 from calib_cli.machine_flags import machine_flags
 from calib_cli.plan_flags import plan_flags
+from calib_cli.program_flags import program_flags
+from calib_cli.program_view import show_failure
 from calib_cli.summary import show_report
 from calib_cli.terminal import make_console, progress_display
 from calib_cli.verbose_flag import verbose_flag
@@ -27,6 +29,7 @@ from calib_cli.verbose_flag import verbose_flag
 @click.option("--aim", type=float, metavar="DB", help="The fastest plan of this fidelity, as a report lists it.")
 @click.option("--cache", type=PATH, metavar="FOLDER", help="Keep measurements here, so that a later run is quicker.")
 @plan_flags
+@program_flags
 @gate_flags
 @batch_size_flag
 @data_flags
@@ -39,4 +42,5 @@ def run(model: Path, data: Path | None, **arguments: Any) -> None:
         report = calib.run(model, data, progress=progress, **arguments)
     show_report(make_console(), report)
     if not report.passed:
+        show_failure(make_console(stderr=True), report)
         click.get_current_context().exit(1)

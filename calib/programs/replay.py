@@ -1,0 +1,144 @@
+"""A graph's recorded calls, fed to its float and its quantized form. These give the gate its smooth figures."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from calib.compare.accuracy import measure_accuracy
+from calib.compare.interface import match_interfaces
+from calib.compare.reference import Reference
+from calib.compare.results import WeightCount
+from calib.compare.runner import Runner
+from calib.compare.timing import KernelRun, profile_kernels
+from calib.compare.weights import count_weights
+from calib.data.dataset import Sample
+from calib.graph.files import load_model, weight_bytes
+from calib.graph.walk import name_of
+from calib.language.interface import has_cache
+from calib.objective.check import Check, Outcome, finding, uncomputable
+from calib.objective.options import CompareOptions
+from calib.objective.resolve import Request
+from calib.objective.thresholds import Thresholds
+from calib.programs.calls import calls_of, in_rows
+from calib.programs.judged import Judged, of_graph, own, own_limits, qualified, without_strays
+from calib.programs.recording import Recording
+from calib.progress import Progress
+from calib.runtime.machine import Machine
+from calib.runtime.memory import release_memory
+
+_LOGITS = "logits"
+
+
+@dataclass(frozen=True)
+class Replayed:
+    judged: Judged
+    is_smooth: bool
+    is_decoder: bool = False
+    kernels: Sequence[KernelRun] = ()
+    weights: WeightCount | None = None
+
+
+class _NextToken(Runner):
+    """Of a prompt's logits, a program reads only the last."""
+
+    def __call__(self, sample: Sample) -> dict[str, Any]:
+        outputs = super().__call__(sample)
+        if _LOGITS in outputs and outputs[_LOGITS].ndim == 3:
+            outputs[_LOGITS] = outputs[_LOGITS][:, -1:]
+        return outputs
+
+
+def graph_request(
+    graph: str, path: Path, model: ir.Model, asked: Collection[str], thresholds: Thresholds, options: CompareOptions
+) -> Request | None:
+    """For the outputs that the program asks for. None if the user leaves them all out."""
+    outputs = [name_of(value) for value in model.graph.outputs]
+    settings = own(thresholds.outputs, outputs, graph)
+    plain = Request.of(path, model, Thresholds(), CompareOptions(), (name for name in outputs if name not in asked))
+    settings = {**plain.thresholds.outputs, **settings}
+    if all(name in settings and settings[name].ignore for name in outputs):
+        return None
+    thresholds = replace(thresholds, outputs=settings, limits=own_limits(thresholds, graph), baseline=None)
+    tasks = own({name: task for name, task in options.tasks.items() if ":" in name}, outputs, graph)
+    options = replace(options, tasks=tasks, label_output=None, metric=None, batches=False)
+    return replace(plain, thresholds=replace(thresholds, min_speedup=None, max_size=None), options=options)
+
+
+def reference_for(runner: Runner, model: ir.Model) -> Reference:
+    if has_cache(model.graph):  # its caches pass every layer by, and are judged by what they lead to
+        return Reference(runner, (), ())
+    return Reference.of(runner, model)
+
+
+def replay(
+    graph: str,
+    quantized: Path,
+    recordings: Sequence[Recording],
+    thresholds: Thresholds,
+    options: CompareOptions,
+    machine: Machine,
+    progress: Progress,
+    *,
+    at_start_up: bool,
+) -> Replayed:
+    path, calls = recordings[0].graphs.paths[graph], calls_of(recordings, graph, by_file=not at_start_up)
+    before, after = load_model(path), load_model(quantized)
+    ports, weights = match_interfaces(before.graph, after.graph, quantized), count_weights(before, after)
+    weights = replace(
+        weights, in_float=tuple(replace(one, node=qualified(graph, one.node)) for one in weights.in_float)
+    )
+    asked = {name for recording in recordings for name in recording.outputs.get(graph, ())}
+    # The user's limits on agreement and on labels are for the program's answers.
+    thresholds = replace(thresholds, min_agreement=None, max_drop=None)
+    request, is_decoder = graph_request(graph, path, before, asked, thresholds, options), has_cache(before.graph)
+    if request is None:
+        return Replayed(Judged(), False, is_decoder, weights=weights)
+    if not calls:
+        why = next((one.unrecorded[graph] for one in recordings if graph in one.unrecorded), None)
+        check = uncomputable("replay", graph, None, why or "the program did not run it on any of these files")
+        return Replayed(
+            Judged((check if why else replace(check, samples_needed=_more(recordings)),)), False, is_decoder
+        )
+    kind = _NextToken if is_decoder else Runner
+    reference = reference_for(kind(path, path, machine.provider), before)
+    candidate = reference.matched(kind(quantized, quantized, machine.provider, ports), after)
+    size, is_whole = weight_bytes(before), len(calls) == len({call.digest for call in recordings[0].calls(graph)})
+    del before, after
+    if at_start_up and (rows := in_rows(calls, reference)):
+        calls, is_whole = rows[0], is_whole and len(rows[0]) == rows[1]
+        request = replace(request, options=replace(request.options, batches=True))
+    kernels = profile_kernels(candidate, next(iter(calls)))
+
+    def told(stage: str, done: int, total: int | None) -> None:
+        progress(f"Replaying the calls of {graph}", done, total)
+
+    found = measure_accuracy(request, reference, candidate, calls, machine, told, shares_ranges=True)
+    reference.close()
+    candidate.close()
+    release_memory(size)
+    objective, assessment = found.objective, found.assessment
+    checks = without_strays(objective.checks(assessment), {*request.thresholds.limits, "kl"})
+    checks = tuple(map(_as_exact, checks)) if at_start_up and is_whole else checks
+    if found.batches and found.batches.failures:
+        checks += (finding("batches", None, False, "; ".join(found.batches.failures)),)
+    gated = {name for task in assessment.tasks for name in task.outputs}
+    judged = Judged(checks, assessment.tasks, tuple(one for one in assessment.outputs if one.name in gated))
+    is_smooth = any(task.is_smooth for task in objective.tasks)
+    return Replayed(of_graph(judged, graph), is_smooth, is_decoder, kernels, weights)
+
+
+def _more(recordings: Sequence[Recording]) -> int:
+    """Files that might reach a graph which none of these did."""
+    return 4 * sum(len(recording.files) for recording in recordings)
+
+
+def _as_exact(check: Check) -> Check:
+    """All that the program ever feeds the graph was replayed, so nothing is left to chance."""
+    if check.outcome is not Outcome.UNDECIDED or check.measured is None:
+        return check
+    outcome = Outcome.FAILED if check.misses else Outcome.PASSED
+    detail = check.detail.partition(" (95% interval")[0]
+    return replace(check, outcome=outcome, detail=detail, caveat=None, samples_needed=None, bound=None)

@@ -1,0 +1,254 @@
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from click.testing import CliRunner
+from onnx import helper
+from PIL import Image
+
+import calib
+from calib_cli.group import cli
+from decoders import WIDTH, decoder
+from graphs import kernels, save
+
+ONE_THREAD = calib.Machine(threads=1)
+
+
+def compare(app, theirs, program=None, **arguments):
+    program = program or app.labels
+    return calib.compare_files(app.models, theirs, app.data, program=program, machine=ONE_THREAD, **arguments)
+
+
+def outcomes(report):
+    return {check.name: check.outcome for check in report.checks}
+
+
+def contents(folder):
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("[!.]*") if file.is_file()}
+
+
+@pytest.fixture(scope="module")
+def sound(app, tmp_path_factory):
+    return app.noisy(tmp_path_factory.mktemp("sound") / "models", 0.003)
+
+
+@pytest.fixture(scope="module")
+def damaged(app, tmp_path_factory):
+    return app.noisy(tmp_path_factory.mktemp("damaged") / "models", 2)
+
+
+def test_the_written_folder_replaces_the_float_one(app, tmp_path):
+    out, before = tmp_path / "out", contents(app.models)
+    flags = ["--data", app.data, "-o", out, "--report", tmp_path / "report.json", "--report", tmp_path / "report.html"]
+
+    result = CliRunner().invoke(cli, [*map(str, ["run", app.models, *flags, "--threads", 1, "--", *app.command])])
+
+    assert result.exit_code == 0, result.output
+    after, report = contents(out), json.loads((tmp_path / "report.json").read_text())
+    assert contents(app.models) == before
+    assert {name for name in before if after[name] != before[name]} == {"classes.onnx", "inner/items.onnx"}
+    assert after.keys() == before.keys()
+    assert len(after["classes.onnx"]) < len(before["classes.onnx"]) / 3
+    assert report["comparison"]["samples"] == 8
+    notes = " ".join(report["warnings"])
+    assert "never ran them: unused.onnx" in notes
+    assert "Two float runs differ in at," in notes
+    assert "Only at start-up: classes.onnx" in notes
+    assert "kind1" not in json.dumps(report)
+    words = [*app.command[:2], out, *sorted(app.data.iterdir())[:6]]
+    lines = subprocess.run(words, capture_output=True, check=True).stdout.splitlines()
+    assert [json.loads(line)["label"] for line in lines] == [f"kind{index}" for index in range(6)]
+
+
+def test_compare_passes_a_sound_folder_and_fails_a_damaged_one(app, sound, damaged):
+    assert compare(app, sound).passed
+    found = outcomes(compare(app, damaged))
+    assert found["agreement of label"] == found["similarity of inner/items.onnx:embedding"] == "failed"
+
+
+def test_damage_to_a_graph_that_runs_only_at_start_up_fails(app, tmp_path):
+    report = compare(app, app.noisy(tmp_path / "theirs", 0.25, "classes.onnx"))
+
+    assert outcomes(report)["agreement of label"] == "passed"
+    assert outcomes(report)["similarity of classes.onnx:embedding"] == "failed"
+
+
+def test_only_the_rerun_shows_an_error_that_builds_up(app, sound):
+    def iterated(files):
+        session = app.session()
+        for file in files:
+            state = np.load(file)
+            for _ in range(30):
+                state = 3 * session.run(None, {"x": state})[0]
+            yield state
+
+    report = compare(app, sound, iterated)
+
+    assert report.outcome == "failed"
+    assert {check.output for check in report.failures} == {"answer"}
+
+
+def test_many_calls_for_one_file_are_one_sample(app, sound):
+    def busy_once(files):
+        session = app.session()
+        for file in files:
+            for step in range(40 * (file.name == "-03.npy")):
+                session.run(None, {"x": np.load(file) + np.float32(step)})
+            yield file.stat().st_size
+
+    report = compare(app, sound, busy_once)
+
+    assert report.outcome == "undecided"
+    assert "1 different sample can show nothing" in report.failures[0].caveat
+
+
+def test_a_program_that_batches_its_files_is_replayed_file_by_file(app, sound):
+    session = app.session()
+
+    def batched(files):
+        return session.run(None, {"x": np.concatenate([np.load(file) for file in files])})[0]
+
+    before = batched(files := sorted(app.data.iterdir()))
+    report = compare(app, sound, batched)
+
+    assert report.passed
+    assert {output.name: output.samples for output in report.comparison.outputs}["inner/items.onnx:embedding"] == 24
+    assert report.comparison.outputs[0].sqnr_db < 100  # the caller's session did run the other graph
+    assert np.array_equal(batched(files), before)  # and is its own again
+
+
+def test_a_program_that_fails_only_when_quantized_fails_the_gate(app, tmp_path):
+    theirs = tmp_path / "theirs"
+    shutil.copytree(app.models, theirs)
+    model = onnx.load(theirs / "inner/items.onnx")
+    model.graph.output[0].name = model.graph.node[-1].output[0] = "renamed"
+    onnx.save(model, theirs / "inner/items.onnx")
+    flags = ["--data", app.data, "--report", tmp_path / "report.md", "--", *app.command]
+
+    result = CliRunner().invoke(cli, [*map(str, ["compare", app.models, theirs, *flags])])
+
+    assert result.exit_code == 1
+    assert "only with the quantized graphs, it fails" in " ".join(result.output.split())
+    assert "Invalid output name" in result.stderr
+    assert "Invalid output name" not in (tmp_path / "report.md").read_text()
+
+
+def test_answers_from_a_cache_prove_nothing(app, damaged):
+    known = {}
+
+    def cached(files):
+        for file in files:
+            known[file] = known[file] if file in known else next(app.labels([file]))
+            yield known[file]
+
+    assert "cache" in compare(app, damaged, cached).failures[0].detail
+
+
+def test_labels_and_a_metric_judge_the_answers(app, sound, damaged, tmp_path):
+    rows = [f"{file.name},kind {index % 6}" for index, file in enumerate(sorted(app.data.iterdir()))]
+    (tmp_path / "labels.csv").write_text("\n".join(["file,label", *rows]))
+
+    def right(predictions):
+        return np.mean([one.outputs["label"] == one.label for one in predictions])
+
+    given = {"data_options": calib.DataOptions(labels=tmp_path / "labels.csv")}
+    good, bad = (compare(app, one, options=calib.CompareOptions(metric=right), **given) for one in (sound, damaged))
+
+    assert good.passed
+    assert good.comparison.metric.quantized_value == 1
+    assert outcomes(bad)["score drop of label"] == outcomes(bad)["metric loss"] == "failed"
+
+
+@pytest.mark.parametrize("kind", ["picture", "mask", "text"])
+def test_each_kind_of_answer_passes_when_sound_and_not_when_damaged(app, sound, damaged, kind):
+    def program(files):
+        session = app.session()
+        for file in files:
+            vector = app.embed(file, session)
+            plane = np.outer(vector, np.roll(vector, 1)).cumsum(1)
+            pixels = {"picture": (128 + 20 * plane).clip(0, 255), "mask": 255 * (plane > 0.5)}.get(kind)
+            text = " ".join(f"word{index}" for index in np.flatnonzero(vector > 0))
+            yield text if pixels is None else Image.fromarray(pixels.astype(np.uint8))
+
+    assert compare(app, sound, program).passed
+    assert any(check.output == "answer" for check in compare(app, damaged, program).failures)
+
+
+@pytest.mark.parametrize("asked", [{"max_kl": 1}, {"limits": {"box overlap": 1}}])
+def test_a_limit_that_nothing_measures_is_no_pass(app, sound, asked):
+    assert compare(app, sound, thresholds=calib.Thresholds(**asked)).outcome == "undecided"
+
+
+def test_a_graph_can_be_excluded_and_data_in_the_folder_is_not_copied(app, tmp_path):
+    own = type(app)(shutil.copytree(app.models, tmp_path / "models"), tmp_path / "models/samples", [])
+    shutil.copytree(app.data, own.data)
+    options = calib.Options(exclude=["classes.onnx"], effort="fast")
+
+    report = calib.run(own.models, own.data, program=own.labels, options=options, machine=ONE_THREAD)
+
+    after, before = contents(tmp_path / "models-int8"), contents(app.models)
+    assert report.passed
+    assert after.keys() == before.keys()
+    assert [name for name in before if after[name] != before[name]] == ["inner/items.onnx"]
+
+
+def test_a_decoder_that_takes_embeddings_is_quantized_as_a_language_model(app, tmp_path):
+    model = decoder(tied=False)
+    lookup = next(node for node in model.graph.node if node.name == "embed")
+    lookup.CopyFrom(helper.make_node("Identity", ["inputs_embeds"], lookup.output))
+    for node in model.graph.node:
+        node.input[:] = ["position_ids" if name == "input_ids" else name for name in node.input]
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("inputs_embeds", 1, ["batch", "tokens", WIDTH]))
+    path = save(model, tmp_path)
+
+    def generate(files):
+        session = ort.InferenceSession(path)
+        caches = [one for one in session.get_inputs() if one.name.startswith("past")]
+        for file in files:
+            past = {one.name: np.zeros((1, one.shape[1], 0, one.shape[3]), np.float32) for one in caches}
+            embeds, start, tokens = np.resize(np.load(file), (1, 5, WIDTH)), 0, []
+            for _ in range(4):
+                places = np.arange(start, start := start + embeds.shape[1])[None]
+                feed = {"inputs_embeds": embeds, "attention_mask": np.ones((1, start), int), "position_ids": places}
+                logits, *present = session.run(None, feed | past)
+                past, embeds = dict(zip(past, present, strict=True)), np.roll(embeds[:, -1:], 1)
+                tokens.append(logits[0, -1])
+            yield np.array(tokens)
+
+    report = calib.run(path, app.data, tmp_path / "out.onnx", program=generate, machine=ONE_THREAD)
+
+    assert report.passed
+    assert "kl of model.onnx:logits" in outcomes(report)
+    assert report.quantization.method == "gptq"
+    assert kernels(tmp_path / "out.onnx")["MatMulIntegerToFloat"] == len(report.quantization.layers)
+
+
+def test_inspect_tells_how_often_each_graph_runs(app):
+    found = calib.inspect_program(app.models, app.data, app.labels)
+
+    assert {graph.name: graph.calls for graph in found.graphs} == {
+        "classes.onnx": 1,
+        "inner/items.onnx": 4,
+        "unused.onnx": 0,
+    }
+    assert found.fields == {"label": "text"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"options": calib.Options(io="quantized")}, "no meaning for a program"),
+        ({"data_options": calib.DataOptions(preprocess="imagenet")}, "reads the files itself"),
+        ({"options": calib.Options(exclude=["nothing"])}, "no graph that ran has a layer"),
+        ({"thresholds": calib.Thresholds(outputs={"lable": calib.OutputThresholds(ignore=True)})}, "'label'"),
+        ({"save_plan": "plan.json"}, "for one graph"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(app, tmp_path, arguments, cause):
+    with pytest.raises(calib.InputError, match=cause):
+        calib.run(app.models, app.data, tmp_path / "out", program=app.labels, **arguments)
+    assert list(tmp_path.iterdir()) == []
