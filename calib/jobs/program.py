@@ -1,6 +1,6 @@
 """`run`, `compare` and `inspect` for the graphs that a program runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -10,8 +10,9 @@ from calib.data.dataset import Dataset
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.errors import InputError
-from calib.files import Outputs, check_outputs
+from calib.files import Outputs, check_outputs, total_size
 from calib.folders.honoured import Honoured
+from calib.graph.files import model_files
 from calib.hub.name import hub_name
 from calib.jobs.float_model import given_paths
 from calib.jobs.program_gate import ProgramGate
@@ -22,8 +23,10 @@ from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.options import DEFAULT_LIMIT, Options, Rule
 from calib.plan.settings import check_for_target
+from calib.programs.calls import start_up_graphs
 from calib.programs.files import open_files, path_of
 from calib.programs.graphs import Graphs
+from calib.programs.prices import Share, shares
 from calib.programs.process import Workplace
 from calib.programs.program import Program
 from calib.programs.recording import Recorder
@@ -123,9 +126,13 @@ def run_program(
         quantizer.check_patterns()
         target.begin(outputs)
         written, records, kept = dict[str, Path](), dict[str, QuantizationRecord](), dict[str, InputError]()
-        for graph in recording.called:
+        each_time = job.program.starts_for_each_file
+        left = shares(recording, () if each_time else start_up_graphs([gate.first, recording]))
+        for graph, share in list(left.items()):
+            room = _room(thresholds.max_size, share, left, [*written.values(), *(job.graphs.paths[n] for n in kept)])
+            del left[graph]
             try:
-                result = quantizer.quantize(graph)
+                result = quantizer.quantize(graph, share, room)
             except InputError as error:
                 kept[graph] = error
                 continue
@@ -146,6 +153,14 @@ def run_program(
         reports.write(report, target.draft_of)
         target.close()
     return report
+
+
+def _room(most: int | None, share: Share, left: Mapping[str, Share], done: Sequence[Path]) -> int | None:
+    """A graph's part of the bytes that --max-size still allows."""
+    if most is None:
+        return None
+    free = most - total_size(file for path in done for file in model_files(path))
+    return max(int(free * share.size / sum(one.size for one in left.values())), 0)
 
 
 def compare_program(

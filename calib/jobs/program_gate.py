@@ -30,7 +30,7 @@ from calib.programs.judged import Judged, qualified
 from calib.programs.recording import Recorder, Recording
 from calib.programs.replay import Replayed, replay
 from calib.programs.timing import Timing
-from calib.programs.verdict import AnswerJudge, varying
+from calib.programs.verdict import CHARACTER_LIMIT, AnswerJudge, varying
 from calib.record import QuantizationRecord
 from calib.report.report import Report
 from calib.report.wording import some_of
@@ -68,7 +68,8 @@ class ProgramGate:
         self, recorder: Recorder, files: Dataset, thresholds: Thresholds, options: CompareOptions, machine: Machine
     ) -> None:
         """It runs the float program at once, so that what cannot be gated is refused before any long work."""
-        check_gate(files, thresholds, options)
+        usual = {name: one for name, one in thresholds.limits.items() if not name.startswith(CHARACTER_LIMIT.kind)}
+        check_gate(files, replace(thresholds, limits=usual), options)
         self._recorder, self._files, self._machine = recorder, files, machine
         self._thresholds, self._options, self._passes = thresholds, options, _Passes()
         self._record(list(files))
@@ -175,6 +176,8 @@ class ProgramGate:
         runs = finding(PROGRAM, None, True, "it runs with the quantized graphs")
         checks = (runs, *whole.checks, *self._unshown(whole, answers, replayed, bool(unsteady)))
         notes = [f"Two float runs differ in {some_of(unsteady)}, so the gate leaves that out."] * bool(unsteady)
+        if len(before) > 1 and not varying(splitter.fields(before[:1] * len(before), before)):
+            notes.append("The program gives the same answer for every file, so only the replayed calls say much.")
         if unsteady and not answers.checks:
             notes.append(
                 "Only the replayed calls were judged, which miss errors that build up. Fix the program's seed."

@@ -35,6 +35,7 @@ from calib.options import Options
 from calib.plan.settings import matches
 from calib.programs.calls import calls_of, in_rows
 from calib.programs.judged import qualified
+from calib.programs.prices import ProgramPlanner, Share
 from calib.programs.recording import Recording
 from calib.programs.replay import graph_request, reference_for
 from calib.progress import Progress
@@ -77,7 +78,7 @@ class GraphQuantizer:
         for pattern in unused:
             raise InputError(pattern, "no graph that ran has a layer of this name or op type", suggest(pattern, names))
 
-    def quantize(self, graph: str) -> QuantizedGraph:
+    def quantize(self, graph: str, share: Share, most_bytes: int | None) -> QuantizedGraph:
         """It raises InputError for a graph that has to stay as it is."""
         source, calls = FloatModel(self.recording.graphs.paths[graph]), calls_of([self.recording], graph, by_file=False)
         if not calls:
@@ -91,14 +92,17 @@ class GraphQuantizer:
             except InputError as error:
                 notes.append(f"{graph} was not quantized as a language model. {error.subject}: {error.cause}.")
                 source = FloatModel(source.path)
-        result = job._searched(graph, source, calls)
+        result = job._searched(graph, source, calls, share, most_bytes)
         return replace(result, record=replace(result.record, notes=(*notes, *result.record.notes)))
 
-    def _searched(self, graph: str, source: FloatModel, calls: Dataset) -> QuantizedGraph:
+    def _searched(
+        self, graph: str, source: FloatModel, calls: Dataset, share: Share, most_bytes: int | None
+    ) -> QuantizedGraph:
         path, asked = source.path, self.recording.outputs[graph]
         request = graph_request(graph, path, source.graph, asked, self.thresholds, self.compare_options)
         request = request or graph_request(graph, path, source.graph, asked, Thresholds(), self.compare_options)
         assert request is not None
+        request = replace(request, thresholds=replace(request.thresholds, max_size=most_bytes))
         reference = reference_for(Runner(path, path, self.machine.provider), source.graph)
         if len(calls) < _ENOUGH_CALLS and (rows := in_rows(calls, reference)):
             calls, request = rows[0], replace(request, options=replace(request.options, batches=True))
@@ -109,7 +113,7 @@ class GraphQuantizer:
         gated = Dataset([""] * self.gated_files, lambda index: None)  # the search needs only their number
         samples = Samples(calls, gated, "evaluation", [], may_thin=True)
         job = Calibration(prepared, reference, origin, self.options, samples, self.machine, 1, self.progress)
-        plan, record = job.search(request)
+        plan, record = job.search(request, partial(ProgramPlanner, share))
         del job, reference
         release_memory(size)
         check_quantizes(path, plan)

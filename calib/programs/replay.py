@@ -63,6 +63,7 @@ def graph_request(
         return None
     thresholds = replace(thresholds, outputs=settings, limits=own_limits(thresholds, graph), baseline=None)
     tasks = own({name: task for name, task in options.tasks.items() if ":" in name}, outputs, graph)
+    tasks = {_LOGITS: "tokens", **tasks} if has_cache(model.graph) and _LOGITS in outputs else tasks
     options = replace(options, tasks=tasks, label_output=None, metric=None, batches=False)
     return replace(plain, thresholds=replace(thresholds, min_speedup=None, max_size=None), options=options)
 
@@ -125,7 +126,11 @@ def replay(
     if found.batches and found.batches.failures:
         checks += (finding("batches", None, False, "; ".join(found.batches.failures)),)
     gated = {name for task in assessment.tasks for name in task.outputs}
-    judged = Judged(checks, assessment.tasks, tuple(one for one in assessment.outputs if one.name in gated))
+    tasks = (
+        replace(one, reason="a decoder picks its next token by it") if is_decoder and one.task == "tokens" else one
+        for one in assessment.tasks
+    )
+    judged = Judged(checks, tuple(tasks), tuple(one for one in assessment.outputs if one.name in gated))
     is_smooth = any(task.is_smooth for task in objective.tasks)
     return Replayed(of_graph(judged, graph), is_smooth, is_decoder, kernels, weights)
 

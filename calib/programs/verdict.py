@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from calib.data.dataset import Label, Sample
+from calib.errors import import_extra
 from calib.objective.check import LEAST_SAMPLES, Check, Claim, Limit, count_limit, finding, with_limits
 from calib.objective.checks import label_claims
 from calib.objective.expected import Array, Expected, energy
@@ -17,7 +18,7 @@ from calib.objective.labels import skill
 from calib.objective.options import CompareOptions
 from calib.objective.resolve import Request
 from calib.objective.results import AGREEMENT, POINTS_LOST, Example, TaskFigure, TaskResult
-from calib.objective.tasks.words import CHANGED, DECODER_LIMITS, FRAME_LIMITS, Texts, text_examples, text_figures, words
+from calib.objective.tasks.words import DECODER_LIMITS, FRAME_LIMITS, Texts, text_examples, text_figures, words
 from calib.objective.thresholds import OutputThresholds, Thresholds
 from calib.programs.answers import Media
 from calib.programs.fields import Field, Pairs
@@ -28,6 +29,8 @@ ENTRIES, SCORE_SHIFT, RIGHT = "Entries kept", "Score shift", "Right answers"
 _CHOICE_LIMIT = count_limit("agreement", AGREEMENT, 90.0)
 _ENTRIES_LIMIT = count_limit("entries kept", ENTRIES, 80.0)
 _SCORE_LIMIT = Limit("score shift", SCORE_SHIFT, 12.0)
+# Not words, of which one lost space changes two. About half of these were wrong before, so this costs two points.
+CHARACTER_LIMIT = count_limit("characters changed", "Characters changed", 4.0)
 _SCORES = re.compile(r"score|conf|prob|^number \d+$|numbers$", re.IGNORECASE)
 # Up to this many words are a name, which is right or wrong as a whole.
 _LONGEST_CHOICE = 4
@@ -79,8 +82,11 @@ class AnswerJudge:
         limits = own(self.thresholds.outputs, fields)
         gated = {name: one for name, one in fields.items() if not limits.get(name, OutputThresholds()).ignore}
         labelled, parts = self._labelled(gated), list[Judged]()
+        has_words = any(not _is_blank(one) for f in gated.values() for own in f.words.values() for one, _ in own)
         for name, field in sorted(gated.items(), key=lambda item: (item[0] != labelled, not item[1].words)):
             asked = limits.get(name, OutputThresholds())
+            if asked.min_agreement is None and not has_words and not _are_scores(name, field.numbers):
+                asked = replace(asked, min_agreement=self.thresholds.min_agreement)
             labels = [file.label if name == labelled else None for file in self.files]
             if _says_something(field.words, [pair for pairs in field.words.values() for pair in pairs]):
                 parts.append(self._words(name, field.words, asked, labels))
@@ -116,13 +122,14 @@ class AnswerJudge:
             task, reason = "discrete", "it is a name or a whole number"
         else:
             figures, examples = text_figures(trimmed, np.arange(len(texts))), text_examples(texts)
-            limits = DECODER_LIMITS if self.reads_own_words else FRAME_LIMITS
+            figures.insert(int(self.reads_own_words), _characters_changed(trimmed))
+            limits = DECODER_LIMITS if self.reads_own_words else (CHARACTER_LIMIT, *FRAME_LIMITS[1:])
             task, reason = "transcript", "it is a text"
         found = {figure.name: figure for figure in figures}
         claims = [Claim(limit, name, found[limit.figure]) for limit in limits]
         least = self.thresholds.min_agreement if asked.min_agreement is None else asked.min_agreement
         if least is not None:
-            claims[0] = Claim(Limit("agreement", AGREEMENT, least), name, found.get(AGREEMENT) or _kept(found[CHANGED]))
+            claims[0] = Claim(Limit("agreement", AGREEMENT, least), name, found.get(AGREEMENT) or _kept(figures[0]))
         if POINTS_LOST in found:
             claims += label_claims("score drop", name, found, self.thresholds.max_drop, "the labels hold no words")
         return Judged(self._checks(claims), (TaskResult(task, (name,), reason, tuple(figures), tuple(examples)),))
@@ -212,6 +219,16 @@ def _without_boilerplate(texts: Sequence[Texts]) -> list[Texts]:
         Texts(one.sample, trimmed(one.float_text), trimmed(one.quantized_text), one.label and trimmed(str(one.label)))
         for one in texts
     ]
+
+
+def _characters_changed(texts: Sequence[Texts]) -> TaskFigure:
+    """Case and punctuation count, and white space does not."""
+    jiwer, counts = import_extra("jiwer", "text"), []
+    for one in texts:
+        found = jiwer.process_characters(*("".join(text.split()) for text in (one.float_text, one.quantized_text)))
+        lost = found.substitutions + found.deletions
+        counts.append((lost + found.insertions, lost + found.hits))
+    return estimate(CHARACTER_LIMIT.figure, SHARE, *np.array(counts).T, unseen=1)
 
 
 def _shared_start(rows: Sequence[list[str]]) -> list[str]:
