@@ -3,17 +3,18 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from threading import Event, Thread
 
+import click
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Task, TextColumn, TimeElapsedColumn, TimeRemainingColumn
-from rich.progress import Progress as Bars
+from rich.live import Live
 from rich.text import Text
 
 from calib.progress import Progress
 from calib.report.wording import printable
+from calib_cli.tracker import Tracker
 
-_LOG_SECONDS = 20
+_LOG_SECONDS, _CHECKS_A_LINE = 20, 4
 
 
 def make_console(*, stderr: bool = False) -> Console:
@@ -32,43 +33,52 @@ def show_notes(console: Console, notes: Iterable[str]) -> None:
 
 @contextmanager
 def progress_display() -> Iterator[Progress]:
-    """A bar on a terminal; in a log, a line when a stage starts and now and then while it lasts."""
-    console = make_console(stderr=True)
-    if not console.is_terminal:
-        yield _LogLines(console)
+    """Live lines on a terminal; in a log, a line when a stage starts and now and then while it lasts."""
+    console, context = make_console(stderr=True), click.get_current_context(silent=True)
+    tracker = Tracker(context.command.name if context else None)
+    if console.is_terminal:
+        with Live(console=console, transient=True, get_renderable=lambda: _lines(tracker)):
+            yield tracker
         return
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Bars(*columns, _TimeLeftColumn(), console=console, transient=True) as bars:
+    log, ended = _Log(console, tracker), Event()
 
-        def show(stage: str, done: int, total: int | None) -> None:
-            if not bars.tasks or bars.tasks[0].description != stage:
-                for task in bars.task_ids:
-                    bars.remove_task(task)
-                bars.add_task(stage, total=total)
-            bars.update(bars.task_ids[0], completed=done, total=total)
+    def keep_talking() -> None:
+        while not ended.wait(_LOG_SECONDS / _CHECKS_A_LINE):
+            log.repeat()
 
-        yield show
-
-
-class _TimeLeftColumn(TimeRemainingColumn):
-    def render(self, task: Task) -> Text:
-        return Text() if task.time_remaining is None else super().render(task) + " left"
+    (talker := Thread(target=keep_talking, daemon=True)).start()
+    try:
+        yield log
+    finally:
+        ended.set()
+        talker.join()
 
 
-class _LogLines:
-    def __init__(self, console: Console) -> None:
-        self._console, self._stage, self._shown_at = console, "", 0.0
-        self._started_at, self._done_at_start = 0.0, 0
+def _lines(tracker: Tracker) -> Text:
+    if not tracker.stage:
+        return Text()
+    now = plain(tracker.title, "bold") + plain(f": {tracker.status()}")
+    return Text("\n").join([now, *(plain(ahead, "dim") for ahead in filter(None, [tracker.ahead]))])
+
+
+class _Log:
+    def __init__(self, console: Console, tracker: Tracker) -> None:
+        self._console, self._tracker, self._shown_at, self._ahead = console, tracker, 0.0, ""
 
     def __call__(self, stage: str, done: int, total: int | None) -> None:
-        if stage != self._stage:
-            line, self._started_at, self._done_at_start = stage, time.monotonic(), done
-        elif time.monotonic() - self._shown_at > _LOG_SECONDS:
-            line = f"{stage}: {done}" + (f" of {total}" if total else "")
-            if total and self._done_at_start < done < total:
-                left = (time.monotonic() - self._started_at) * (total - done) / (done - self._done_at_start)
-                line += f", about {timedelta(seconds=round(left))} left"
+        is_new = stage != self._tracker.stage
+        self._tracker(stage, done, total)
+        if is_new:
+            ahead, self._ahead = self._tracker.ahead * (self._tracker.ahead != self._ahead), self._tracker.ahead
+            self._show(". ".join(filter(None, [self._tracker.title, ahead])))
         else:
-            return
-        self._stage, self._shown_at = stage, time.monotonic()
-        self._console.print(plain(line))
+            self.repeat()
+
+    def repeat(self) -> None:
+        """Also for work that reports nothing, such as loading a large model."""
+        if self._tracker.stage and time.monotonic() - self._shown_at > _LOG_SECONDS:
+            self._show(f"{self._tracker.title}: {self._tracker.status()}")
+
+    def _show(self, line: str) -> None:
+        self._shown_at = time.monotonic()
+        self._console.print(plain(line), soft_wrap=True)
