@@ -9,7 +9,7 @@ from calib.jobs.api import compare_files
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.report.report import Report
-from calib.report.wording import basis, layer_rows, printable
+from calib.report.wording import basis, layer_rows, model_place, printable
 
 
 def assert_faithful(
@@ -34,7 +34,7 @@ def assert_passed(report: Report) -> None:
     __tracebackhide__ = True
     if report.passed:
         return
-    lines = [f"{report.comparison.quantized_model.path} {basis(report)}:"]
+    lines = [f"{model_place(report.comparison)} {basis(report)}:"]
     lines += [f"  {check.name}: {check.detail}. {check.caveat or ''}".rstrip() for check in report.failures]
     lines += [f"  harm: {row[0]}, {row[-1]} of the error" for row in layer_rows(report.comparison, 3)]
     lines += [f"  next: {step.text} {step.command}".rstrip() for step in report.next_steps]

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable
+from itertools import zip_longest
 from pathlib import Path
 
 from calib.compare.accuracy import measure_accuracy, spread_order
@@ -42,10 +43,11 @@ def compare_models(
     *,
     shown_path: Path | None = None,
     timing_seconds: float = 0.3,
+    is_own: bool = False,
 ) -> tuple[Comparison, tuple[Check, ...]]:
     """Load both files as their user would, and measure. The checks are the objective's and the runtime's.
 
-    `shown_path` is the quantized model's name in messages.
+    `shown_path` is the quantized model's name in messages. `is_own` says that calib made it.
     """
     progress("Timing both models", 0, None)
     release_memory(total_size([float_model]))
@@ -91,9 +93,18 @@ def compare_models(
     if huge:
         warnings.append("To save memory, the models were timed one after the other and without prepacked weights.")
     probed = _lost_first(samples, assessment.outputs)
-    layers, note = analyse_layers(
-        float_model, quantized, reference, candidate, probed, kernels, found.loss, request.options, machine, progress
+    study = (
+        reference,
+        candidate,
+        probed,
+        _worst_among(samples, assessment.outputs),
+        kernels,
+        found.loss,
+        request.options,
+        machine,
+        progress,
     )
+    layers, note = analyse_layers(float_model, quantized, *study, keeps_ranges=is_own)
     comparison = Comparison(
         float_model=_summary(float_model, float_files, float_ms),
         quantized_model=_summary(shown_path, quantized_files, float_ms / times_faster),
@@ -159,6 +170,14 @@ def _lost_first(samples: Dataset, outputs: Iterable[OutputComparison], count: in
     lost = {sample.name for output in outputs for sample in output.worst_samples if sample.lost}
     chosen = [index for index, name in enumerate(samples.names) if name in lost][:2] if lost else []
     return samples.subset(list(dict.fromkeys([*chosen, *spread_order(len(samples))[:count]]))[:count])
+
+
+def _worst_among(samples: Dataset, outputs: Iterable[OutputComparison], count: int = 48) -> Dataset:
+    """The worst samples and well spread ones in turns. A few often hold most of the error, and a draw misses them."""
+    places = {name: index for index, name in enumerate(samples.names)}
+    worst = sorted((sample for output in outputs for sample in output.worst_samples), key=lambda one: one.sqnr_db)
+    pairs = zip_longest([places.get(one.name) for one in worst], spread_order(len(samples))[:count])
+    return samples.subset(list(dict.fromkeys(index for pair in pairs for index in pair if index is not None))[:count])
 
 
 def _summary(path: Path, files: list[Path], latency_ms: float) -> ModelSummary:

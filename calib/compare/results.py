@@ -12,6 +12,8 @@ class ModelSummary:
     bytes: int
     latency_ms: float
     """The median for one call. The two models' are in the ratio of `speedup`."""
+    folder: str | None = None
+    """The model's folder, where `path` is only a graph in it."""
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,13 @@ class LayerComparison:
     harm_sqnr_db: float | None = None
     """The objective's loss if this layer alone erred, as an SQNR."""
     rank: int | None = None
-    """1 does the most harm."""
+    """1 is the first to leave in float."""
     measured_with: str | None = None
     """A later layer whose figures include this one's error, if this one's result is rescaled or cannot be read."""
+    error_share: float | None = None
+    """How much of the model's error went when this layer was computed in float. None if that was not tried."""
+    weights: int | None = None
+    """The number of values in its weights."""
 
 
 @dataclass(frozen=True)
@@ -146,6 +152,8 @@ class Comparison:
     timed_batch: int = 1
     """The samples in each timed call."""
     profile: ProfileUse | None = None
+    timed_work: str = "sample"
+    """What a latency is for: a sample, a token or a text."""
 
     @property
     def shrink(self) -> float:
@@ -153,9 +161,8 @@ class Comparison:
 
     @property
     def integer_layers(self) -> tuple[int, int]:
-        """The convolutions and matrix products that ran in integers, and all that ran."""
-        products = [use for use in self.kernels if use.multiplies]
-        return sum(use.nodes for use in products if use.integer), sum(use.nodes for use in products)
+        """The layers that ran on an integer kernel, and all layers. One layer may take several kernels."""
+        return sum(layer.integer for layer in self.layers), len(self.layers)
 
     @property
     def ranked_layers(self) -> list[LayerComparison]:

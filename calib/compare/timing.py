@@ -25,6 +25,12 @@ class KernelRun:
     """Its name in the graph as ONNX Runtime optimized it."""
     op_type: str
     time_ms: float
+    keeps_integers: bool = False
+    """Whether it reads 8-bit integers and writes them, as a Relu or a Concat may under its usual name."""
+
+    @property
+    def integer(self) -> bool:
+        return self.keeps_integers or is_integer(self.op_type)
 
 
 def is_integer(op_type: str) -> bool:
@@ -50,10 +56,15 @@ def last_run_kernels(profile: Path) -> list[KernelRun]:
     events = json.loads(profile.read_text(encoding="utf-8"), strict=False)
     warm = max((event["ts"] for event in events if event["name"] == "model_run"), default=0)
     times: defaultdict[tuple[str, str], float] = defaultdict(float)
+    narrow = set()
     for event in events:
         if event["cat"] == "Node" and event["ts"] >= warm and event["name"].endswith("_kernel_time"):
-            times[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]] += event["dur"] / 1000
-    return [KernelRun(node, op_type, time_ms) for (node, op_type), time_ms in times.items()]
+            kernel = event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]
+            times[kernel] += event["dur"] / 1000
+            firsts = (event["args"].get(f"{side}_type_shape") or [{}] for side in ("input", "output"))
+            if all(tensors[0].keys() & {"int8", "uint8"} for tensors in firsts) and kernel[1] != "Gather":
+                narrow.add(kernel)
+    return [KernelRun(*kernel, time_ms, kernel in narrow) for kernel, time_ms in times.items()]
 
 
 def kernel_uses(runs: Sequence[KernelRun]) -> tuple[KernelUse, ...]:
@@ -81,6 +92,9 @@ class BusyWatch:
     """Tells whether this process had to wait for a core since the watch was made."""
 
     def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
         self._clock, self._processor = time.perf_counter(), time.process_time()
 
     def was_busy(self) -> bool:

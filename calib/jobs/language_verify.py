@@ -3,11 +3,13 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from pathlib import Path
 
-from calib.compare.results import Comparison, LayerComparison, ModelSummary, WeightCount
+from calib.compare.layers.forms import kernels_as_layers, layer_owners, recorded_layers
+from calib.compare.results import Comparison, ModelSummary, WeightCount
 from calib.compare.serving import serving_notes, timed_threads
-from calib.compare.timing import BusyWatch, KernelRun, is_integer, kernel_uses
+from calib.compare.timing import BusyWatch, kernel_uses
 from calib.compare.weights import count_weights
 from calib.data.sampling import further_draws
 from calib.errors import InputError
@@ -29,6 +31,7 @@ from calib.objective.check import needs_more_samples
 from calib.objective.options import CompareOptions
 from calib.objective.resolve import check_limit_names
 from calib.objective.results import Example, TaskResult
+from calib.objective.tasks.words import text_example
 from calib.objective.thresholds import Thresholds
 from calib.progress import Progress
 from calib.record import QuantizationRecord
@@ -92,7 +95,7 @@ class Gate:
     ) -> Report:
         """Load both graphs as their user would, measure and judge. `folder` has the configs of the quantized one."""
         self.progress("Timing both models", 0, None)
-        candidate, files, weights = self._open(source, folder, graph, shown_path)
+        candidate, files, weights, owners = self._open(source, folder, graph, shown_path, record)
         release_memory(total_size(source.files))
         reference = Decoder(source.path, source.path, source.interface, self.machine.provider)
         longest = max((passage.tokens for passage in text.passages), key=len)
@@ -128,13 +131,14 @@ class Gate:
             metric=None,
             ports=(),
             kernels=kernel_uses(kernels),
-            layers=_layers(record, kernels),
+            layers=tuple(recorded_layers(record.layers, owners, kernels) if record else kernels_as_layers(kernels)),
             layers_note="A language model is judged by its predictions, so its layers' errors are not traced.",
             warnings=(),
             tasks=(TaskResult(verdict.TASK, (source.interface.logits,), reason, figures, examples),),
             weights=weights,
             machine_was_busy=was_busy,
             timed_threads=timed_threads(self.options),
+            timed_work="token",
         )
         checks = run_gate(comparison, accuracy, self.thresholds, self._baseline())
         return Report(
@@ -151,15 +155,16 @@ class Gate:
         )
 
     def _open(
-        self, source: FolderModel, folder: ModelFolder, graph: Path, shown_path: Path
-    ) -> tuple[Decoder, list[Path], WeightCount]:
+        self, source: FolderModel, folder: ModelFolder, graph: Path, shown_path: Path, record: QuantizationRecord | None
+    ) -> tuple[Decoder, list[Path], WeightCount, dict[str, str]]:
         model = load_model(graph)
         interface = read_interface(folder if folder.config or folder.genai else source.folder, shown_path, model.graph)
         original = source.take()
         weights, names = count_weights(original, model), {node.name for node in original.graph.all_nodes()}
         in_float = (held for held in weights.in_float if held.node in names or held.count > _MIXER_VALUES)
         weights = replace(weights, in_float=tuple(held for held in in_float if held.op_type not in _ROTARY_OPS))
-        return Decoder(graph, shown_path, interface, self.machine.provider), model_files(graph, model), weights
+        owners = layer_owners(model.graph, {layer.name for layer in record.layers} if record else ())
+        return Decoder(graph, shown_path, interface, self.machine.provider), model_files(graph, model), weights, owners
 
     def _pair(self, folder: ModelFolder, text: Text, reference: Decoder, candidate: Decoder) -> Pair:
         if self.machine.scheduler is not None:
@@ -183,22 +188,14 @@ class Gate:
 
 
 def _examples(reader: PassageReader, scores: Sequence[Scores]) -> Iterator[Example]:
+    """Those whose continuations have least in common."""
     continued = [(one.prompt, one.continuations) for one in scores if one.continuations]
-    for prompt, texts in continued[:: -(-len(continued) // _EXAMPLES)]:
+    continued.sort(key=lambda one: SequenceMatcher(None, one[1][0], one[1][1], autojunk=False).ratio())
+    for prompt, texts in continued[:_EXAMPLES]:
         title = " ".join(reader.tokenizer.decode(prompt.tolist()).split())
         title = f"...{title[-_TITLE_CHARACTERS:]}" if len(title) > _TITLE_CHARACTERS else title
-        yield Example(title, *map(reader.tokenizer.decode, texts))
+        yield text_example(title, *map(reader.tokenizer.decode, texts))
 
 
 def _summary(path: Path, files: list[Path], tokens_a_second: float) -> ModelSummary:
     return ModelSummary(str(path), sha256(files), total_size(files), 1000 / tokens_a_second)
-
-
-def _layers(record: QuantizationRecord | None, kernels: list[KernelRun]) -> tuple[LayerComparison, ...]:
-    runs, layers = {run.node: run for run in kernels}, []
-    for layer in record.layers if record else ():
-        shown = LayerComparison(layer.name, layer.op_type, layer.form, layer.reason)
-        if run := runs.get(layer.name):
-            shown = replace(shown, kernel=run.op_type, integer=is_integer(run.op_type), time_ms=run.time_ms)
-        layers.append(shown)
-    return tuple(layers)

@@ -8,10 +8,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
+from calib.compare.layers.forms import kernels_as_layers, layer_owners, recorded_layers
 from calib.compare.results import Comparison, LayerComparison, ModelSummary, WeightCount
 from calib.compare.serving import serving_notes, timed_threads
-from calib.compare.timing import kernel_uses, speedup
+from calib.compare.timing import BusyWatch, KernelRun, kernel_uses, speedup
 from calib.compare.weights import count_weights
 from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError
@@ -28,10 +30,10 @@ from calib.objective.results import MetricResult
 from calib.objective.tasks.words import Texts, check_can_count
 from calib.objective.thresholds import Thresholds
 from calib.progress import Progress
-from calib.record import QuantizationRecord
+from calib.record import LayerRecord, QuantizationRecord
 from calib.report.report import Report
 from calib.runtime.cluster import check_reachable, map_job
-from calib.runtime.machine import Machine
+from calib.runtime.machine import CPU_PROVIDER, Machine
 from calib.runtime.memory import release_memory
 from calib.runtime.providers import EXTRAS, resolve_provider
 from calib.runtime.session import pack
@@ -78,14 +80,19 @@ class TextGate:
     ) -> Report:
         """Load both folders as their user would, measure and judge."""
         self.progress("Timing both models", 0, None)
-        weights = _count_weights(self.source, quantized)
+        graphs = quantized.take()
+        weights, parts = _count_weights(self.source.take(), graphs), _parts(quantized, graphs, record)
+        del graphs
         release_memory(total_size(self.source.files))
         pair = SystemPair(*(model.system(self.generation, self.machine.provider) for model in (self.source, quantized)))
         timed = list(samples.spread(TIMED_SAMPLES)) or [sample for sample in [next(iter(samples), None)] if sample]
         if not timed:
             raise InputError("--data", "there is no sample to compare the models on", "Give a readable sample.")
         kernels = profile(pair.candidate, timed[0])
-        before, after = pair.times(timed, self.options)
+        before, after = pair.times(timed, self.options, watch := BusyWatch())
+        was_busy = watch.was_busy() and resolve_provider(self.machine.provider) == CPU_PROVIDER
+        # As for a single graph, the second latency follows from the ratio of turns taken side by side.
+        float_ms, times_faster = statistics.median(before), speedup(before, after)
         written: list[Written] = []
         for more in samples.draws():
             samples = samples + more if written else more
@@ -98,24 +105,26 @@ class TextGate:
                 break
         metric = self._metric(samples, texts)
         checks += check_metric(metric, self.thresholds) if metric else []
-        layers = record.layers if record else ()
+        written_model = _summary(shown_path, quantized.files, float_ms / times_faster)
         comparison = Comparison(
-            float_model=_summary(self.source.folder.root, self.source.files, before),
-            quantized_model=_summary(shown_path, quantized.files, after),
-            speedup=speedup(before, after),
+            float_model=_summary(self.source.folder.root, self.source.files, float_ms),
+            quantized_model=replace(written_model, folder=str(shown_path)),
+            speedup=times_faster,
             samples=len(written),
             samples_sha256=hashlib.sha256(b"".join(one.digest for one in written)).hexdigest(),
             outputs=(),
             accuracy=None,
             metric=metric,
             ports=(),
-            kernels=kernel_uses(kernels),
-            layers=tuple(LayerComparison(layer.name, layer.op_type, layer.form, layer.reason) for layer in layers),
+            kernels=kernel_uses([run for call in kernels for run in call]),
+            layers=tuple(_layers(parts, kernels)),
             layers_note="An encoder-decoder is judged by its texts, so its layers' errors are not traced.",
             warnings=(*self.generation.notes, *self._warnings(quantized, written)),
             tasks=(result,),
             weights=weights,
             timed_threads=timed_threads(self.options),
+            machine_was_busy=was_busy,
+            timed_work="text",
             timed_batch=self.options.serve_batch,
             profile=pair.predicted(timed[0], self.options),
         )
@@ -175,8 +184,36 @@ class TextGate:
             yield "Some labels are not texts, so they were left out of the error rates."
 
 
-def _count_weights(source: Seq2SeqModel, quantized: Seq2SeqModel) -> WeightCount | None:
-    before, after = source.take(), quantized.take()
+@dataclass(frozen=True)
+class _Part:
+    """The encoder's layers, or the decoder's, by the names that they have in its graph."""
+
+    layers: dict[str, LayerRecord]
+    owners: dict[str, str]
+
+
+def _parts(quantized: Seq2SeqModel, models: dict[Path, ir.Model], record: QuantizationRecord | None) -> list[_Part]:
+    left, parts = list(record.layers) if record else [], list[_Part]()
+    for graph in (models[path].graph for path in (quantized.graphs.encoder, quantized.graphs.decoder) if record):
+        names = {node.name for node in graph.all_nodes()}
+        # A decoder's layer with the name of one of the encoder's is recorded with a prefix.
+        own = {one.name.removeprefix("decoder/") if parts and one.name not in names else one.name: one for one in left}
+        own = {name: layer for name, layer in own.items() if parts or name in names}
+        left = [layer for layer in left if layer.name not in own]
+        parts.append(_Part(own, layer_owners(graph, own)))
+    return parts
+
+
+def _layers(parts: list[_Part], kernels: list[list[KernelRun]]) -> Iterator[LayerComparison]:
+    """With the kernels of the encoder and of the first step, which runs every layer of the decoder."""
+    if not parts:
+        yield from kernels_as_layers([*kernels[0], *kernels[1]])
+    for part, runs in zip(parts, kernels, strict=False):
+        owners = {name: part.layers[owner].name for name, owner in part.owners.items()}
+        yield from recorded_layers(part.layers.values(), owners, runs)
+
+
+def _count_weights(before: dict[Path, ir.Model], after: dict[Path, ir.Model]) -> WeightCount | None:
     if len(before) != len(after):
         return None
     counts = list(map(count_weights, before.values(), after.values()))
@@ -184,5 +221,5 @@ def _count_weights(source: Seq2SeqModel, quantized: Seq2SeqModel) -> WeightCount
     return replace(counts[0], total=sum(count.total for count in counts), in_float=tuple(in_float))
 
 
-def _summary(path: Path, files: list[Path], times: list[float]) -> ModelSummary:
-    return ModelSummary(str(path), sha256(files), total_size(files), statistics.median(times))
+def _summary(path: Path, files: list[Path], latency_ms: float) -> ModelSummary:
+    return ModelSummary(str(path), sha256(files), total_size(files), latency_ms)

@@ -29,6 +29,7 @@ from calib.progress import Progress, silent
 from calib.record import QuantizationRecord
 from calib.report.advice import with_advice
 from calib.report.report import Report
+from calib.rewrite.authorship import is_own
 from calib.runtime.machine import CPU_PROVIDER, Machine
 from calib.runtime.session import resolve_provider
 
@@ -95,8 +96,9 @@ def verify(
     """Measure the written file, and judge it. `shown_path` is its final name, if it is still staged."""
     thresholds, options = request.thresholds, request.options
     seconds = _TIMING_SECONDS if thresholds.min_speedup is None else _GATED_TIMING_SECONDS
+    job = float_model, quantized, samples, request, machine, progress
     comparison, accuracy = compare_models(
-        float_model, quantized, samples, request, machine, progress, shown_path=shown_path, timing_seconds=seconds
+        *job, shown_path=shown_path, timing_seconds=seconds, is_own=record is not None or is_own(quantized)
     )
     return judged(
         comparison,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Direction = Literal["higher", "lower"]
+Change = Literal["lost", "new", "moved"]
 KL = "KL divergence"
 """The name of the figure that `--max-kl` limits."""
 POINTS_LOST = "Points lost"
@@ -139,6 +140,15 @@ class TaskFigure:
 
 
 @dataclass(frozen=True)
+class Mark:
+    """Some characters of an example's text."""
+
+    start: int
+    end: int
+    kind: Change
+
+
+@dataclass(frozen=True)
 class Example:
     """What both models make of one input."""
 
@@ -148,6 +158,9 @@ class Example:
     float_picture: str | None = None
     """A JPEG in base64, with the model's boxes drawn on it."""
     quantized_picture: str | None = None
+    float_marks: tuple[Mark, ...] = ()
+    """The parts of its text that the other model's lacks, in order."""
+    quantized_marks: tuple[Mark, ...] = ()
 
 
 @dataclass(frozen=True)

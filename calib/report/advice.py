@@ -5,21 +5,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from calib.errors import flag_of
-from calib.objective.check import LEAST_SAMPLES, Check
+from calib.objective.check import Check
 from calib.objective.checks import SKILL_LIMIT
-from calib.report import forecast, harm, wording
-from calib.report.invocation import beside
-from calib.report.report import PLACEHOLDER, NextStep, Report
-from calib.report.trades import Trade, aim_flags, best_trades
+from calib.report import forecast, harm, offers, wording
+from calib.report.forecast import COSTS, RUNS_ON
+from calib.report.invocation import PLACEHOLDER
+from calib.report.offers import MAY_BE_SLOWER, NOT_RUN, price
+from calib.report.report import NextStep, Report
+from calib.report.trades import Trade, aim_flags, best_trades, expected_accuracy, fits, is_likely_to_pass
 from calib.targets.forms import Form
 from calib.targets.table import TARGETS
 
-_COSTS = ("speed-up", "size", "baseline size")
-_NOT_ACCURACY = (*_COSTS, "weights", "batches")
-_RUNS_ON = "runs on "
 _HEAVY_CLIPPING = 0.01
-# Closer than this, a search would most likely end at the plan that was run.
-_WORTH_A_PLAN_BETWEEN_DB = 1.0
+# A layer with less of the error than this is not worth telling another quantizer about.
+_TELLING_GAIN_DB = 3.0
+# What a weight saves at 4 bits in the place of 8, less its part of a block's scale.
+_BYTES_SAVED_AT_4_BITS = 0.5 - 4 / 32
 # Options that cost accuracy and that the search may not overrule, each with its flag and its default.
 _BINDING = {
     "weights": ("--weights", "int8"),
@@ -34,135 +35,138 @@ _FOR_INTEGERS = ("--aim", "--activations", "--scheme", "--block-size", "--io", "
 
 
 def with_advice(report: Report) -> Report:
-    return replace(report, next_steps=tuple(_steps(report)))
+    return replace(report, next_steps=offers.with_more_samples(report, _steps(report)))
 
 
 def _steps(report: Report) -> Iterator[NextStep]:
-    if needed := wording.samples_needed(report):
-        flag = "--eval" if report.quantization else "--data"
-        yield NextStep(f"Gate it on about {needed:,} samples.", (flag, PLACEHOLDER))
+    failures = [check for check in report.failures if not check.is_uncomputable]
     if any(check.kind == SKILL_LIMIT.kind for check in report.failures):
         yield NextStep("The float model does hardly better than guessing. Check the labels' order and numbering.")
-    # No other plan would make a figure computable, or make up for too few samples.
-    failures = [check for check in report.failures if _may_pass_with_another_plan(check)]
-    accuracy = [check for check in failures if check.kind not in _NOT_ACCURACY and not check.kind.startswith(_RUNS_ON)]
-    costs = [check for check in failures if check.kind in _COSTS]
+    accuracy = [check for check in forecast.accuracy_checks(report) if not check.passed]
+    costs = [check for check in failures if check.kind in COSTS]
     trades = best_trades(report)
     if trades and accuracy:
         yield from _for_accuracy(report, trades, accuracy, costs)
     elif trades and costs:
         yield from _for_costs(report, trades, costs)
     elif accuracy or costs:
-        yield from _without_a_search(report, costs)
+        yield from _without_a_search(report, accuracy, costs)
     if report.comparison.machine_was_busy and any(check.kind == "speed-up" for check in costs):
         yield NextStep("The machine was busy while the models were timed. Time them again on a quiet one.")
     if accuracy:
         yield from _binding_options(report)
         yield from () if trades else _exclusion(report)
         yield from _clipping(report)
-    if costs and report.quantization:
+    if costs and report.quantization and not accuracy:
         yield from _other_formats(report, costs)
+    size = report.comparison.quantized_model.bytes
     if any(check.kind == "batches" for check in failures):
-        if _accepts(report, Form.PER_SAMPLE):
-            yield NextStep("Give each sample of a batch a range of its own.", ("--activations", "per-sample"))
-        yield NextStep("If the model will only ever get one sample at a time, say so.", ("--no-batches",))
+        if _accepts(report, Form.PER_SAMPLE) and not report.settings.get("plan"):
+            text = "Give each sample of a batch a range of its own."
+            text += f" {price('the accuracy that it has on single samples', size, MAY_BE_SLOWER)}"
+            yield NextStep(text, ("--activations", "per-sample"))
+        text = "If the model will only ever get one sample at a time, drop that check."
+        yield NextStep(f"{text} {offers.as_it_is(report)}", ("--no-batches",))
     if any(check.kind == "weights" for check in failures):
-        size = f"{math.ceil(report.comparison.quantized_model.bytes / 1000)}kB"
-        text = "Export the model with plain MatMul and Conv layers, before any optimizer. Or accept its size."
-        yield NextStep(text, ("--max-size", size))
+        text = "Export the model with plain MatMul and Conv layers, before any optimizer."
+        text += f" Or put a limit on size in the place of that check. {offers.as_it_is(report)}"
+        yield NextStep(text, ("--max-size", f"{math.ceil(size / 1000)}kB"))
     for check in failures:
-        if check.kind.startswith(_RUNS_ON) and check.measured is not None:
+        if check.kind.startswith(RUNS_ON) and check.measured is not None:
             text = "On a few samples, it does much worse on its runtime than on the CPU. Run the whole gate there."
-            yield NextStep(text, ("--provider", check.kind.removeprefix(_RUNS_ON)))
-    if report.measured_on == "calibration":
-        yield NextStep("Measure on samples that calibration did not see.", ("--eval", PLACEHOLDER))
-
-
-def _may_pass_with_another_plan(check: Check) -> bool:
-    is_too_few = check.samples_needed == LEAST_SAMPLES and not check.misses
-    return not check.is_uncomputable and not is_too_few and check.kind != SKILL_LIMIT.kind
+            yield NextStep(text, ("--provider", check.kind.removeprefix(RUNS_ON)))
+    if report.measured_on == "calibration" and not wording.samples_needed(report):
+        text = f"Measure on samples that calibration did not see. Put their path for {PLACEHOLDER}."
+        yield NextStep(text, ("--eval", PLACEHOLDER))
 
 
 def _for_accuracy(report: Report, trades: list[Trade], accuracy: list[Check], costs: list[Check]) -> Iterator[NextStep]:
-    assert report.quantization is not None
-    samples, limits = report.comparison.samples, report.thresholds
-    worst = max(accuracy, key=lambda check: forecast.shortfall_db(check, samples))
-    needed = forecast.shortfall_db(worst, samples)
+    need = forecast.tightest(report)
+    assert report.quantization is not None and need is not None
+    worst, needed = need
     wanted = needed + forecast.margin_db(worst)
     written = next(trade for trade in trades if trade.candidate.chosen).candidate.fidelity_db
-    binding = [flag_of(name) for name in ("max_size", "min_speedup") if getattr(limits, name) is not None]
-    if enough := [trade for trade in trades if trade.gain_db >= needed and _fits(report, trade)]:
-        trade = next((trade for trade in enough if trade.gain_db >= wanted), enough[-1])
-        yield NextStep(_promise(worst, trade), aim_flags(trade.candidate.fidelity_db))
-        if not binding and trade.gain_db > wanted + _WORTH_A_PLAN_BETWEEN_DB:
-            text = "Or look for a plan between the two. It may be faster or smaller, but is less sure to pass."
-            yield NextStep(text, aim_flags(written + wanted))
+    binding = [flag_of(name) for name in ("max_size", "min_speedup") if getattr(report.thresholds, name) is not None]
+
+    def surest(enough: list[Trade]) -> Trade:
+        return next((trade for trade in enough if trade.gain_db >= wanted), enough[-1])
+
+    if enough := [trade for trade in trades if is_likely_to_pass(report, trade)]:
+        yield _offer(report, "The search ran a plan that should pass.", surest(enough))
     elif not binding and report.quantization.failure is None:
-        text = "The search met its aim, but the gate's samples proved harder. It ran no plan that is accurate enough."
-        yield NextStep(f"{text} Send it after one, which will be slower or larger.", aim_flags(written + wanted))
+        is_given = report.option("aim") is not None
+        text = "--aim is too low for this gate." if is_given else "The gate's samples proved harder than the search's."
+        text += " Send the search after a more accurate plan."
+        text += f" If there is one, expect {expected_accuracy(report, wanted)},"
+        text += f" {wording.size(trades[-1].bytes)} or more, and {MAY_BE_SLOWER}."
+        yield NextStep(text, aim_flags(written + wanted))
     else:
         # Under a limit on size or speed the search takes the most accurate plan, whatever the limits on accuracy.
         yield from _out_of_reach(report, accuracy + costs, () if binding else aim_flags(written))
-        if binding:
-            text = f"To learn what that accuracy costs, leave out {' and '.join(binding)}."
-            yield NextStep(text, without=tuple(binding))
+        text = f"Or give up your {' and '.join(binding)}."
+        if binding and (enough := [trade for trade in trades if trade.gain_db >= needed]):
+            yield replace(_offer(report, text, surest(enough)), without=tuple(binding))
+        elif binding and report.quantization.failure is None:
+            yield NextStep(f"{text} {NOT_RUN}", without=tuple(binding))
 
 
 def _for_costs(report: Report, trades: list[Trade], costs: list[Check]) -> Iterator[NextStep]:
-    if fitting := [trade for trade in trades if _fits(report, trade)]:
-        trade = fitting[-1]
-        text = f"The search ran a plan of about {wording.size(trade.bytes)}, at {trade.speedup:.1f}x the float model's"
-        text += f" speed. Its fidelity is {abs(trade.gain_db):.1f} dB {'lower' if trade.gain_db < 0 else 'higher'}."
-        yield NextStep(text, aim_flags(trade.candidate.fidelity_db))
+    if fitting := [trade for trade in trades if is_likely_to_pass(report, trade)]:
+        yield _offer(report, "The search ran a plan that should pass.", fitting[-1])
     else:
         yield from _out_of_reach(report, costs)
 
 
-def _fits(report: Report, trade: Trade) -> bool:
-    """Whether it is within the limits on size and speed."""
-    limits = {check.kind: check.limit for check in report.checks if check.kind in _COSTS and check.limit is not None}
-    return trade.speedup >= limits.pop("speed-up", 0) and trade.bytes <= min(limits.values(), default=math.inf)
-
-
-def _promise(check: Check, trade: Trade) -> str:
-    figure = forecast.expected_figure(check, trade.gain_db)
-    accuracy = f"{wording.check_name(check)} near {figure}" if figure else f"{trade.gain_db:.0f} dB less error"
-    speed = f"{trade.speedup:.1f}x the float model's speed"
-    return f"The search ran a plan that should pass. Expect {accuracy}, about {wording.size(trade.bytes)}, and {speed}."
+def _offer(report: Report, text: str, trade: Trade) -> NextStep:
+    cost = price(expected_accuracy(report, trade.gain_db), trade.bytes, trade.speed)
+    return NextStep(f"{text} {cost}", aim_flags(trade.candidate.fidelity_db))
 
 
 def _out_of_reach(report: Report, checks: list[Check], aim: tuple[str, ...] = ()) -> Iterator[NextStep]:
-    names = wording.some_of(list(dict.fromkeys(map(wording.check_name, checks))))
-    text = f"The limit on {names} is out of reach: no plan that the search ran meets the whole gate."
-    if flags := forecast.limits_within_reach(report, checks):
-        yield NextStep(f"{text} These looser limits accept a model like the one just written.", (*aim, *flags))
-    elif _may_try_float16(report) and all(check.kind not in _COSTS for check in checks):
-        text += " Keep the float model, or try float16, which halves its size and is no faster on a CPU."
-        yield NextStep(text, ("--weights", "float16"), _FOR_INTEGERS)
+    text = "The gate is out of reach: no plan that the search ran meets all of it."
+    if looser := offers.looser_limits(report, checks):
+        yield NextStep(f"{text} {looser.text}", (*aim, *looser.flags))
+    elif _may_try_float16(report) and all(check.kind not in COSTS for check in checks):
+        cost = price("nearly float's accuracy", report.comparison.float_model.bytes / 2, "no more speed than float's")
+        yield NextStep(f"{text} Keep the float model, or try float16. {cost}", ("--weights", "float16"), _FOR_INTEGERS)
     else:
         yield NextStep(text)
 
 
-def _without_a_search(report: Report, costs: list[Check]) -> Iterator[NextStep]:
+def _without_a_search(report: Report, accuracy: list[Check], costs: list[Check]) -> Iterator[NextStep]:
     if report.quantization is None:
-        text = "Quantize the float model with calib, whose search aims at this gate."
-        yield NextStep(text, ("-o", beside(report.comparison.quantized_model.path)))
+        yield offers.own_model(report)
     elif report.settings.get("plan"):
-        yield NextStep("The stored plan does not suit this gate. Search for a new one.", without=("--plan",))
+        text = "The stored plan does not suit this gate. Search for a new one."
+        yield NextStep(f"{text} {NOT_RUN}", without=("--plan",))
     elif report.option("effort") == "fast":
-        yield NextStep("--effort fast runs no plan. Let calib search for one that passes.", ("--effort", "default"))
+        text = "--effort fast runs no plan. Let calib search for one that passes."
+        yield NextStep(f"{text} {NOT_RUN}", ("--effort", "default"))
     elif costs:
-        yield from _out_of_reach(report, costs)
+        yield from _out_of_reach(report, accuracy + costs)
 
 
 def _exclusion(report: Report) -> Iterator[NextStep]:
-    comparison = report.comparison
-    harmful = harm.culprits(comparison)
-    if not report.settings.get("plan") and (names := harm.to_exclude(comparison, harmful)):
-        share = sum(harm.harm_shares(comparison)[layer.name] for layer in harmful)
-        which = "the layer that causes" if len(names) == 1 else f"the {len(names)} layers that cause"
-        flags = tuple(word for name in names for word in ("--exclude", name))
-        yield NextStep(f"Keep {which} {wording.percent(share)} of the traced error in float.", flags)
+    """For calib's own model only where it may be enough. For another tool's, it is also a finding."""
+    comparison, need = report.comparison, forecast.tightest(report)
+    assert need is not None
+    harmful = harm.culprits(comparison, need[1])
+    least = need[1] - forecast.margin_db(need[0]) if report.quantization else _TELLING_GAIN_DB
+    names, gain = harm.to_exclude(comparison, harmful), harm.gain_db(harmful)
+    if not names or report.settings.get("plan") or gain < least:
+        return
+    before, after, weights = comparison.float_model.bytes, comparison.quantized_model.bytes, comparison.weights
+    held = sum(layer.weights or 0 for layer in comparison.layers if layer.name in names)
+    quantized = weights.total * weights.quantized_share if weights else 0
+    size = after + max(before - after, 0) * min(held / quantized, 1) if quantized else after
+    if report.quantization and not fits(report, size):
+        return
+    which = "layer" if len(names) == 1 else f"{len(names)} layers"
+    text = f"Keep the {which} with {wording.percent(1 - harm.error_left(harmful))} of the error in float."
+    cost = price(expected_accuracy(report, gain), size, MAY_BE_SLOWER)
+    if report.quantization is None:
+        text += " Tell your own quantizer so, or calib."
+    yield NextStep(f"{text} {cost}", tuple(word for name in names for word in ("--exclude", name)))
 
 
 def _binding_options(report: Report) -> Iterator[NextStep]:
@@ -172,11 +176,11 @@ def _binding_options(report: Report) -> Iterator[NextStep]:
             del given["weights"]
         if flags := tuple(given.values()):
             text = f"The search may not overrule {' or '.join(flags)}. Let it choose, if your runtime allows."
-            yield NextStep(text, without=(*flags, *["--block-size"] * ("weights" in given)))
+            yield NextStep(f"{text} {NOT_RUN}", without=(*flags, *["--block-size"] * ("weights" in given)))
 
 
 def _clipping(report: Report) -> Iterator[NextStep]:
-    clipped = max((layer.clipped_share or 0 for layer in harm.culprits(report.comparison)), default=0)
+    clipped = max((layer.clipped_share or 0 for layer in harm.culprits(report.comparison, math.inf)), default=0)
     if clipped > _HEAVY_CLIPPING:
         text = f"{clipped:.0%} of the values at a harmful layer fall outside its range."
         yield NextStep(f"{text} Calibrate on samples more like the gate's.")
@@ -186,15 +190,17 @@ def _other_formats(report: Report, costs: list[Check]) -> Iterator[NextStep]:
     """Ways past a limit that the search does not try by itself."""
     if report.settings.get("plan"):
         return
-    target, kinds = TARGETS[report.option("target") or "cpu"], {check.kind for check in costs}
+    comparison, kinds = report.comparison, {check.kind for check in costs}
+    target = TARGETS[report.option("target") or "cpu"]
     is_plain = report.option("activations") in ("auto", "static") and not report.option("scheme")
     usual = "speed" if target.aims_at_speed and is_plain else "coverage"
     if "speed-up" in kinds and (report.option("optimize") or usual) != "speed":
-        yield NextStep("Or choose each layer's form for speed alone.", ("--optimize", "speed"))
-    has_matrices = any(layer.op_type in ("MatMul", "Gemm") for layer in report.comparison.layers)
-    if "size" in kinds and has_matrices and "int4" in target.weights and report.option("weights") == "int8":
-        text = "Or store matrices in 4 bits. The search did not try that, and it costs accuracy and speed."
-        yield NextStep(text, ("--weights", "int4"))
+        yield NextStep(f"Or choose each layer's form for speed alone. {NOT_RUN}", ("--optimize", "speed"))
+    matrices = (one for one in comparison.layers if one.op_type in ("MatMul", "Gemm") and one.form != "float")
+    size = comparison.quantized_model.bytes - _BYTES_SAVED_AT_4_BITS * sum(one.weights or 0 for one in matrices)
+    if kinds == {"size"} and fits(report, size) and "int4" in target.weights and report.option("weights") == "int8":
+        cost = price("much more error, which the gate may not pass", size, MAY_BE_SLOWER)
+        yield NextStep(f"Or store matrices in 4 bits, which the search did not try. {cost}", ("--weights", "int4"))
 
 
 def _may_try_float16(report: Report) -> bool:

@@ -65,7 +65,7 @@ def gains(comparison: Comparison) -> list[Figure]:
     figures = [
         Figure("Size", ratio(comparison.shrink, "smaller", "larger"), f"{size(before.bytes)} to {size(after.bytes)}"),
         Figure("Latency", ratio(comparison.speedup, "faster", "slower"), times),
-        _kernels(comparison),
+        *([_kernels(comparison)] if comparison.layers else []),
     ]
     if (weights := comparison.weights) and weights.total:
         figures.append(Figure("Weights", f"{weights.quantized_share:.1%}", f"of {weights.total:,} are quantized"))
@@ -78,16 +78,19 @@ def gains(comparison: Comparison) -> list[Figure]:
 
 def _timed_how(comparison: Comparison) -> str:
     threads, batch = comparison.timed_threads, comparison.timed_batch
-    return ("on one thread" if threads == 1 else f"on {threads} threads") + f", for {batch} samples" * (batch > 1)
+    work = f"for a {comparison.timed_work} " * (comparison.timed_work != "sample" and batch == 1)
+    return (
+        work + ("on one thread" if threads == 1 else f"on {threads} threads") + f", for {batch} samples" * (batch > 1)
+    )
 
 
 def _kernels(comparison: Comparison) -> Figure:
     integer, total = comparison.integer_layers
-    detail, reasons = "convolutions and matrix products", off_kernel_rows(comparison)
+    detail, reasons = "layers", off_kernel_rows(comparison)
     if reasons and integer < total:
         _, count, reason = reasons[0]
         which = "the rest" if int(count) >= total - integer else f"{count} of the rest"
-        detail = f"{which}: {reason}"
+        detail = f"layers; {which}: {reason}"
     return Figure("Integer kernels", f"{integer} of {total}", detail)
 
 

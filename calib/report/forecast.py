@@ -1,11 +1,17 @@
 """How a check's figure follows the error, and which flag sets its limit."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from calib.objective.check import Check
+from calib.objective.check import LEAST_SAMPLES, Check, Outcome
+from calib.objective.checks import SKILL_LIMIT
+from calib.report import wording
 from calib.report.report import Report
 
+COSTS = ("speed-up", "size", "baseline size")
+RUNS_ON = "runs on "
+_NOT_ACCURACY = (*COSTS, "weights", "batches", SKILL_LIMIT.kind)
 # What is asked for where a figure's link to the error is unknown: half the error's amplitude.
 _GUESS_DB = 6.0
 # The gate's samples are not the search's. A count of changed answers varies more between them than an energy does.
@@ -27,14 +33,15 @@ class _Scale:
 _DECIBELS, _SHARE, _POINTS = _Scale(" dB"), _Scale("%", 100, 20, True), _Scale(" points", 0, 20, True)
 _SCALES = {
     **dict.fromkeys(("sqnr", "variation", "correction", "spectrum"), _DECIBELS),
-    **dict.fromkeys(("agreement", "detections kept", "first kept", "entries kept"), _SHARE),
+    **dict.fromkeys(("agreement", "same top token", "detections kept", "first kept", "entries kept"), _SHARE),
     **dict.fromkeys(("estimated drop", "estimated IoU drop", "top-1 drop", "score drop"), _POINTS),
     **dict.fromkeys(("similarity", "rank correlation"), _Scale("%", 100)),
     "box overlap": _Scale("%", 100, 20),
-    **dict.fromkeys(("words changed", "new detections"), _Scale("%", 0, 20, True)),
+    **dict.fromkeys(("words changed", "broken texts", "new detections"), _Scale("%", 0, 20, True)),
     "cosine": _Scale("", 1),
     **dict.fromkeys(("error", "margin shift", "rare classes", "score shift", "other columns"), _Scale("%", 0, 20)),
-    "kl": _Scale("", 0),
+    **dict.fromkeys(("kl", "kl in decoding"), _Scale("", 0)),
+    "perplexity rise": _Scale("%", 0),
     "metric loss": _Scale("", 0, 20, True),
     "spectral distance": _Scale(" dB", 0, 20),
 }
@@ -78,6 +85,53 @@ def shortfall_db(check: Check, samples: int) -> float:
     return scale.db_per_decade * math.log10(now / allowed) if now > allowed > 0 else _GUESS_DB
 
 
+def accuracy_checks(report: Report) -> list[Check]:
+    """Those that follow the model's error. No plan makes a figure computable, or makes up for too few samples."""
+    return [
+        check
+        for check in report.checks
+        if check.kind not in _NOT_ACCURACY
+        and not check.kind.startswith(RUNS_ON)
+        and not check.is_uncomputable
+        and not _lacks_only_samples(report, check)
+    ]
+
+
+def _lacks_only_samples(report: Report, check: Check) -> bool:
+    """Whether even an exact model would be undecided."""
+    if check.outcome is not Outcome.UNDECIDED:
+        return False
+    if check.samples_needed == LEAST_SAMPLES and not check.misses:
+        return True
+    scale = _scale(check)
+    if scale is None or scale.perfect is None or not (scale.is_counted and scale.unit) or check.limit is None:
+        return False
+    # The end of the 95% interval when no answer changed. A default limit has room for it, and the user's has not.
+    unseen = 100 * (1 - 0.025 ** (1 / report.comparison.samples))
+    return _is_users(report, check) and abs(check.limit - scale.perfect) < unseen
+
+
+def tightest(report: Report) -> tuple[Check, float] | None:
+    """The check that limits the error most, and how much less error it needs: negative if there is room for more."""
+    checks, samples = accuracy_checks(report), report.comparison.samples
+    needs = [(check, shortfall_db(check, samples)) for check in checks if not check.passed]
+    needs = needs or [(check, -room) for check in checks if (room := _room_db(check)) is not None]
+    return max(needs, key=lambda need: need[1], default=None)
+
+
+def _room_db(check: Check) -> float | None:
+    """How much more error a check that passed could take. None if that does not follow from its figure."""
+    scale, found = _scale(check), _to_show(check)
+    if scale is None or found is None or check.measured is None or check.limit is None:
+        return None
+    if scale.perfect is None:
+        return found - check.limit
+    allowed = check.limit - scale.perfect
+    # A count with a smooth figure beside it passes with its interval past the limit.
+    now = (found if abs(found - scale.perfect) <= abs(allowed) else check.measured) - scale.perfect
+    return scale.db_per_decade * math.log10(allowed / now) if now * allowed > 0 else None
+
+
 def margin_db(check: Check) -> float:
     scale = _scale(check)
     return _COUNTED_MARGIN_DB if scale is None or scale.is_counted else _SMOOTH_MARGIN_DB
@@ -91,33 +145,58 @@ def expected_figure(check: Check, gain_db: float) -> str | None:
     if scale.perfect is None:
         return f"{check.measured + gain_db:.1f}{scale.unit}"
     distance = (check.measured - scale.perfect) * 10 ** (-gain_db / scale.db_per_decade)
-    return f"{scale.perfect + float(f'{distance:.2g}'):.10g}{scale.unit}"
+    distance = max(-100, min(100, distance)) if scale.is_counted and scale.unit else distance
+    return f"{scale.perfect + float(f'{distance:.2g}'):z.10g}{scale.unit}"
 
 
-def limits_within_reach(report: Report, checks: list[Check]) -> tuple[str, ...] | None:
-    """Flags under which this model would pass these checks. None unless the user chose one of their limits."""
-    loosest: dict[tuple[str, str], float] = {}
-    is_users = False
+@dataclass(frozen=True)
+class LooserLimits:
+    flags: tuple[str, ...]
+    words: str
+    """What they change, as in "the limit on SQNR of y from 90 dB to 41 dB"."""
+
+
+def limits_within_reach(report: Report, checks: Iterable[Check]) -> LooserLimits | None:
+    """Limits under which this model would pass these checks. None unless the user chose one of their limits."""
+    loosest: dict[tuple[str, str], tuple[float, Check]] = {}
+    is_users = report.thresholds.max_size is not None or report.thresholds.min_speedup is not None
     for check in checks:
         (name, digits), found = _LIMITS.get(check.kind, ("", 0)), _to_show(check)
-        is_own = any(getattr(limits, name, None) is not None for limits in report.thresholds.outputs.values())
         if found is None or check.limit is None or check.kind.startswith("baseline "):
             return None
-        if is_own or getattr(report.thresholds, name, None) is not None:
-            key, is_users = (f"--{name.replace('_', '-')}", f"{check.output}=" if is_own else ""), True
+        if (is_own := _is_for_one_output(report, name)) or getattr(report.thresholds, name, None) is not None:
+            key = f"--{name.replace('_', '-')}", f"{check.output}=" if is_own else ""
         elif check.bound is not None:
             key, digits = ("--set-limit", f"{check.kind}="), max(digits, 1)
-            is_users |= bool({check.kind, check.name} & report.thresholds.limits.keys())
         else:
             return None
+        is_users |= _is_users(report, check)
         is_upper = found > check.limit
-        value = _with_room(name, found, digits, is_upper=is_upper)
-        loosest[key] = (max if is_upper else min)(value, loosest.get(key, value))
-    is_users |= report.thresholds.max_size is not None or report.thresholds.min_speedup is not None
-    flags = tuple(
-        word for (flag, output), value in loosest.items() for word in (flag, f"{output}{_typed(flag, value)}")
+        entry = _with_room(name, found, digits, is_upper=is_upper), check
+        loosest[key] = (max if is_upper else min)(entry, loosest.get(key, entry), key=lambda one: one[0])
+    flags = (word for (flag, of), (value, _) in loosest.items() for word in (flag, f"{of}{_typed(flag, value)}"))
+    changes = (
+        f"on {wording.check_name(check)} from {_stated(check, check.limit or 0)} to {_stated(check, value)}"
+        for value, check in loosest.values()
     )
-    return flags if is_users else None
+    return LooserLimits(tuple(flags), f"the limit {', and '.join(changes)}") if is_users and loosest else None
+
+
+def _is_for_one_output(report: Report, limit: str) -> bool:
+    return any(getattr(limits, limit, None) is not None for limits in report.thresholds.outputs.values())
+
+
+def _is_users(report: Report, check: Check) -> bool:
+    name, limits = _LIMITS.get(check.kind, ("", 0))[0], report.thresholds
+    is_named = bool({check.kind, check.name} & limits.limits.keys())
+    return is_named or _is_for_one_output(report, name) or getattr(limits, name, None) is not None
+
+
+def _stated(check: Check, value: float) -> str:
+    if check.kind == "size":
+        return wording.size(round(value))
+    scale = _scale(check)
+    return f"{value:.10g}{scale.unit if scale else 'x' * (check.kind == 'speed-up')}"
 
 
 def _with_room(limit: str, value: float, digits: int, *, is_upper: bool) -> float:

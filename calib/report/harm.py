@@ -1,31 +1,40 @@
 """Which layers the outputs' error comes from."""
 
+import math
+from collections.abc import Sequence
+
 from calib.compare.results import Comparison, LayerComparison
 
-_MOST_CULPRITS, _MOST_EXCLUDED = 3, 8
-# Keeping these in float would take the error down by 5 dB.
-_SHARE_OF_HARM = 0.7
+_MOST_EXCLUDED = 8
+# Under this, a share is within what another draw of samples would change.
+_LEAST_SHARE = 0.05
+# Shares that were measured one at a time may add up to more than all. Together they are trusted this much further.
+_JOINT_GAIN = 0.1
 _CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
-def harm_shares(comparison: Comparison) -> dict[str, float]:
-    """Each ranked layer's share of the harm that was measured. Independent errors add as energies.
-
-    A layer that is blamed for its partner's harm takes that share from it.
-    """
-    ranked = comparison.ranked_layers
-    blamed = {layer.measured_with for layer in ranked}
-    energies = {layer.name: 10 ** (-(layer.harm_sqnr_db or 0) / 10) for layer in ranked if layer.name not in blamed}
-    return {name: energy / sum(energies.values()) for name, energy in energies.items()}
+def tried_layers(comparison: Comparison) -> list[LayerComparison]:
+    """Those that have a share of the error, the largest first."""
+    return [layer for layer in comparison.ranked_layers if layer.error_share is not None]
 
 
-def culprits(comparison: Comparison) -> list[LayerComparison]:
-    """The few layers that do most of the harm."""
-    shares, found = harm_shares(comparison), list[LayerComparison]()
-    for layer in comparison.ranked_layers:
-        if layer.name in shares and sum(shares[known.name] for known in found) < _SHARE_OF_HARM:
+def culprits(comparison: Comparison, needed_db: float) -> list[LayerComparison]:
+    """The fewest layers that take so much off the error if they are left in float, or else all that take any."""
+    found: list[LayerComparison] = []
+    for layer in tried_layers(comparison):
+        if (layer.error_share or 0) >= _LEAST_SHARE and (not found or gain_db(found) < needed_db):
             found.append(layer)
-    return found[:_MOST_CULPRITS]
+    return found
+
+
+def error_left(layers: Sequence[LayerComparison]) -> float:
+    """The share of the error that stays with all of these in float."""
+    shares = [layer.error_share or 0 for layer in layers]
+    return max(1 - sum(shares), _JOINT_GAIN * math.prod(1 - share for share in shares))
+
+
+def gain_db(layers: Sequence[LayerComparison]) -> float:
+    return -10 * math.log10(max(error_left(layers), 1e-10))
 
 
 def to_exclude(comparison: Comparison, harmful: list[LayerComparison]) -> list[str]:

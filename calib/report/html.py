@@ -1,23 +1,27 @@
 """The report as one page that needs no network."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from calib.objective.results import Mark
 from calib.record import TensorRecord
-from calib.report import wording
+from calib.report import forecast, wording
 from calib.report.figures import all_figures, headline
-from calib.report.harm import harm_shares
+from calib.report.harm import tried_layers
+from calib.report.invocation import PLACEHOLDER
 from calib.report.json_file import plain_data
 from calib.report.report import NextStep, Report
 from calib.report.sharing import holds_data
-from calib.report.trades import aim_flags, all_trades, best_trades
+from calib.report.trades import Trade, aim_flags, all_trades, best_trades, is_likely_to_pass
 
 # These keep the page under 3 MB for any model. The JSON report has no such limits.
 _PLOTTED_OUTPUTS, _LAYERS, _TENSORS, _BATCH_POINTS = 8, 1500, 500, 60_000
+_TRIED = 5
 
 
 def to_html(report: Report) -> str:
@@ -27,18 +31,8 @@ def to_html(report: Report) -> str:
     layers = sorted(by_harm[:_LAYERS], key=lambda entry: entry[0])
     tensors = _shown_tensors(record.tensors) if record else []
     trades = best_trades(report)
-    numbers = {id(trade.candidate): number for number, trade in enumerate(trades, 1)}
     charts = {
-        "trades": [
-            {
-                "fidelity": trade.candidate.fidelity_db,
-                "speed": trade.speedup,
-                "size": trade.bytes,
-                "number": numbers.get(id(trade.candidate)),
-                "chosen": trade.candidate.chosen,
-            }
-            for trade in all_trades(report)
-        ],
+        "trades": _trade_chart(report, trades),
         "outputs": [[_rounded(point) for point in output.points] for output in outputs[:_PLOTTED_OUTPUTS]],
         "layers": [
             [wording.printable(layer.name), *_rounded([layer.own_sqnr_db, layer.accumulated_sqnr_db]), layer.rank]
@@ -67,18 +61,78 @@ def to_html(report: Report) -> str:
         plotted=outputs[:_PLOTTED_OUTPUTS],
         headline=headline(report),
         figures=all_figures(report),
-        trades=[
-            (trade, wording.command(report, NextStep("", aim_flags(trade.candidate.fidelity_db)))) for trade in trades
-        ],
+        trades=[(trade, *_offer(report, trade)) for trade in trades],
+        tightest=need[0] if (need := forecast.tightest(report)) else None,
         examples=[example for task in comparison.tasks for example in task.examples],
         holds_data=holds_data(report),
         layers=layers,
-        shares=harm_shares(comparison),
+        tried=tried_layers(comparison)[:_TRIED],
+        has={field for _, layer in layers for field, value in vars(layer).items() if value is not None},
+        # The profiler slows each kernel down, so its times are shown as shares. They would not add up to the latency.
+        profiled_ms=sum(use.time_ms for use in comparison.kernels) or 1,
+        marked=_marked,
+        around_blank=_around_blank,
         tensors=tensors,
         charts=plain_data(charts),
         settings=_settings(report),
         words=wording,
     )
+
+
+def _trade_chart(report: Report, offered: list[Trade]) -> dict[str, Any] | None:
+    """The plans, float and the limits. The limit on accuracy is put in the plans' terms, by the one that was gated."""
+    trades = all_trades(report)
+    if len(trades) < 2:
+        return None
+    numbers = {id(trade.candidate): number for number, trade in enumerate(offered, 1)}
+    written, need = next(trade for trade in trades if trade.candidate.chosen), forecast.tightest(report)
+    limits = {check.kind: check.limit for check in report.checks}
+    sizes = [limit for kind in ("size", "baseline size") if (limit := limits.get(kind)) is not None]
+    plans = [
+        {
+            "fidelity": trade.candidate.fidelity_db,
+            "speed": trade.speedup,
+            "size": trade.bytes,
+            "number": numbers.get(id(trade.candidate)),
+            "chosen": trade.candidate.chosen,
+        }
+        for trade in trades
+    ]
+    return {
+        "plans": plans,
+        "float": {"speed": 1, "size": report.comparison.float_model.bytes},
+        "limits": {
+            "fidelity": need and written.candidate.fidelity_db + need[1],
+            "name": need and wording.printable(wording.kind_name(need[0])),
+            "speed": limits.get("speed-up"),
+            "size": min(sizes, default=None),
+        },
+    }
+
+
+def _offer(report: Report, trade: Trade) -> tuple[str | None, str | None]:
+    """A plan's figure for the check that is nearest to its limit, and its command unless that would not pass."""
+    need, line = forecast.tightest(report), None
+    if not trade.candidate.chosen and is_likely_to_pass(report, trade):
+        line = wording.command(report, NextStep("", aim_flags(trade.candidate.fidelity_db)))
+    if need is None or (figure := forecast.expected_figure(need[0], trade.gain_db)) is None:
+        return None, line
+    return need[0].detail.partition(", needs")[0] if trade.candidate.chosen else f"near {figure}", line
+
+
+def _around_blank(command: str) -> tuple[str, str, str]:
+    """What stands before the place that the user must fill in, that place, and what follows."""
+    found = re.search(rf"(?:^| )--(?:data|eval) ({PLACEHOLDER})(?= |$)", command)
+    return (command[: found.start(1)], PLACEHOLDER, command[found.end() :]) if found else (command, "", "")
+
+
+def _marked(text: str, marks: Iterable[Mark]) -> Iterator[tuple[str, str | None]]:
+    """The text in pieces, each with how it changed."""
+    done = 0
+    for mark in marks:
+        yield from ((text[done : mark.start], None), (text[mark.start : mark.end], mark.kind))
+        done = mark.end
+    yield text[done:], None
 
 
 def _shown_tensors(tensors: tuple[TensorRecord, ...]) -> list[TensorRecord]:

@@ -1,11 +1,17 @@
 """The command that made a report, so that advice can give it back with a change."""
 
+import os
+import re
 import shlex
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from pathlib import PurePath
+from itertools import count
+from pathlib import Path
+
+PLACEHOLDER = "DIR"
+"""Stands in advice for samples that only the user can name."""
 
 Flag = tuple[str, ...]
 """A flag's name, and its value if it takes one."""
@@ -17,6 +23,7 @@ _GATE_FLAGS = {
     "--data",
     "--max-drop",
     "--max-kl",
+    "--max-perplexity-rise",
     "--max-size",
     "--min-speedup",
     "--no-batches",
@@ -43,17 +50,28 @@ class Invocation:
     def line(self) -> str:
         return " ".join(self.pieces)
 
-    def changed(self, words: Sequence[str], without: Collection[str] = ()) -> "Invocation":
-        """With the flags in `words` in place of those that they overrule."""
+    @property
+    def float_model(self) -> str:
+        return self.arguments[0]
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it can be run as it stands."""
+        return not any(flag in (("--data", PLACEHOLDER), ("--eval", PLACEHOLDER)) for flag in self.flags)
+
+    def changed(self, words: Sequence[str], without: Collection[str] = (), model: str | None = None) -> "Invocation":
+        """With the flags in `words` in place of those that they overrule. `model` is the one for `run`."""
         added = in_pairs(words)
-        base = self if self.name == "run" or all(flag[0] in _GATE_FLAGS for flag in added) else self._as_run()
+        is_kept = self.name == "run" or all(flag[0] in _GATE_FLAGS for flag in added)
+        base = self if is_kept else self._as_run(model or self.float_model)
         overruled = set(map(_subject, added))
         kept = (flag for flag in base.flags if flag[0] not in without and _subject(flag) not in overruled)
         return replace(base, flags=(*kept, *added))
 
-    def _as_run(self) -> "Invocation":
-        float_model, quantized = self.arguments
-        return Invocation("run", (float_model,), (*self.flags, ("-o", beside(quantized))))
+    def _as_run(self, model: str) -> "Invocation":
+        """The samples that were compared on stay the gate's, and so must not be calibrated on."""
+        flags = (("--eval", *flag[1:]) if flag[0] == "--data" else flag for flag in self.flags)
+        return Invocation("run", (model,), (("--data", PLACEHOLDER), *flags, ("-o", free_output(model))))
 
 
 def in_pairs(words: Sequence[str]) -> list[Flag]:
@@ -61,10 +79,16 @@ def in_pairs(words: Sequence[str]) -> list[Flag]:
     return [tuple(words[start : start + 2]) for start in range(0, len(words), 2)]
 
 
-def beside(quantized: str) -> str:
-    """A path for calib's own model. The default one may be the very file that another tool wrote."""
-    path = PurePath(quantized)
-    return str(path.with_suffix(".calib.onnx")) if path.suffix == ".onnx" else f"{path}-calib"
+def free_output(model: str) -> str:
+    """A new file or folder for calib's own model. The default one may be the very one that another tool wrote."""
+    if re.match("hf:/", model):
+        path = Path(Path(model).name.partition("@")[0])
+    else:
+        path = Path(model) if Path(model).name not in ("", "..") else Path(model).resolve()
+    is_file = path.suffix.lower() == ".onnx" and not path.is_dir()
+    numbers = ("" if number == 1 else str(number) for number in count(1))
+    names = (path.with_suffix(f".calib{number}.onnx") if is_file else f"{path}-calib{number}" for number in numbers)
+    return next(str(name) for name in names if not os.path.lexists(name))
 
 
 def _subject(flag: Flag) -> tuple[str, str]:

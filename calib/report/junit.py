@@ -3,7 +3,7 @@
 from xml.etree import ElementTree
 
 from calib.report import wording
-from calib.report.figures import all_figures
+from calib.report.figures import all_figures, headline
 from calib.report.report import Report
 from calib.report.sharing import without_data
 
@@ -18,7 +18,7 @@ def to_junit(report: Report) -> str:
     for figure in all_figures(report):
         label = wording.printable(figure.label)
         ElementTree.SubElement(properties, "property", name=label, value=f"{figure.value}: {figure.detail}")
-    for check in report.checks:
+    for check in (*report.failures, *(check for check in report.checks if check.passed)):
         case = ElementTree.SubElement(suite, "testcase", classname=model, name=wording.printable(check.name), time="0")
         detail = wording.printable(check.detail)
         if not check.passed:
@@ -28,6 +28,8 @@ def to_junit(report: Report) -> str:
                 [message, *steps]
             )
         ElementTree.SubElement(case, "system-out").text = f"{detail}. {check.caveat or ''}".rstrip()
-    ElementTree.SubElement(suite, "system-out").text = "\n".join(map(wording.printable, wording.remarks(report)))
+    said = [f"{wording.verdict(report)} {headline(report)}", *filter(None, [wording.doubt(report)])]
+    lines = map(wording.printable, [*said, *wording.remarks(report)])
+    ElementTree.SubElement(suite, "system-out").text = "\n".join(lines)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

@@ -16,7 +16,7 @@ _MARKS = {Outcome.PASSED: "✅", Outcome.UNDECIDED: "❓", Outcome.FAILED: "❌"
 def to_markdown(report: Report) -> str:
     report = without_data(report)
     comparison = report.comparison
-    models = f"{_text(comparison.quantized_model.path)} against {_text(comparison.float_model.path)}"
+    models = f"{_text(wording.model_place(comparison))} against {_text(comparison.float_model.path)}"
     checks = [*report.failures, *(check for check in report.checks if check.passed)]
     blocks = [
         f"## {_MARKS[report.outcome]} calib: {wording.verdict(report)}",
@@ -48,7 +48,8 @@ def to_markdown(report: Report) -> str:
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]], most: int = _ROWS) -> str:
     if not rows:
         return ""
-    lines = [columns, ["---"] * len(columns), *([_text(cell) for cell in row] for row in rows[:most])]
+    columns, shown = wording.filled(columns, rows[:most])
+    lines = [columns, ["---"] * len(columns), *([_text(cell) for cell in row] for row in shown)]
     more = f"\n\nAnd {len(rows) - most} more." if len(rows) > most else ""
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + more
 

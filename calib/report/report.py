@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from calib.compare.results import Comparison
@@ -11,9 +12,6 @@ from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.record import QuantizationRecord
 from calib.report.invocation import Invocation, current_invocation
-
-PLACEHOLDER = "DIR"
-"""Stands in advice for a folder that only the user can name."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +61,20 @@ class Report:
 
     def command_for(self, step: NextStep) -> Invocation | None:
         """The whole command that takes a step, if there is one to paste."""
-        if self.invocation is None or PLACEHOLDER in step.flags:
+        return command if (command := self.template_for(step)) and command.is_complete else None
+
+    def template_for(self, step: NextStep) -> Invocation | None:
+        """The same, also where the user must first fill in their samples."""
+        if self.invocation is None:
             return None
-        command = self.invocation.changed(step.flags, step.without)
+        command = self.invocation.changed(step.flags, step.without, self.model_to_run(self.invocation.float_model))
         is_same = command.name == self.invocation.name and set(command.flags) == set(self.invocation.flags)
         return None if is_same else command
+
+    def model_to_run(self, given: str) -> str:
+        """`compare` takes a decoder's graph for its folder, and `run` does not."""
+        opened = self.comparison.float_model.path
+        return opened if Path(given).is_file() and Path(opened).is_dir() else given
 
     def option(self, name: str) -> Any:
         """A field of the `Options` that calib made the model with. None if another tool made it."""

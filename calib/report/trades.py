@@ -4,10 +4,16 @@ import math
 from dataclasses import dataclass
 
 from calib.record import CandidateRecord
+from calib.report import forecast, wording
 from calib.report.report import Report
+from calib.targets.forms import Form
 
 # A measured saving says something about the predictions only if a fair one was predicted.
 _LEAST_SAVING = 0.05
+# The nodes and parameters around an integer layer, which count in a small model.
+_INTEGER_LAYER_BYTES = 350
+# Plans that differ by less are the same trade: a tenth of the error's energy, or what two timings differ by.
+_SAME_DB, _SAME_SPEED, _SAME_SIZE = 0.5, 1.03, 1.02
 
 
 @dataclass(frozen=True)
@@ -18,10 +24,16 @@ class Trade:
     speedup: float
     bytes: int
 
-    def beats(self, other: "Trade") -> bool:
-        """Whether it is as good in all three ways, and better in one."""
-        own, others = ((trade.gain_db, trade.speedup, -trade.bytes) for trade in (self, other))
-        return own != others and all(mine >= theirs for mine, theirs in zip(own, others, strict=True))
+    def covers(self, other: "Trade") -> bool:
+        """Whether it leaves no reason to ask for the other. `--aim` takes the fastest plan, whatever its size."""
+        is_as_good = self.speedup * _SAME_SPEED >= other.speedup and self.bytes <= other.bytes * _SAME_SIZE
+        is_found_first = self.gain_db >= other.gain_db and self.speedup > other.speedup * _SAME_SPEED
+        return is_found_first or (is_as_good and self.gain_db + _SAME_DB >= other.gain_db)
+
+    @property
+    def speed(self) -> str:
+        """A prediction has one decimal fewer than a measurement."""
+        return wording.speed(self.speedup, 2 if self.candidate.chosen else 1)
 
 
 def all_trades(report: Report) -> list[Trade]:
@@ -41,9 +53,13 @@ def all_trades(report: Report) -> list[Trade]:
         # No plan can be far faster than both its own prediction and the plan that was timed.
         return 1 / max(time_share, min(candidate.time_share, 1 / comparison.speedup))
 
-    rest = comparison.quantized_model.bytes - chosen.weight_bytes
+    def size(candidate: CandidateRecord) -> int:
+        integer = sum(count for form, count in candidate.forms.items() if Form(form).is_integer)
+        return candidate.weight_bytes + integer * _INTEGER_LAYER_BYTES
+
+    rest = comparison.quantized_model.bytes - size(chosen)
     return [
-        Trade(one, one.fidelity_db - chosen.fidelity_db, speedup(one), max(1, rest + one.weight_bytes))
+        Trade(one, one.fidelity_db - chosen.fidelity_db, speedup(one), max(one.weight_bytes, rest + size(one), 1))
         for one in candidates
     ]
 
@@ -56,8 +72,40 @@ def best_trades(report: Report) -> list[Trade]:
     trades = all_trades(report)
     method = next((trade.candidate.method for trade in trades if trade.candidate.chosen), None)
     alike = [trade for trade in trades if trade.candidate.method == method]
-    best = (trade for trade in alike if trade.candidate.chosen or not any(other.beats(trade) for other in alike))
+    best = [trade for trade in alike if trade.candidate.chosen]
+    for trade in sorted(alike, key=lambda trade: (-trade.gain_db, -trade.speedup, trade.bytes)):
+        # The written plan stands for no other that would pass where it does not.
+        is_better = is_likely_to_pass(report, trade) and not report.passed
+        rivals = [kept for kept in best if not (kept.candidate.chosen and is_better)]
+        if not trade.candidate.chosen and not any(kept.covers(trade) for kept in rivals):
+            best = [*(kept for kept in best if kept.candidate.chosen or not _replaces(report, trade, kept)), trade]
     return sorted(best, key=lambda trade: trade.gain_db)
+
+
+def _replaces(report: Report, trade: Trade, other: Trade) -> bool:
+    return trade.covers(other) and is_likely_to_pass(report, trade) >= is_likely_to_pass(report, other)
+
+
+def fits(report: Report, size: float, speedup: float = math.inf) -> bool:
+    """Whether a model is within the limits on size and speed."""
+    limits = {one.kind: one.limit for one in report.checks if one.kind in forecast.COSTS and one.limit is not None}
+    return speedup >= limits.pop("speed-up", 0) and size <= min(limits.values(), default=math.inf)
+
+
+def is_accurate_enough(report: Report, trade: Trade) -> bool:
+    return (need := forecast.tightest(report)) is None or trade.gain_db >= need[1]
+
+
+def is_likely_to_pass(report: Report, trade: Trade) -> bool:
+    return is_accurate_enough(report, trade) and fits(report, trade.bytes, trade.speedup)
+
+
+def expected_accuracy(report: Report, gain_db: float) -> str:
+    """With so much less error than the model that was measured: the figure that is nearest to its limit."""
+    need = forecast.tightest(report)
+    if need and (figure := forecast.expected_figure(need[0], gain_db)):
+        return f"{wording.check_name(need[0])} near {figure}"
+    return f"a fidelity {abs(gain_db):.1f} dB {'lower' if gain_db < 0 else 'higher'}"
 
 
 def aim_flags(fidelity_db: float) -> tuple[str, str]:

@@ -1,27 +1,28 @@
 """A report in words, the same in every format."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from calib.compare.results import Comparison, Encoding
+from calib.compare.results import Comparison, Encoding, LayerComparison
 from calib.objective.check import Check, Outcome
 from calib.objective.results import EXACT_DB, OutputComparison, Rate
 from calib.record import QuantizationRecord
-from calib.report.harm import harm_shares
+from calib.report.harm import tried_layers
 from calib.report.report import NextStep, Report
 
 _OUTLIERS = 10
 # Past this share, the weights that stay in float are listed in the reports only.
 _WELL_COVERED = 0.95
-_PRODUCTS, _INTEGER_FORMS = ("Conv", "ConvTranspose", "MatMul", "Gemm"), ("static", "dynamic", "per-sample", "per-row")
+_INTEGER_FORMS = ("static", "dynamic", "per-sample", "per-row")
 MISSING = "-"
 OUTPUT_COLUMNS = ("Output", "SQNR", "Cosine", "Max error", "Agreement (95% CI)")
 LAYER_COLUMNS = ("Most harmful layers", "Form", "Kernel", "Share of error")
 OFF_KERNEL_COLUMNS = ("Layers off integer kernels", "Count", "Why")
 FLOAT_WEIGHT_COLUMNS = ("Left in float", "Op", "Share of weights", "Why")
-EXAMPLE_COLUMNS = ("Example", "Float", "Quantized")
+
+Rows = Sequence[Sequence[str]]
 
 
 def printable(text: object) -> str:
@@ -34,9 +35,21 @@ def verdict(report: Report) -> str:
 
 
 def model_name(comparison: Comparison) -> str:
-    """With its folder if the float model's file has the same name."""
+    """Its folder, if it is one. A file has the folder that it lies in only if the float model's has the same name."""
+    if comparison.quantized_model.folder:
+        return f"{PurePath(comparison.quantized_model.folder).name or comparison.quantized_model.folder}/"
     source, path = PurePath(comparison.float_model.path), PurePath(comparison.quantized_model.path)
     return str(PurePath(*path.parts[-2:])) if path.name == source.name else path.name
+
+
+def model_place(comparison: Comparison) -> str:
+    """What to load or to ship: the whole folder, if it is one."""
+    model = comparison.quantized_model
+    if model.folder is None:
+        return model.path
+    path = PurePath(model.path)
+    is_inside = path != PurePath(model.folder) and path.is_relative_to(model.folder)
+    return f"{model.folder}/" + (f" (its graph is {path.relative_to(model.folder)})" if is_inside else "")
 
 
 def basis(report: Report) -> str:
@@ -59,13 +72,17 @@ def samples_needed(report: Report) -> int | None:
 def doubt(report: Report) -> str:
     if report.outcome is not Outcome.UNDECIDED:
         return ""
-    cure = f" About {needed:,} different samples would settle it." if (needed := samples_needed(report)) else ""
-    return f"The samples show neither that the model is good enough nor that it is not, and that is no pass.{cure}"
+    if any(check.is_uncomputable for check in report.failures):
+        return "A check could not be computed, and that is no pass. More samples of the same kind would not settle it."
+    cure = "A figure lies right at its limit, so no number of samples would settle it."
+    if needed := samples_needed(report):
+        cure = f"About {needed:,} different samples would settle it: {needed - report.comparison.samples:,} more."
+    return f"The samples show neither that the model is good enough nor that it is not, and that is no pass. {cure}"
 
 
 def command(report: Report, step: NextStep) -> str:
     """The whole command if there is one, or else the flags to add."""
-    whole = report.command_for(step)
+    whole = report.template_for(step)
     return whole.line if whole else step.command
 
 
@@ -97,12 +114,17 @@ def float_weight_rows(report: Report) -> list[tuple[str, ...]]:
     weights = report.comparison.weights
     if weights is None or not weights.total:
         return []
-    return [(held.node, held.op_type, share(held.count / weights.total), held.reason) for held in weights.in_float]
+    return [
+        (held.node, held.op_type, share(held.count / weights.total), held.reason)
+        for held in weights.in_float
+        if held.count
+    ]
 
 
-def example_rows(report: Report) -> list[tuple[str, ...]]:
-    examples = (example for task in report.comparison.tasks for example in task.examples)
-    return [(example.title, example.float_text, example.quantized_text) for example in examples]
+def filled(columns: Sequence[str], rows: Rows) -> tuple[list[str], list[list[str]]]:
+    """A table without the columns that are empty in every row."""
+    kept = [index for index in range(len(columns)) if any(row[index] not in ("", MISSING) for row in rows)]
+    return [columns[index] for index in kept], [[row[index] for index in kept] for row in rows]
 
 
 def output_row(output: OutputComparison) -> tuple[str, ...]:
@@ -111,22 +133,29 @@ def output_row(output: OutputComparison) -> tuple[str, ...]:
 
 
 def layer_rows(comparison: Comparison, most: int) -> list[tuple[str, ...]]:
-    shares = harm_shares(comparison)
-    layers = [layer for layer in comparison.ranked_layers if layer.name in shares][:most]
-    return [(layer.name, layer.form, layer.kernel or MISSING, percent(shares[layer.name])) for layer in layers]
+    layers = tried_layers(comparison)[:most]
+    return [(layer.name, layer.form, layer.kernel or MISSING, percent(layer.error_share)) for layer in layers]
+
+
+def on_integers(layer: LayerComparison) -> str:
+    return "yes" if layer.integer else "no"
+
+
+def _why_off_kernel(layer: LayerComparison) -> str:
+    if layer.form not in _INTEGER_FORMS or layer.op_type == "Gather":
+        return layer.reason
+    if layer.kernel is None:
+        return "no kernel ran under its name, so it was fused with another layer or not reached"
+    return "the runtime ran its quantized form in float"
 
 
 def off_kernel_rows(comparison: Comparison) -> list[tuple[str, ...]]:
-    """The convolutions and matrix products that ran in float, by reason. The commonest is first."""
-    reasons = {
-        layer.name: "the runtime ran its quantized form in float" if layer.form in _INTEGER_FORMS else layer.reason
-        for layer in comparison.layers
-        if layer.op_type in _PRODUCTS and not layer.integer and (layer.kernel or layer.form not in _INTEGER_FORMS)
-    }
-    return [
-        (some_of([name for name, own in reasons.items() if own == reason]), str(count), reason)
-        for reason, count in Counter(reasons.values()).most_common()
-    ]
+    """The layers that did not run on an integer kernel, by reason. The commonest is first."""
+    reasons: defaultdict[str, list[str]] = defaultdict(list)
+    for layer in (layer for layer in comparison.layers if not layer.integer):
+        reasons[_why_off_kernel(layer)].append(layer.name)
+    ordered = sorted(reasons.items(), key=lambda entry: -len(entry[1]))
+    return [(some_of(names), str(len(names)), reason) for reason, names in ordered]
 
 
 def outputs_by_concern(report: Report) -> list[OutputComparison]:
@@ -185,7 +214,7 @@ def share(fraction: float | None) -> str:
 def percent(fraction: float | None) -> str:
     if fraction is None:
         return MISSING
-    return "<1%" if fraction < 0.005 else f"{fraction:.0%}"
+    return "<1%" if fraction < 0.005 else ">99%" if 0.995 <= fraction < 1 - 1e-9 else f"{fraction:.0%}"
 
 
 def significant(value: float | None, digits: int = 3) -> str:
@@ -196,6 +225,12 @@ def significant(value: float | None, digits: int = 3) -> str:
 
 def ratio(value: float, more: str, less: str) -> str:
     return f"{value:.2f}x {more}" if round(value, 2) >= 1 else f"{1 / value:.2f}x {less}"
+
+
+def speed(speedup: float, digits: int = 2) -> str:
+    if round(speedup, digits) >= 1:
+        return f"{speedup:.{digits}f}x the float model's speed"
+    return f"{1 / speedup:.{digits}f}x slower than float"
 
 
 def size(count: int) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from calib.compare.results import ProfileUse
 from calib.compare.runner import Runner
 from calib.compare.serving import Runs, check_takes_batch, in_batch, on_threads, predict
-from calib.compare.timing import KernelRun, profile_kernels
+from calib.compare.timing import BusyWatch, KernelRun, profile_kernels
 from calib.data.dataset import Sample
 from calib.objective.decisions import LOGITS, Choice
 from calib.objective.units import unit_of
@@ -52,12 +52,14 @@ class SystemPair:
         before, after = ([step.token for step in steps if step.token is not None] for steps in (wanted, free))
         return Written(sample.name, sample.label, sample.sha256(), unit_of(sample), before, after, is_valid, divergence)
 
-    def times(self, samples: Sequence[Sample], serving: Serving) -> list[list[float]]:
+    def times(self, samples: Sequence[Sample], serving: Serving, watch: BusyWatch | None = None) -> list[list[float]]:
         """Each system's milliseconds for each sample. Taking turns lets a busy machine slow both alike."""
         systems, times = (self.reference, self.candidate), [list[float](), list[float]()]
         with on_threads([runner for system in systems for runner in system.runners], serving):
             for system in systems:
                 _calls(system, samples[0], steps=2)
+            if watch:
+                watch.restart()  # loading waits for the disk
             for sample in samples:
                 for system, own in zip(systems, times, strict=True):
                     own.append(1000 * _seconds(system, sample, serving.serve_batch))
@@ -78,11 +80,11 @@ class SystemPair:
         return predict(serving, runs(self.reference), runs(self.candidate))
 
 
-def profile(system: System, sample: Sample) -> list[KernelRun]:
+def profile(system: System, sample: Sample) -> list[list[KernelRun]]:
     """What the encoder, the first step and one later step run."""
     calls, asked_language = _calls(system, sample, steps=2), system.generation.prompt.count(None)
-    runs = (run for call in (calls[0], *calls[1 + asked_language :]) for run in profile_kernels(*call))
-    return [run for run in runs if run.op_type != "If"]  # its time is that of the kernels within it
+    each = (profile_kernels(*call) for call in (calls[0], *calls[1 + asked_language :]))
+    return [[run for run in runs if run.op_type != "If"] for runs in each]  # its time is that of the kernels within it
 
 
 def check_takes_batches(system: System, sample: Sample, size: int) -> None:

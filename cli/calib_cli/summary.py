@@ -71,7 +71,7 @@ class _Screen:
 
     def _verdict(self, most: int) -> list[Text]:
         report = self._report
-        word, name = wording.verdict(report), wording.model_name(report.comparison)
+        word, name = wording.verdict(report), wording.model_place(report.comparison)
         figure = headline(report) + ", on calibration data" * (report.measured_on == "calibration")
         lines = self._wrapped(Text(f"{word}  ", f"bold {_COLOURS[report.outcome]}") + plain(figure))
         lines += self._wrapped(plain(f"It {wording.basis(report)}: {name}"))
@@ -121,7 +121,7 @@ class _Screen:
 
     def _command(self, step: NextStep) -> list[Text]:
         """Broken only between flags, with a backslash, so that it can be pasted."""
-        whole, lines = self._report.command_for(step), list[str]()
+        whole, lines = self._report.template_for(step), list[str]()
         for piece in whole.pieces if whole else map(shlex.join, in_pairs(step.flags)):
             if lines and cell_len(f"  {lines[-1]} {piece} \\") <= self._width:
                 lines[-1] += f" {piece}"
@@ -133,7 +133,8 @@ class _Screen:
         """Names are cut at their start, since layers in one block differ at the end."""
         if not rows or not most:
             return []
-        cells = [[wording.printable(cell) for cell in row] for row in (columns, *rows[:most])]
+        columns, shown = wording.filled(columns, rows[:most])
+        cells = [[wording.printable(cell) for cell in row] for row in (columns, *shown)]
         first, *widths = (max(map(cell_len, column)) for column in zip(*cells, strict=True))
         first = max(8, min(first, self._width - sum(widths) - 2 * len(widths)))
         lines: list[Text] = []

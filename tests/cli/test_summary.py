@@ -104,6 +104,20 @@ def test_no_color_is_respected(monkeypatch):
     assert "31m" not in shown(example_report(), force_terminal=True, color_system="standard")
 
 
+def test_a_folder_is_named_as_well_as_its_graph():
+    report = example_report()
+    model = replace(report.comparison.quantized_model, path="out/net/onnx/model_q4.onnx", folder="out/net")
+    report = replace(report, comparison=replace(report.comparison, quantized_model=model))
+    assert "samples: out/net/ (its graph is onnx/model_q4.onnx)" in as_one_line(report)
+
+
+def test_a_column_that_is_empty_in_every_row_is_left_out():
+    report = example_report(broken=False)
+    outputs = (replace(report.comparison.outputs[0], agreement=None),)
+    text = as_one_line(replace(report, comparison=replace(report.comparison, outputs=outputs)))
+    assert "Output SQNR Cosine Max error a|b" in text
+
+
 def test_a_model_that_is_named_like_the_float_one_is_shown_with_its_folder():
     report = example_report()
     files = {

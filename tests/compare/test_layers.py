@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
+import calib
 from calib.compare.layers import analysis, budget
 from calib.objective.options import CompareOptions
+from calib.objective.thresholds import Thresholds
 from calib.runtime.session import RuntimeRefusal
 from compare.pairs import (
     CNN_TENSORS,
@@ -46,12 +48,50 @@ def sqnr(wanted, got):
 )
 def test_the_layer_with_a_spoiled_scale_ranks_first(tmp_path, rng, make, tensors, spoil, culprit):
     model, feeds = make(rng, 6)
-    report = report_on(tmp_path, model, qdq(model, feeds, tensors, spoil), feeds)
+    sound = sqnr(*([run(one, feed)["y"] for feed in feeds] for one in (model, qdq(model, feeds, tensors))))
+    limits = Thresholds(min_sqnr=float(sound) - 4)
+    report = report_on(tmp_path, model, qdq(model, feeds, tensors, spoil), feeds, thresholds=limits)
 
     first, second, *_ = report.comparison.ranked_layers
     assert first.name == culprit
     assert first.harm_sqnr_db < second.harm_sqnr_db - 6
-    assert report.passed or ("--exclude", culprit) in [step.flags for step in report.next_steps]
+    assert report.outcome == "failed"
+    assert ("--exclude", culprit) in [step.flags[:2] for step in report.next_steps]
+
+
+def chain(rng):
+    text = """g (float[1,8,8,8] x) => (float[1,8,8,8] y) {
+        a = Conv(x, w1)  r = Tanh(a)  b = Conv(r, w2)  s = Tanh(b)  y = Conv(s, w3)
+    }"""
+    return parse(text, **weights(rng, w1=(8, 8, 1, 1), w2=(8, 8, 1, 1), w3=(8, 8, 1, 1))), noise(rng, 24, 1, 8, 8, 8)
+
+
+@pytest.mark.parametrize("form", ["static", "dynamic"])
+def test_a_layer_s_share_is_what_excluding_it_gains(tmp_path, rng, form):
+    model, feeds = chain(rng)
+
+    def quantized(*exclude):
+        options = calib.Options(effort="fast", optimize="coverage", exclude=exclude, activations=form)
+        judged = CompareOptions(layers="default", tasks={"y": "tensor"})
+        job = {"evaluation": feeds[:16], "options": options, "compare_options": judged}
+        return calib.run(model, feeds, tmp_path / "out.onnx", **job).comparison
+
+    whole = quantized()
+
+    assert len(whole.ranked_layers) == 3
+    for layer in whole.ranked_layers:
+        before, after = (one.tasks[0].figures[0].value for one in (whole, quantized(layer.name)))
+        assert layer.error_share == pytest.approx(1 - 10 ** ((before - after) / 10), abs=0.1)
+
+
+def test_a_convolution_that_runs_as_an_integer_product_is_counted_as_integer(tmp_path, rng):
+    text = "g (float[1,16,8,8] x) => (float[1,16,8,8] y) { c = Conv(x, w)  y = Relu(c) }"
+    model, options = parse(text, **weights(rng, w=(16, 16, 1, 1))), calib.Options(activations="dynamic", effort="fast")
+    made = calib.run(model, noise(rng, 8, 1, 16, 8, 8), tmp_path / "out.onnx", options=options).comparison
+    compared = calib.compare_files(model, tmp_path / "out.onnx", noise(rng, 2, 1, 16, 8, 8)).comparison
+
+    for (layer,) in (made.layers, compared.layers):
+        assert (layer.form, layer.integer, "MatMul" in layer.kernel) == ("dynamic", True, True)
 
 
 def test_own_error_stays_with_its_layer_while_accumulated_error_flows_on(tmp_path, rng):
@@ -225,7 +265,7 @@ def test_a_tight_budget_still_finds_the_culprit_and_says_what_it_left_out(tmp_pa
     comparison = report_on(tmp_path, model, spoiled, feeds, options=CompareOptions(layers="quick")).comparison
 
     assert [layer.name for layer in comparison.ranked_layers] == ["v_node", "down_node"]
-    assert "Shares of error were measured for 2 of" in comparison.layers_note
+    assert "Harm to the outputs was measured for 2 of" in comparison.layers_note
 
 
 def test_a_model_that_will_not_run_in_parts_is_still_gated(tmp_path, rng, monkeypatch):

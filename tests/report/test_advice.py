@@ -12,11 +12,13 @@ import pytest
 from click.testing import CliRunner
 
 import calib
-from calib.objective.check import bounded
+from calib.objective.check import Claim, Limit, bounded
+from calib.objective.intervals import KEPT, estimate
 from calib.record import CandidateRecord
 from calib.report import forecast
 from calib.report.advice import with_advice
-from calib.report.invocation import Invocation
+from calib.report.invocation import Invocation, free_output
+from calib.report.trades import best_trades
 from calib_cli.group import cli
 from compare import pairs
 from graphs import matrix, noise, parse, residual_cnn, save, save_feeds
@@ -82,6 +84,7 @@ def test_a_limit_out_of_reach_is_said_to_be_and_the_one_offered_is_met(here, lim
 
     assert (failed["passed"], after["passed"], after["next_steps"]) == (False, True, [])
     assert "out of reach" in failed["next_steps"][0]["text"]
+    assert re.search("loosens the limit on .* from .* to .* The model stays", failed["next_steps"][0]["text"])
     assert sqnr(after) > sqnr(failed) - 1
     advised = {word for step in failed["next_steps"] for word in step["flags"]}
     assert not advised & {"max", "dynamic", "per-sample"}
@@ -108,6 +111,52 @@ def test_a_faster_plan_that_the_search_ran_is_offered_before_a_lower_limit():
     assert "8.0 dB lower" in step.text
 
 
+def with_plans(checks, *plans, **changes):
+    """Each plan is a fidelity, a share of float's time and a size. The first was written, and timed as predicted."""
+    report = example_report(broken=False)
+    candidates = (CandidateRecord(*plan, {"static": 4}, "mse", plan is plans[0]) for plan in plans)
+    record = replace(report.quantization, candidates=tuple(candidates))
+    comparison = replace(report.comparison, speedup=1 / plans[0][1])
+    return with_advice(replace(report, quantization=record, comparison=comparison, checks=checks, **changes))
+
+
+def test_no_trade_is_offered_twice_or_beside_one_that_beats_it():
+    plans = (20, 0.5, 1000), (30, 0.7, 1000), (30.1, 0.7, 1001), (25, 0.8, 1000), (28, 0.9, 900), (40, 1.0, 1000)
+    report = with_plans((bounded("sqnr", "y", 20, 24, " dB"),), *plans)
+
+    assert [trade.candidate.fidelity_db for trade in best_trades(report)] == [20, 30.1, 40]
+    assert [step.flags for step in report.next_steps] == [("--aim", "30.1")]
+
+
+def test_a_faster_plan_is_not_offered_if_it_would_fail_on_accuracy():
+    checks = bounded("speed-up", None, 1.0, 1.9, "x"), bounded("sqnr", "y", 30, 25, " dB")
+    report = with_plans(checks, (30, 1.0, 1000), (22, 0.5, 1000), thresholds=calib.Thresholds(min_speedup=1.9))
+
+    assert [step.flags for step in report.next_steps] == [("--min-speedup", "0.85"), ("--optimize", "speed")]
+    assert "loosens the limit on speed-up from 1.9x to 0.85x" in report.next_steps[0].text
+
+
+def test_an_offer_that_is_slower_than_float_says_so():
+    report = with_plans((bounded("sqnr", "y", 20, 24, " dB"),), (20, 0.5, 1000), (30, 2.0, 1000))
+    assert report.next_steps[0].text.endswith("and 2.0x slower than float.")
+
+
+def test_no_plan_is_offered_where_even_an_exact_one_would_be_undecided():
+    check = Claim(Limit("agreement", "", 99), "y", estimate("", KEPT, [0] * 40, 1, unseen=1, most=1)).check()
+    report = with_plans((check,), (20, 0.5, 1000), (60, 1.0, 1000), thresholds=calib.Thresholds(min_agreement=99))
+    assert [step.flags for step in report.next_steps] == [("--eval", "DIR")]
+
+
+def test_the_output_that_advice_names_is_of_the_model_s_kind_and_is_not_there_yet(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for taken in ("net", "net-calib", "v1.onnx", "model.calib.onnx"):
+        (tmp_path / taken).mkdir()
+
+    names = list(map(free_output, ["net/", "v1.onnx", "model.onnx", "hf://owner/tiny@main", "."]))
+
+    assert names == ["net-calib2", "v1.onnx-calib", "model.calib2.onnx", "tiny-calib", f"{tmp_path}-calib"]
+
+
 @pytest.mark.parametrize("first", ["--effort fast", "--plan plan.json"])
 def test_without_a_search_the_advice_is_to_search(here, first):
     limit = round(sqnr(pasted(f"{RUN} --effort fast --save-plan plan.json")) + 3)
@@ -126,10 +175,14 @@ def test_another_tool_s_model_is_replaced_by_calib_s_and_left_as_it_is(tmp_path,
     failed = pasted("calib compare model.onnx model.int8.onnx --data data --report 'the report.json'")
 
     search, exclude, calibrate = failed["next_steps"]
+    assert search["command_line"] is exclude["command_line"] is None  # their samples must not be calibrated on
     assert exclude["flags"] == ["--exclude", "y_node"]
     assert "fall outside its range" in calibrate["text"]
-    assert pasted(search["command_line"])["passed"]
-    assert pasted(exclude["command_line"])["passed"]
+    printed = CliRunner().invoke(cli, shlex.split(failed["command_line"])[1:]).stdout.replace("\\\n", "")
+    command = re.search("calib run .*", printed)[0]
+    save_feeds(pairs.cnn(rng, 24)[1], tmp_path / "DIR")
+    after = pasted(command.replace("DIR", "./DIR"))
+    assert (after["passed"], after["measured_on"], after["settings"]["eval"]) == (True, "evaluation", "data")
     assert (tmp_path / "model.int8.onnx").read_bytes() == theirs
 
 

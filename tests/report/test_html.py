@@ -1,46 +1,18 @@
 import base64
 import io
-import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from PIL import Image
 
-from calib.objective.results import Example
+from calib.objective.check import bounded
+from calib.objective.detections.drawing import box_example
+from calib.objective.detections.rows import Rows
+from calib.objective.tasks.words import text_example
 from calib.record import CandidateRecord
-from calib.report.files import write_report
 from calib.report.invocation import Invocation
 from report.examples import CULPRIT, LAYERS, OUTPUT, TENSOR, example_report, tensor_record
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if program is None:
-        pytest.skip("chromium is not on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a report. Whatever the test then does must cause no console message, dialog or request."""
-    path, trouble, pages = tmp_path / "report.html", [], []
-
-    def open_report(report=None, **screen):
-        write_report(report or example_report(), path)
-        pages.append(page := browser.new_page(offline=True, **screen))
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda what: trouble.append(what))
-        page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
-        page.goto(path.as_uri())
-        return page
-
-    yield open_report
-    for page in pages:
-        page.close()
-    assert trouble == []
 
 
 def layer_names(page):
@@ -148,11 +120,15 @@ def test_candidates_are_drawn_and_those_worth_choosing_have_a_command(show):
     typed = Invocation("run", ("my_model.onnx",), (("--aim", "20"),))
     comparison = replace(report.comparison, speedup=2.0)
     record = replace(report.quantization, candidates=candidates)
-    page = show(replace(report, invocation=typed, comparison=comparison, quantization=record))
+    checks = bounded("sqnr", "y", 20, 25, " dB"), bounded("size", None, 5000, 1e6, " bytes", upper=True)
+    page = show(replace(report, invocation=typed, comparison=comparison, quantization=record, checks=checks))
 
-    for axis in ("speed", "size"):
-        counts = [page.locator(f"[data-trade={axis}] circle.{kind}").count() for kind in ("top", "kept", "own")]
-        assert counts == [1, 1, 1]
+    for axis, limits in (("Speed", ["limit on SQNR"]), ("Size", ["limit on SQNR", "limit on size"])):
+        page.get_by_role("button", name=axis, exact=True).click()
+        shapes = "rect.float", "circle.kept", "line.limit[x1='52']", "circle.top", "circle.own"
+        heights = [page.locator(f"#trade-chart {shape}").bounding_box()["y"] for shape in shapes]
+        assert heights == sorted(heights)
+        assert page.locator("#trade-chart text.limit").all_text_contents() == limits
     assert page.locator("#plans code").all_inner_texts() == ["calib run my_model.onnx --aim 31.2"]
     assert page.inner_text("#run .flags code") == "calib run my_model.onnx --aim 20"
 
@@ -165,11 +141,68 @@ def test_a_given_range_is_credited_to_the_flag_and_shown_by_its_own_name(show):
     assert page.locator("#batch-figures li").first.text_content() == "0.npz-1 to 2"
 
 
-def test_pictures_stand_side_by_side(show):
-    Image.new("RGB", (40, 30)).save(jpeg := io.BytesIO(), "JPEG")
-    picture, report = base64.b64encode(jpeg.getvalue()).decode(), example_report()
-    task = replace(report.comparison.tasks[0], examples=(Example("cat.jpg", "2 boxes", "1 box", picture, picture),))
-    page = show(replace(report, comparison=replace(report.comparison, tasks=(task,))))
+def with_examples(*examples):
+    report = example_report()
+    task = replace(report.comparison.tasks[0], examples=examples)
+    return replace(report, comparison=replace(report.comparison, tasks=(task,)))
 
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [40, 40]
-    assert page.locator(".pictures figcaption").all_inner_texts() == ["Float 2 boxes", "Quantized 1 box"]
+
+def test_lost_new_and_moved_boxes_are_marked_in_pictures_side_by_side(show, tmp_path):
+    Image.new("RGB", (400, 100)).save(path := tmp_path / "street.png")
+
+    def found(*lefts):
+        boxes = np.array([[left, 20, left + 60, 80] for left in lefts], float)
+        return Rows.of_boxes(boxes, np.full(len(lefts), 0.5), np.zeros(len(lefts)))
+
+    example = box_example("street.png", path, found(10, 110, 210), found(10, 120, 310), {0: "car"})
+    page = show(with_examples(example))
+
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [400, 400]
+    marks = "figures => figures.map(figure => [...figure.querySelectorAll('mark')].map(mark => mark.className))"
+    assert page.eval_on_selector_all(".pictures figure", marks) == [["moved", "lost"], ["moved", "new"]]
+    before, after = (
+        Image.open(io.BytesIO(base64.b64decode(one))) for one in (example.float_picture, example.quantized_picture)
+    )
+    assert (np.argmax(before.getpixel((240, 80))), np.argmax(after.getpixel((340, 80)))) == (0, 2)  # red, and blue
+
+
+def test_changed_words_are_marked_and_stay_text(show):
+    page = show(with_examples(text_example("a.wav", "The <b>cat sat, 今日 down.", "the <b>hat sat 今月 down here")))
+
+    assert page.locator("#examples .lost").all_inner_texts() == ["<b>cat", "日"]
+    assert page.locator("#examples .new").all_inner_texts() == ["<b>hat", "月", "here"]
+    assert page.locator("#examples td").all_inner_texts()[1] == "The <b>cat sat, 今日 down."
+
+
+def test_a_print_says_what_the_filter_hides_and_opens_every_section(show):
+    page = show(example_report(broken=False))
+    page.get_by_label("Search the layers").fill("[red]")
+    page.emulate_media(media="print")
+
+    assert page.inner_text("#depth .hidden-rows") == "The filter on “[red]” hides 3 of 4 rows."
+    assert page.locator("#batch-figures li").first.is_visible()
+    assert page.locator("#layers thead th").nth(1).inner_text() == "Layer"
+    assert page.locator("thead button:visible").count() == 0  # Chromium would leave them out of a repeated heading
+
+
+def test_after_back_the_filter_and_its_rows_agree(show):
+    page = show()
+    page.get_by_label("Search the layers").fill("[red]")
+
+    page.goto("about:blank")
+    page.go_back()
+
+    page.wait_for_function("() => document.querySelector('#depth .hidden-rows').value")
+    assert (page.get_by_label("Search the layers").input_value(), layer_names(page)) == ("[red]", ["[red]"])
+
+
+def test_copied_goes_back_to_copy(show):
+    page = show(permissions=["clipboard-read", "clipboard-write"])
+    page.clock.install()
+    button = page.locator(".copy").first
+
+    button.click()
+    page.get_by_text("Copied", exact=True).wait_for()
+    page.clock.fast_forward(5000)
+
+    assert button.inner_text() == "Copy"

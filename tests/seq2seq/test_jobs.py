@@ -105,7 +105,8 @@ def test_both_branches_run_on_integers_and_store_each_weight_once(activations, m
     # The table and six matrices serve both branches. Only the first step makes the encoder's keys and values.
     assert Counter(integers["top"]) == {(64, 64): 6, (len(WORDS), 64): 1}
     assert (integers["then_branch"], integers["else_branch"]) == ([], [(64, 64)] * 2)
-    assert report.comparison.integer_layers[0] == 2 + 9 + 7
+    assert sum(use.nodes for use in report.comparison.kernels if use.multiplies and use.integer) == 2 + 9 + 7
+    assert report.comparison.integer_layers[0] == 2 + 9
     assert load_plan(plan).roundings
     calib.quantize(model, None, tmp_path / "again", plan=plan)
     for path in (tmp_path / "out").iterdir():

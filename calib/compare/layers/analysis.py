@@ -8,10 +8,11 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
+from calib.compare.interface import convert_ports
 from calib.compare.layers.budget import DEPTHS, Depth, TracingBudget
 from calib.compare.layers.forms import describe_layers
-from calib.compare.layers.matching import Match, match_layers
-from calib.compare.layers.ranking import rank_layers, with_partners
+from calib.compare.layers.matching import Match, feeds_a_layer, match_layers
+from calib.compare.layers.ranking import rank_layers, with_partners, with_shares
 from calib.compare.layers.tracing import Energies, Step, Tracer
 from calib.compare.reference import Reference
 from calib.compare.results import LayerComparison
@@ -37,7 +38,9 @@ from calib.runtime.workers import map_threads
 
 # Float kernels differ by this much among themselves.
 _NEGLIGIBLE_DB = 100.0
-_STAGE = "Tracing the error"
+_STAGE, _EXCLUDING = "Tracing the error", "Trying layers in float"
+# A share is the difference of two losses, and needs more samples than a rank. Each costs under half a traced one.
+_SAMPLES_FOR_SHARES = 3
 
 
 def analyse_layers(
@@ -46,13 +49,20 @@ def analyse_layers(
     reference: Reference,
     candidate: Runner,
     samples: Dataset,
+    telling: Dataset,
     kernels: Sequence[KernelRun],
     loss: Loss,
     options: CompareOptions,
     machine: Machine,
     progress: Progress,
+    *,
+    keeps_ranges: bool,
 ) -> tuple[tuple[LayerComparison, ...], str]:
-    """The layers, and a sentence on what their errors were measured on or why they were not."""
+    """The layers, and a sentence on what their errors were measured on or why they were not.
+
+    Errors are traced on the first of `samples`, and layers are tried in float on the first of `telling`.
+    With `keeps_ranges`, leaving a layer in float changes no other's ranges. Another tool's would be chosen anew.
+    """
     progress(_STAGE, 0, None)
     before, after = load_model(float_model), load_model(quantized)
     written_names = {name_of(node) for node in after.graph.all_nodes()}
@@ -82,8 +92,11 @@ def analyse_layers(
         depth = DEPTHS[options.layers or "default"]
         matches = _thinned(matches, depth.probes)
         try:
-            study = _Study(Tracer(before, after, matches, machine.provider), candidate, loss, machine, progress)
-            return study.run(matches, rows, all_seeded(samples) if reference.noise_names else samples, depth)
+            tracer = Tracer(before, after, matches, machine.provider)
+            study = _Study(tracer, candidate, loss, machine, progress, keeps_ranges)
+            if reference.noise_names:
+                samples, telling = all_seeded(samples), all_seeded(telling)
+            return study.run(matches, rows, samples, telling, depth)
         except RuntimeRefusal as error:
             obstacle = f"ONNX Runtime will not run the model in parts ({str(error)[:200]})"
     return tuple(rows), f"The layers' errors were not measured, because {obstacle}."
@@ -111,9 +124,15 @@ class _Study:
     loss: Loss
     machine: Machine
     progress: Progress
+    keeps_ranges: bool
 
     def run(
-        self, matches: Sequence[Match], rows: Sequence[LayerComparison], samples: Dataset, depth: Depth
+        self,
+        matches: Sequence[Match],
+        rows: Sequence[LayerComparison],
+        samples: Dataset,
+        telling: Dataset,
+        depth: Depth,
     ) -> tuple[tuple[LayerComparison, ...], str]:
         places = [index for index, match in enumerate(matches) if match.probe]
         first = next(iter(samples))
@@ -146,9 +165,36 @@ class _Study:
             )
         note = f"Layers were traced on {len(chosen)} sample{'s' * (len(chosen) > 1)}."
         if len(harms) < len(erring):
-            note += f" Shares of error were measured for {len(harms)} of {len(erring)} layers, the noisiest first."
+            note += f" Harm to the outputs was measured for {len(harms)} of {len(erring)} layers, the noisiest first."
         alone = {places[index] for index in own.keys() - self.tracer.rescaled}
-        return rank_layers(with_partners(matches, measured, alone)), note
+        ranked = rank_layers(with_partners(matches, measured, alone))
+        worst = {index: matches[places[index]] for index in sorted(harms, key=harms.__getitem__)[: depth.excluded]}
+        tried = list(islice(telling, _SAMPLES_FOR_SHARES * len(chosen)))
+        if shares := self._shares(worst, tried):
+            which = "The most harmful was" if len(shares) == 1 else f"The {len(shares)} most harmful were each"
+            note += f" {which} tried in float, on {len(tried)}."
+        return with_shares(ranked, {rows[places[index]].name: share for index, share in shares.items()}), note
+
+    def _shares(self, worst: dict[int, Match], samples: Sequence[Sample]) -> dict[int, float]:
+        """Measured, since errors do not simply add: some cancel, and rounding that the next layer needs stays."""
+        if not worst or not samples:
+            return {}
+        suspects = {i: self.keeps_ranges and bool(one.probe and feeds_a_layer(one.probe)) for i, one in worst.items()}
+        real = partial(convert_ports, ports=self.candidate.ports, direction="output")
+
+        def errors(sample: Sample) -> tuple[Errors, dict[int, Errors]]:
+            expected = Expected(sample, self.tracer.float_outputs(sample.feed)[0])
+            whole, mended = self.tracer.with_each_in_float(suspects, sample.feed, self.candidate.feed(sample), real)
+            return self.loss.errors(expected, whole), {i: self.loss.errors(expected, got) for i, got in mended.items()}
+
+        found = []
+        for done, one in enumerate(map_threads(errors, samples, self.machine.threads), 1):
+            self.progress(_EXCLUDING, done, len(samples))
+            found.append(one)
+        if not (loss := self.loss.worst([whole for whole, _ in found])):
+            return {}
+        left = {index: self.loss.worst([each.get(index, whole) for whole, each in found]) for index in suspects}
+        return {index: max(0.0, 1 - rest / loss) for index, rest in left.items()}
 
     def _scout(self, sample: Sample, wanted: Values, budget: TracingBudget, samples: int, retries: int = 3) -> _Trace:
         """Trace the first sample, on which the layers worth running on to the outputs are picked."""

@@ -23,10 +23,12 @@ class Depth:
     """In runs of the float model."""
     products: float
     """In multiplications. A small model gets this much if it is more."""
+    excluded: int = 5
+    """How many of the most harmful layers are tried in float."""
 
 
 DEPTHS = {
-    "quick": Depth(samples=1, probes=64, runs=7, products=0),
+    "quick": Depth(samples=1, probes=64, runs=7, products=0, excluded=2),
     "default": Depth(samples=8, probes=256, runs=11, products=1e10),
     "thorough": Depth(samples=16, probes=1024, runs=40, products=2e11),
 }

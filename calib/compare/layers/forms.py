@@ -1,7 +1,9 @@
 """What a quantized graph does with a layer, and which kernel then ran."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from math import isnan, nan
 
 import onnx_ir as ir
 
@@ -11,8 +13,10 @@ from calib.compare.results import LayerComparison
 from calib.compare.timing import KernelRun, is_integer
 from calib.graph.flow import multiplies
 from calib.graph.walk import input_of, name_of, sole_reader, stored
+from calib.record import LayerRecord
 
 _CARRIERS = MOVERS | {"Cast", "Mul", "Sub"}
+_STATIC_OPS = ("QLinear", "QGemm")
 _REACH = 8
 # What ONNX Runtime's optimizers append to the name of a node or tensor when they replace its node.
 _APPENDED = re.compile(r"(_token_\d+|_nchwc|_quant|_matmul_nbits|/\w+Fusion/?|_[a-z]+(_[a-z]+)?)$")
@@ -24,11 +28,50 @@ def describe_layers(
     """A row for each match, with all that is known without tracing values. The names are those of the file's nodes."""
     kernels = _kernels(matches, runs, written_names)
     rows = []
-    for match, (kernel, time_ms) in zip(matches, kernels, strict=True):
-        form, reason = _form(match)
-        integer = kernel is not None and is_integer(kernel)
-        rows.append(LayerComparison(name_of(match.node), match.node.op_type, form, reason, kernel, integer, time_ms))
+    for match, run in zip(matches, kernels, strict=True):
+        row = LayerComparison(name_of(match.node), match.node.op_type, *_form(match), weights=_weights(match.node))
+        rows.append(_run_as(row, run))
     return rows
+
+
+def layer_owners(graph: ir.Graph, layers: Collection[str]) -> dict[str, str]:
+    """For each name that a kernel of this quantized graph may run under, the layer whose work it does."""
+    twins = [node for node in graph.all_nodes() if name_of(node) in layers]
+    later = {name: name_of(twin) for twin in twins for name in _later_names(twin)}
+    return later | {name_of(twin): name_of(twin) for twin in twins}
+
+
+def recorded_layers(
+    layers: Iterable[LayerRecord], owners: Mapping[str, str], runs: Sequence[KernelRun]
+) -> list[LayerComparison]:
+    """For a model that is not traced: the quantizer's own layers, each with its kernel."""
+    rows = {layer.name: LayerComparison(layer.name, layer.op_type, layer.form, layer.reason) for layer in layers}
+    for run in runs:
+        name = next((owners[name] for name in _earlier_names(run.node) if name in owners), None)
+        if name in rows and _could_run(rows[name].op_type, run.op_type):
+            rows[name] = _run_as(rows[name], run)
+    return list(rows.values())
+
+
+def kernels_as_layers(runs: Sequence[KernelRun]) -> list[LayerComparison]:
+    """For such a model from another tool, of which only the kernels are known."""
+    rows = []
+    for run in (run for run in runs if multiplies(run.op_type)):
+        form = "weights" if run.op_type == "MatMulNBits" else "dynamic" if run.integer else "float"
+        form = "static" if run.op_type.startswith(_STATIC_OPS) else form
+        rows.append(_run_as(LayerComparison(run.node, run.op_type, form, f"it ran as {run.op_type}"), run))
+    return rows
+
+
+def _run_as(row: LayerComparison, run: KernelRun | None) -> LayerComparison:
+    if run is None:
+        return row
+    return replace(row, kernel=run.op_type, integer=run.integer, time_ms=None if isnan(run.time_ms) else run.time_ms)
+
+
+def _weights(node: ir.Node) -> int:
+    tensors = (stored(value) for value in node.inputs) if is_layer(node) else ()
+    return sum(tensor.size for tensor in tensors if tensor is not None and len(tensor.shape) > 1)
 
 
 def _form(match: Match) -> tuple[str, str]:
@@ -39,7 +82,7 @@ def _form(match: Match) -> tuple[str, str]:
         return "float", "it holds other layers"
     if twin is None:
         return "unknown", "it was not found in the quantized model"
-    if twin.op_type.startswith(("QLinear", "QGemm")):
+    if twin.op_type.startswith(_STATIC_OPS):
         return "static", f"written as {twin.op_type}"
     if twin.op_type in ("MatMulNBits", "GatherBlockQuantized"):
         return "weights", f"written as {twin.op_type}"
@@ -70,31 +113,31 @@ def _origin(value: ir.Value | None) -> str | None:
 
 def _kernels(
     matches: Sequence[Match], runs: Sequence[KernelRun], written_names: Collection[str]
-) -> list[tuple[str | None, float | None]]:
+) -> list[KernelRun | None]:
     twins = {index: m.twin for index, m in enumerate(matches) if m.twin and m.twin.name in written_names}
     owners = {name: index for index, twin in twins.items() for name in _later_names(twin)}
     owners |= {name_of(twin): index for index, twin in twins.items()}
-    found: list[tuple[str | None, float | None]] = [(None, None)] * len(matches)
+    found: list[KernelRun | None] = [None] * len(matches)
     unclaimed: list[str] = []
     for run in runs:
         index = next((owners[name] for name in _earlier_names(run.node) if name in owners), None)
-        if index is not None and _could_run(matches[index].node, run.op_type):
-            found[index] = run.op_type, run.time_ms
+        if index is not None and _could_run(matches[index].node.op_type, run.op_type):
+            found[index] = run
         elif multiplies(run.op_type):
             unclaimed.append(run.op_type)
     # Kernels of unnamed nodes cannot be told apart, but where all of a kind are alike, their type is certain.
     for is_conv in (True, False):
         ops = [op for op in unclaimed if ("Conv" in op) == is_conv]
         kind = (i for i, match in enumerate(matches) if ("Conv" in match.node.op_type) == is_conv)
-        missing = [i for i in kind if multiplies(matches[i].node.op_type) and found[i][0] is None]
+        missing = [i for i in kind if multiplies(matches[i].node.op_type) and found[i] is None]
         if len(set(ops)) == 1 and len(ops) == len(missing):
             for index in missing:
-                found[index] = ops[0], None
+                found[index] = KernelRun("", ops[0], nan)
     return found
 
 
-def _could_run(node: ir.Node, kernel: str) -> bool:
-    return multiplies(kernel) if multiplies(node.op_type) else node.op_type in kernel
+def _could_run(op_type: str, kernel: str) -> bool:
+    return multiplies(kernel) if multiplies(op_type) else op_type in kernel
 
 
 def _later_names(twin: ir.Node) -> Iterator[str]:

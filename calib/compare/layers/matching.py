@@ -56,6 +56,7 @@ def match_layers(float_graph: ir.Graph, quantized_graph: ir.Graph) -> list[Match
         probe = next((_past_clamp(found, tail) for value in tail[::-1] if (found := _probe(value, tensors))), None)
         if is_layer(node):
             twin = (_nearest(probe.got, partial(_same_kind, node)) if probe else None) or _namesake(node, named)
+            twin = twin or _as_product(node, named)
             if probe is None and twin and twin.graph is quantized_graph and twin.op_type == node.op_type:
                 probe = replace(_rounded(tail[-1], [*_tail(twin)][-1]), renamed=True)
         elif probe and (_holds_layers(node) or _adds_error(node, probe)):
@@ -73,6 +74,18 @@ def is_layer(node: ir.Node) -> bool:
         table = stored(input_of(node, 0))
         return table is not None and table.dtype.is_floating_point() and len(table.shape) == 2
     return multiplies(node.op_type)
+
+
+def feeds_a_layer(probe: Probe) -> bool:
+    """Whether a layer reads the rounded result, and so would round it even if the layer before were in float."""
+    pending = [probe.got]
+    while pending:
+        for reader in pending.pop().consumers():
+            if reader.op_type in MOVERS | {"DequantizeLinear", "QuantizeLinear"}:
+                pending += reader.outputs
+            elif multiplies(reader.op_type):
+                return True
+    return False
 
 
 def _inner_first(graph: ir.Graph) -> Iterator[ir.Node]:
@@ -173,6 +186,12 @@ def _nearest(value: ir.Value, accepts: Callable[[ir.Node], bool]) -> ir.Node | N
         if not multiplies(node.op_type):
             pending += (source for source in node.inputs if source is not None and source.producer())
     return None
+
+
+def _as_product(node: ir.Node, named: dict[str, ir.Node]) -> ir.Node | None:
+    """A convolution may be written as a matrix product of its patches."""
+    other = named.get(name_of(node))
+    return other if other and multiplies(node.op_type) and multiplies(other.op_type) else None
 
 
 def _namesake(node: ir.Node, named: dict[str, ir.Node]) -> ir.Node | None:

@@ -1,7 +1,7 @@
 """Putting the measured layers in order of blame."""
 
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from calib.compare.layers.matching import Match
@@ -42,3 +42,12 @@ def rank_layers(rows: Sequence[LayerComparison]) -> tuple[LayerComparison, ...]:
     order = sorted((row.harm_sqnr_db, index) for index, row in enumerate(blamed) if row.harm_sqnr_db is not None)
     ranks = {index: rank for rank, (_, index) in enumerate(order, 1)}
     return tuple(replace(row, rank=ranks.get(index)) for index, row in enumerate(blamed))
+
+
+def with_shares(rows: Sequence[LayerComparison], shares: Mapping[str, float]) -> tuple[LayerComparison, ...]:
+    """Layers that were tried in float go first, by what that gained. One that is blamed takes its partner's share."""
+    takers = {row.measured_with: row.name for row in rows if row.rank and row.measured_with}
+    own = {takers.get(name, name): share for name, share in shares.items()}
+    order = sorted((row for row in rows if row.rank), key=lambda row: (-own.get(row.name, -1), row.rank))
+    ranks = {row.name: rank for rank, row in enumerate(order, 1)}
+    return tuple(replace(row, rank=row.rank and ranks[row.name], error_share=own.get(row.name)) for row in rows)

@@ -17,6 +17,8 @@ from calib.objective.intervals import decibels
 from calib.runtime.stages import StagedModel, Values
 
 Array = NDArray[Any]
+Real = Callable[[Values], Values]
+"""Turns a model's quantized outputs into real values."""
 
 # Four times the noise is no chance, and a sound 8-bit layer keeps over 25 dB of its own result.
 _TELLING_DB, _SOUND_DB = 6.0, 25.0
@@ -147,6 +149,31 @@ class Tracer:
                 forced.replace(got_name, wanted.astype(raw.dtype, copy=False))
                 rounded.replace(wanted_name, wanted)
 
+    def with_each_in_float(
+        self, suspects: Mapping[int, bool], feed: Mapping[str, Any], quantized_feed: Mapping[str, Any], real: Real
+    ) -> tuple[Values, dict[int, Values]]:
+        """The quantized model's outputs, and those that it gives when one suspect at a time is computed in float.
+
+        The float model follows on the quantized one's results. Each suspect says whether its result is still rounded.
+        """
+        drifting, following, found = _Run(self._candidate, quantized_feed), _Run(self._reference, feed), {}
+        for index, probe in enumerate(self._probes[: max(suspects) + 1]):
+            wanted_name, got_name = name_of(probe.wanted), name_of(probe.got)
+            exact, raw = following.advance_to(wanted_name), drifting.advance_to(got_name)
+            if index in self.rescaled or not _comparable(probe, exact, raw):
+                continue
+            if index in suspects:
+                mended = quantize(exact, probe.encoding) if probe.encoding else exact.astype(raw.dtype)
+                found[index] = real(drifting.outputs_with(got_name, mended))
+                if probe.encoding and not suspects[index]:
+                    # The rest of the quantized model takes only integers, so the float one shows what rounding adds.
+                    rounded = dequantize(mended, probe.encoding).astype(exact.dtype)
+                    ends = (following.outputs_with(wanted_name, value) for value in (rounded, exact))
+                    found[index] = _moved(found[index], *ends)
+            drifted = dequantize(raw, probe.encoding) if probe.encoding else raw
+            following.replace(wanted_name, drifted.astype(exact.dtype, copy=False))
+        return real(drifting.outputs()), found
+
 
 class _Run:
     """One pass through a staged model, which stops wherever it is asked to."""
@@ -173,6 +200,9 @@ class _Run:
     def outputs(self) -> Values:
         return self._model.finish(self._live(), self._done)
 
+    def outputs_with(self, name: str, value: Array) -> Values:
+        return self._model.finish({**self._live(), name: value}, self._done)
+
     def resumer(self, name: str, got: Array, expected: Array) -> Callable[[], Values] | None:
         live, done = self._live(), self._done
         if name not in live:
@@ -190,6 +220,15 @@ class _Run:
 
     def _live(self) -> Values:
         return self._model.stages[self._done - 1].carry(self._values) if self._done else self._values
+
+
+def _moved(outputs: Values, start: Values, end: Values) -> Values:
+    """By as much as `end` is from `start`. Outputs that are not real numbers of one shape cannot be added."""
+    alike = [name for name in outputs.keys() & start.keys() if np.asarray(outputs[name]).dtype.kind == "f"]
+    if any(len({np.shape(one[name]) for one in (outputs, start, end)}) > 1 for name in alike):
+        return outputs
+    with np.errstate(invalid="ignore", over="ignore"):
+        return {**outputs, **{name: outputs[name] + np.nan_to_num(end[name] - start[name]) for name in alike}}
 
 
 def _sources(value: ir.Value, places: Mapping[ir.Value, int]) -> Iterator[int]:

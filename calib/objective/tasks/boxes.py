@@ -11,7 +11,7 @@ from calib.data.dataset import Objects, Picture, Sample
 from calib.errors import InputError
 from calib.objective.check import Limit, count_limit
 from calib.objective.clues import Clues, class_names
-from calib.objective.detections.drawing import described, drawn
+from calib.objective.detections.drawing import box_example
 from calib.objective.detections.picked import PickedRows, is_count, row_axes
 from calib.objective.detections.precision import AveragePrecision
 from calib.objective.detections.rows import Indices, Rows, match
@@ -193,10 +193,7 @@ class Boxes(Task):
         examples = []
         for shown in [one.shown for one in notes[:_EXAMPLES] if one.change]:
             before, after = (rows.take(rows.scores >= self._confidence) for rows in (shown.wanted, shown.got))
-            texts = described(before, self._names), described(after, self._names)
-            examples.append(
-                Example(shown.name, *texts, *(drawn(shown.path, rows, self._names) for rows in (before, after)))
-            )
+            examples.append(box_example(shown.name, shown.path, before, after, self._names))
         return examples
 
     def aligned(self, wanted: Outputs, got: Outputs) -> tuple[Outputs, Outputs]:

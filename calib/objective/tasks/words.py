@@ -4,13 +4,14 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from itertools import pairwise
 
 from calib.errors import import_extra
 from calib.objective.check import Limit, count_limit
 from calib.objective.intervals import POINTS, SHARE, estimate
 from calib.objective.labels import skill
-from calib.objective.results import POINTS_LOST, Example, TaskFigure
+from calib.objective.results import POINTS_LOST, Example, Mark, TaskFigure
 from calib.objective.units import Units, pooled
 
 CHANGED, WORD_ERRORS, CHARACTER_ERRORS = "Words changed", "Word error rate", "Character error rate"
@@ -24,7 +25,8 @@ CONTINUATION_LIMITS: tuple[Limit, ...] = (count_limit("broken texts", BROKEN, 10
 # A text loops if under this share of its word pairs are new, and is silent at under this share of the other's length.
 _LEAST_NEW_PAIRS, _LEAST_LENGTH = 1 / 3, 1 / 4
 # Thai, Japanese and Chinese are written without spaces, so each of their characters counts as a word.
-_UNSPACED = re.compile("([\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff])")
+_SCRIPTS = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_UNSPACED, _WRITTEN_WORD = re.compile(f"([{_SCRIPTS}])"), re.compile(f"[{_SCRIPTS}]|[^\\s{_SCRIPTS}]+")
 _EXAMPLES = 5
 
 
@@ -90,10 +92,24 @@ def text_examples(texts: Sequence[Texts]) -> list[Example]:
     """Those in which the most words changed."""
     counted = sorted(((_edits(one.float_text, one.quantized_text), one) for one in texts), key=lambda p: -p[0][0])
     return [
-        Example(f"{one.sample}: {edits} of {length} words changed", one.float_text, one.quantized_text)
+        text_example(f"{one.sample}: {edits} of {length} words changed", one.float_text, one.quantized_text)
         for (edits, length), one in counted[:_EXAMPLES]
         if edits
     ]
+
+
+def text_example(title: str, float_text: str, quantized_text: str) -> Example:
+    """With the words that changed marked. As in the count, case and punctuation are no change."""
+    before, after = (
+        [(word, found.span()) for found in _WRITTEN_WORD.finditer(text) for word in words(found[0])]
+        for text in (float_text, quantized_text)
+    )
+    matcher = SequenceMatcher(None, [word for word, _ in before], [word for word, _ in after], autojunk=False)
+    changes = [spans for kind, *spans in matcher.get_opcodes() if kind != "equal"]
+    lost = sorted({span for start, end, _, _ in changes for _, span in before[start:end]})
+    new = sorted({span for _, _, start, end in changes for _, span in after[start:end]})
+    marks = tuple(Mark(*span, "lost") for span in lost), tuple(Mark(*span, "new") for span in new)
+    return Example(title, float_text, quantized_text, None, None, *marks)
 
 
 def _edits(wanted: str, got: str, *, characters: bool = False) -> tuple[int, int]:

@@ -40,7 +40,7 @@ function frame(host, across, up) {
   const [left, right, top, bottom] = [MARGIN.left, width - MARGIN.right, MARGIN.top, height - MARGIN.bottom];
   const scale = ([low, high], from, to) => (value) => from + ((value - low) / (high - low)) * (to - from);
   const [x, y] = [scale(across.range, left, right), scale(up.range, bottom, top)];
-  for (const value of ticks(up.range, 5, up.least)) {
+  for (const value of ticks([up.range[0], up.last ?? up.range[1]], 5, up.least)) {
     add("line", { class: "grid", x1: left, x2: right, y1: y(value), y2: y(value) });
     add("text", { x: left - 6, y: y(value) + 4, "text-anchor": "end" }, (up.format ?? short)(value));
   }
@@ -61,22 +61,49 @@ function drawOutput(host) {
   for (const [wanted, got] of points) add("circle", { class: "point", cx: x(wanted), cy: y(got), r: 2.2 });
 }
 
+// At first, the axis on which the plans differ more.
+const spread = (axis) => Math.max(...data.trades.plans.map((plan) => plan[axis])) / Math.min(...data.trades.plans.map((plan) => plan[axis]));
+let tradeAxis = data.trades && spread("size") > spread("speed") ? "size" : "speed";
+
 function drawTrades(host) {
-  const bySize = host.dataset.trade === "size";
-  const largest = Math.max(...data.trades.map((trade) => trade.size));
-  const [unit, name] = largest >= 1e6 ? [1e6, "MB"] : [1e3, "kB"];
-  const place = (trade) => (bySize ? trade.size / unit : trade.speed);
-  const places = data.trades.map(place);
+  const { plans, float, limits } = data.trades;
+  const bySize = tradeAxis === "size";
+  for (const button of document.querySelectorAll("[data-axis]")) button.setAttribute("aria-pressed", button.dataset.axis === tradeAxis);
+  const [unit, name] = !bySize ? [1] : float.size >= 1e6 ? [1e6, "MB"] : [1e3, "kB"];
+  const place = (model) => (model[tradeAxis] === null ? null : model[tradeAxis] / unit);
+  const places = [...plans, float, limits].map(place).filter(Number.isFinite);
   // A margin of a tenth keeps sizes that hardly differ from looking far apart.
   const range = extent([Math.min(...places) * 0.9, Math.max(...places) * 1.1]);
-  const across = { range, title: bySize ? `size in ${name}` : "times the float model's speed" };
-  const fidelities = data.trades.flatMap((trade) => [trade.fidelity - 1, trade.fidelity + 1]);
-  const { add, x, y } = frame(host, across, { range: extent(fidelities), title: "fidelity in dB (higher is better)" });
-  const rank = (trade) => (trade.chosen ? 2 : trade.number ? 1 : 0);
-  for (const trade of data.trades.toSorted((a, b) => rank(a) - rank(b))) {
-    const [cx, cy, kind] = [x(place(trade)), y(trade.fidelity), ["own", "kept", "top"][rank(trade)]];
-    add("circle", { class: kind, cx, cy, r: trade.number ? 8 : 3 });
-    if (trade.number) add("text", { class: "number", x: cx, y: cy + 4, "text-anchor": "middle" }, trade.number);
+  const title = bySize ? `size in ${name} (less is better)` : "times the float model's speed";
+  const [low, high] = extent([...plans, limits].flatMap(({ fidelity }) => (fidelity === null ? [] : [fidelity - 1, fidelity + 1])));
+  // Float has no error, so it stands above the scale.
+  const exact = high + (high - low) * 0.12;
+  const up = { range: [low, high + (high - low) * 0.18], last: high, title: "fidelity in dB (higher is better)" };
+  const { add, box, x, y, left, right, top, bottom } = frame(host, { range, title }, up);
+  add("text", { x: left - 6, y: y(exact) + 4, "text-anchor": "end" }, "exact");
+  if (limits.fidelity !== null) {
+    const level = y(limits.fidelity);
+    box("outside", left, right, level, bottom);
+    add("line", { class: "limit", x1: left, x2: right, y1: level, y2: level });
+    add("text", { class: "limit", x: left + 4, y: level - 5 }, `limit on ${limits.name}`);
+  }
+  if (place(limits) !== null) {
+    const edge = x(place(limits));
+    box("outside", bySize ? edge : left, bySize ? right : edge, top, bottom);
+    add("line", { class: "limit", x1: edge, x2: edge, y1: top, y2: bottom });
+    const isLeft = edge < (left + right) / 2;
+    add("text", { class: "limit", x: edge + (isLeft ? 4 : -4), y: bottom - 5, "text-anchor": isLeft ? "start" : "end" }, `limit on ${tradeAxis}`);
+  }
+  const [floatX, floatY] = [x(place(float)), y(exact)];
+  add("line", { class: "guide", x1: floatX, x2: floatX, y1: floatY, y2: bottom });
+  add("rect", { class: "float", x: floatX - 5, y: floatY - 5, width: 10, height: 10 });
+  const isLeft = floatX < (left + right) / 2;
+  add("text", { x: floatX + (isLeft ? 9 : -9), y: floatY + 4, "text-anchor": isLeft ? "start" : "end" }, "float");
+  const rank = (plan) => (plan.chosen ? 2 : plan.number ? 1 : 0);
+  for (const plan of plans.toSorted((a, b) => rank(a) - rank(b))) {
+    const [cx, cy, kind] = [x(place(plan)), y(plan.fidelity), ["own", "kept", "top"][rank(plan)]];
+    add("circle", { class: kind, cx, cy, r: plan.number ? 8 : 3 });
+    if (plan.number) add("text", { class: "number", x: cx, y: cy + 4, "text-anchor": "middle" }, plan.number);
   }
 }
 
@@ -175,7 +202,7 @@ function showTensor(index) {
 
 function drawAll() {
   document.querySelectorAll("[data-output]").forEach(drawOutput);
-  document.querySelectorAll("[data-trade]").forEach(drawTrades);
+  document.querySelectorAll("#trade-chart").forEach(drawTrades);
   document.querySelectorAll("#depth-chart").forEach(drawDepth);
   if (data.tensors.length) showTensor(tensorShown);
 }
