@@ -13,7 +13,7 @@ from calib.collect.summary import Summary
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.data.source import settings_folders
-from calib.errors import InputError, flag_of
+from calib.errors import InputError
 from calib.hub.name import hub_name
 from calib.jobs import collect as collecting
 from calib.jobs import compare as comparing
@@ -70,9 +70,8 @@ def run(
     if (driver := _program_job(program, timeout, model, data_options, progress)) is not None:
         from calib.jobs.program import run_program
 
-        stored = {"plan": plan, "save_plan": save_plan, "export_encodings": export_encodings}
-        for name in (name for name, path in stored.items() if path is not None):
-            raise InputError(flag_of(name), "such a file is for one graph, and a program has several", "Leave it out.")
+        if export_encodings is not None:
+            raise InputError("--export-encodings", "calib writes none for a program", "Leave it out.")
         if batch_size != 1:
             raise InputError("--batch-size", "a program makes its own batches", "Leave it out.")
         return run_program(
@@ -84,6 +83,8 @@ def run(
             thresholds=thresholds or Thresholds(),
             compare_options=compare_options,
             machine=machine or Machine(),
+            plan=None if plan is None else Path(plan),
+            save_plan=None if save_plan is None else Path(save_plan),
             reports=files,
             notes=notes,
         )

@@ -1,6 +1,6 @@
 """`run`, `compare` and `inspect` for the graphs that a program runs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -10,35 +10,38 @@ from calib.data.dataset import Dataset
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.errors import InputError
-from calib.files import Outputs, check_outputs, total_size
+from calib.files import Outputs, check_outputs, not_ours
 from calib.folders.honoured import Honoured
-from calib.graph.files import model_files
 from calib.hub.name import hub_name
 from calib.jobs.float_model import given_paths
+from calib.jobs.output import foreign_rounding, plan_files
 from calib.jobs.program_gate import ProgramGate
 from calib.jobs.program_graphs import GraphQuantizer, joined_record
 from calib.jobs.program_output import open_output
+from calib.jobs.program_search import ProgramSearch
 from calib.jobs.samples import _hold_back
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.options import DEFAULT_LIMIT, Options, Rule
 from calib.plan.settings import check_for_target
-from calib.programs.calls import start_up_graphs
 from calib.programs.files import open_files, path_of
 from calib.programs.graphs import Graphs
-from calib.programs.prices import Share, shares
+from calib.programs.plans import save_plans, unpack_plans
 from calib.programs.process import Workplace
 from calib.programs.program import Program
 from calib.programs.recording import Recorder
 from calib.progress import Progress
-from calib.record import QuantizationRecord
 from calib.report.advice import with_advice
 from calib.report.files import ReportFiles
 from calib.report.json_file import plain_data
-from calib.report.report import Report
+from calib.report.report import NextStep, Report
+from calib.report.trades import aim_flags
 from calib.report.wording import some_of
 from calib.runtime.cluster import check_reachable
 from calib.runtime.machine import Machine
+
+# Half the error's amplitude.
+_MORE_DB = 6.0
 
 
 def _all_but(kind: type, *refused: str) -> list[str]:
@@ -98,6 +101,8 @@ def run_program(
     thresholds: Thresholds,
     compare_options: CompareOptions,
     machine: Machine,
+    plan: Path | None,
+    save_plan: Path | None,
     reports: ReportFiles,
     notes: Sequence[str],
 ) -> Report:
@@ -105,62 +110,72 @@ def run_program(
     check_for_target(options)
     check_reachable(machine)
     limit = DEFAULT_LIMIT if job.data_options.limit is None else job.data_options.limit
-    apart = [*reports.paths, *given_paths(output, thresholds.baseline, options.cache)]
+    apart = [
+        *reports.paths,
+        *plan_files(plan),
+        *plan_files(save_plan),
+        *given_paths(output, thresholds.baseline, options.cache),
+    ]
     files = job.files(data, [*apart, *given_paths(evaluation)], labelled=evaluation is None, limit=limit)
     if evaluation is None:
         calibration, held = _hold_back(files)
         gated, measured_on = held or files, "held-back" if held else "calibration"
     else:
         calibration, gated, measured_on = files, job.files(evaluation, apart, labelled=True, limit=None), "evaluation"
-    sources = [*given_paths(data, evaluation, job.data_options.labels, thresholds.baseline, options.profile)]
+    sources = [*given_paths(data, evaluation, job.data_options.labels, thresholds.baseline, options.profile, plan)]
     private = [*sources, *apart, *map(path_of, (*files, *gated))]
     target = open_output(job.graphs, output, private)
-    target.check(sources, reports.paths)
+    target.check(sources, [*reports.paths, *plan_files(save_plan)])
+    if foreign := foreign_rounding(save_plan):
+        raise not_ours(foreign)
     with job.recorder() as recorder, Outputs() as outputs:
+        plans = {} if plan is None else unpack_plans(plan, recorder.workplace.new_folder())
         gate = ProgramGate(recorder, gated, thresholds, compare_options, machine)
         recording = gate.first if calibration is gated else recorder.record(list(calibration), "Recording its calls")
         recorder.check_called(recording)
         warm_up(machine)
         provable_on = len(gated) + min(len(gated.spare or ()), len(gated))
         quantizer = GraphQuantizer(recording, options, thresholds, compare_options, provable_on, machine, job.progress)
-        quantizer.check_patterns()
+        search = ProgramSearch(quantizer, recorder, gate)
+        found = search.run() if plan is None else search.follow(plans, plan)
+        job.progress("Writing the model", 0, None)
         target.begin(outputs)
-        written, records, kept = dict[str, Path](), dict[str, QuantizationRecord](), dict[str, InputError]()
-        each_time = job.program.starts_for_each_file
-        left = shares(recording, () if each_time else start_up_graphs([gate.first, recording]))
-        for graph, share in list(left.items()):
-            room = _room(thresholds.max_size, share, left, [*written.values(), *(job.graphs.paths[n] for n in kept)])
-            del left[graph]
-            try:
-                result = quantizer.quantize(graph, share, room)
-            except InputError as error:
-                kept[graph] = error
-                continue
-            written[graph], records[graph] = target.write(graph, result), result.record
-            del result
-        if not written:
-            raise next(iter(kept.values()))
+        written = {graph: target.write(graph, result) for graph, result in found.graphs.items()}
+        kept, records = found.kept, {graph: result.record for graph, result in found.graphs.items()}
         copies = target.finish(kept)
+        if save_plan is not None:
+            save_plans({graph: result.save_plan for graph, result in found.graphs.items()}, target.draft_of(save_plan))
+        found.graphs.clear()
+        del search
         idle = [graph for graph in job.graphs.paths if graph not in recording.called]
         remarks = [f"Copied in float, since calibration never ran them: {some_of(idle, 10)}."] * bool(idle)
         remarks += [f"{graph} was copied as it is: {error.cause.rstrip('.')}." for graph, error in kept.items()]
-        record = joined_record(records, len(calibration), [])
+        record = joined_record(records, len(calibration), found.notes)
         report = gate.verify(written | copies, target.path, record, measured_on, [*remarks, *notes], [recording])
         paths = [path if isinstance(path, str | Path) else None for path in (data, evaluation)]
-        settings = {"data": paths[0], "eval": paths[1], "options": options, "data_options": job.data_options}
+        settings = {
+            "data": paths[0],
+            "eval": paths[1],
+            "plan": plan,
+            "options": options,
+            "data_options": job.data_options,
+        }
         warnings = tuple(dict.fromkeys([*report.warnings, *files.warnings]))
-        report = with_advice(replace(report, settings=plain_data(settings), warnings=warnings))
+        fidelities = [one.fidelity_db for record in records.values() for one in record.candidates if one.chosen]
+        report = _with_steps(replace(report, settings=plain_data(settings), warnings=warnings), fidelities)
         reports.write(report, target.draft_of)
         target.close()
     return report
 
 
-def _room(most: int | None, share: Share, left: Mapping[str, Share], done: Sequence[Path]) -> int | None:
-    """A graph's part of the bytes that --max-size still allows."""
-    if most is None:
-        return None
-    free = most - total_size(file for path in done for file in model_files(path))
-    return max(int(free * share.size / sum(one.size for one in left.values())), 0)
+def _with_steps(report: Report, fidelities: Sequence[float]) -> Report:
+    """The usual advice reads one model's candidates, and a program has some for each graph."""
+    report = with_advice(report)
+    if fidelities and any(check.misses and check.output and not check.is_uncomputable for check in report.checks):
+        aim = NextStep("Ask more of each graph, which will be slower.", aim_flags(min(fidelities) + _MORE_DB))
+        keep = NextStep("Or keep the graph at fault in float, by giving its file name to --exclude.")
+        return replace(report, next_steps=(*report.next_steps, aim, keep))
+    return report
 
 
 def compare_program(

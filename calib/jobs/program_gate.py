@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from calib.compare.results import Comparison, LayerComparison, ModelSummary, WeightCount
@@ -40,6 +41,8 @@ PROGRAM = "program"
 """The kind of the check that it runs with the quantized graphs, and the name of the task that holds its speed."""
 # Enough for a time or a sampled word to differ in one of them.
 _REPEATED_FILES = 4
+# As many as the search judges a slow graph on.
+_REHEARSED_FILES = 16
 # Each costs the program's start-up.
 _MOST_ONE_BY_ONE = 32
 
@@ -72,6 +75,7 @@ class ProgramGate:
         check_gate(files, replace(thresholds, limits=usual), options)
         self._recorder, self._files, self._machine = recorder, files, machine
         self._thresholds, self._options, self._passes = thresholds, options, _Passes()
+        self._unsteady: list[str] | None = None
         self._record(list(files))
         self.first = self._passes.floats[0]
         recorder.check_called(self.first)
@@ -97,6 +101,31 @@ class ProgramGate:
         by_name({**self._thresholds.outputs, **self._options.tasks}, [*fields, *outputs])
         if (name := self._options.label_output) is not None and name not in fields:
             raise InputError("--label-output", f"the answers have no field {name!r}", suggest(name, fields))
+
+    def rehearse(self, recording: Recording, swaps: Mapping[str, Path], *, decodes: bool) -> list[str]:
+        """For the search: the checks whose limits the answers miss on some of the files that it recorded."""
+        files = recording.files[:_REHEARSED_FILES]
+        before = _answers([recording], len(files))
+        try:
+            after = _answers([self._recorder.rerun(files, "Trying the program on calibration files", swaps)])
+        except ProgramError:
+            return []  # the gate will say so
+        splitter = Splitter(before)
+        fields = splitter.fields(before, after)
+
+        def missed() -> list[str]:
+            asked = replace(self._thresholds, max_drop=None)
+            options = replace(self._options, label_output=None)
+            judge = AnswerJudge([replace(file, label=None) for file in files], asked, options, decodes, is_backed=True)
+            checks = judge.judge(
+                {name: one for name, one in fields.items() if name not in (self._unsteady or ())}
+            ).checks
+            return [check.name for check in checks if _needs_less_error(check, len(files))]
+
+        if self._unsteady is None and missed():
+            again = _answers([self._recorder.repeat(files[:_REPEATED_FILES], "Running it in float again")])
+            self._unsteady = varying(splitter.fields(before[: len(again)], again))
+        return missed()
 
     def verify(
         self,
@@ -267,9 +296,16 @@ class ProgramGate:
             yield f"The program never ran {some_of(idle)}, so the verdict says nothing of that."
 
 
-def _answers(recordings: Sequence[Recording]) -> list[Answer]:
+def _needs_less_error(check: Check, files: int) -> bool:
+    """A count that is within its limit, and undecided, lacks only files. So does any figure of a very few."""
+    is_count = check.kind in ("agreement", "entries kept", "characters changed", "words changed", "broken texts")
+    lacks_files = not check.misses and (is_count or files < 2 * LEAST_SAMPLES)
+    return not (check.passed or check.is_uncomputable or lacks_files)
+
+
+def _answers(recordings: Sequence[Recording], most: int | None = None) -> list[Answer]:
     pairs = (pair for recording in recordings for pair in zip(recording.answers, recording.files, strict=True))
-    return [without_names(read(), path_of(file)) for read, file in pairs]
+    return [without_names(read(), path_of(file)) for read, file in islice(pairs, most)]
 
 
 def _outputs(read: Callable[[], Answer]) -> dict[str, Answer]:

@@ -1,9 +1,11 @@
 """Quantizing each of a program's graphs on its recorded calls, by the stages that suit it."""
 
+import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
@@ -20,11 +22,12 @@ from calib.jobs.float_model import FloatModel
 from calib.jobs.language import layer_records
 from calib.jobs.output import check_quantizes
 from calib.jobs.samples import Samples
+from calib.language import plan as language_plan
 from calib.language import planner as language
 from calib.language.encode import worth_rotating
-from calib.language.interface import has_cache
+from calib.language.interface import has_cache, is_cache
 from calib.language.moments import recorded_moments
-from calib.language.prepared import checked, prepare_decoder
+from calib.language.prepared import PreparedDecoder, checked, prepare_decoder
 from calib.language.recipe import check_honoured
 from calib.language.rewrite import rewrite
 from calib.language.statistics import Source, keep_moments
@@ -32,11 +35,14 @@ from calib.objective.clues import config_folder, read_config
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.options import Options
+from calib.plan.file import load_plan, save_plan
+from calib.plan.model import Plan
 from calib.plan.settings import matches
+from calib.prepare.prepared import Prepared
 from calib.programs.calls import calls_of, in_rows
 from calib.programs.judged import qualified
 from calib.programs.prices import ProgramPlanner, Share
-from calib.programs.recording import Recording
+from calib.programs.recording import Recording, read_feed
 from calib.programs.replay import graph_request, reference_for
 from calib.progress import Progress
 from calib.record import QuantizationRecord
@@ -55,6 +61,10 @@ class QuantizedGraph:
     model: ir.Model
     record: QuantizationRecord
     has_external_data: bool
+    save_plan: Callable[[Path], None]
+
+    def __post_init__(self) -> None:
+        ir.external_data.load_to_model(self.model)  # its float weights may lie in a temporary folder
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,26 @@ class GraphQuantizer:
     gated_files: int
     machine: Machine
     progress: Progress
+
+    @property
+    def decodes(self) -> bool:
+        """Whether the program has a decoder with a cache."""
+        feeds = (read_feed(kept[0][1]) for graph in self.recording.called if (kept := self.recording.kept(graph)))
+        return any(is_cache(name) for feed in feeds for name in feed)
+
+    def follow(self, graph: str, plan: Path) -> QuantizedGraph:
+        source = FloatModel(self.recording.graphs.paths[graph])
+        if json.loads(plan.read_bytes()).get("format") == language_plan.FORMAT:
+            identity, decoder = Source(source.path.name, sha256(source.files)), _prepared_decoder(source)
+            return _from_decoder(source, decoder, language_plan.load_plan(plan, identity, decoder.matrices), 0)
+        given = load_plan(plan)
+        prepared, calls = source.prepared_as(given.origin, plan), calls_of([self.recording], graph, by_file=False)
+        if not calls:
+            raise InputError(graph, "no call was recorded", "Feed it arrays.")
+        reference = reference_for(Runner(source.path, source.path, self.machine.provider), source.graph)
+        samples = Samples(calls.spread(1), calls.subset([]), "evaluation", [])
+        job = Calibration(prepared, reference, given.origin, self.options, samples, self.machine, 1, self.progress)
+        return _from_plan(prepared, *job.follow(given, plan))
 
     def check_patterns(self) -> None:
         """Each graph sees only the rules that are for it, so none would miss one that names nothing."""
@@ -117,15 +147,12 @@ class GraphQuantizer:
         del job, reference
         release_memory(size)
         check_quantizes(path, plan)
-        return QuantizedGraph(build(path, prepared.model, plan).model, record, prepared.has_external_data)
+        return _from_plan(prepared, plan, record)
 
     def _decoder(self, source: FloatModel, calls: Dataset) -> QuantizedGraph:
         options, path, threads = replace(self.options, cache=None, aim=None), source.path, self.machine.threads
         check_honoured(options)
-        folder = ModelFolder(path.parent, Layout.OPTIMUM, {}, read_config(config_folder(path)), {})
-        decoder = prepare_decoder(folder, path, source.graph, is_recorded=True)
-        del source.graph
-        decoder = checked(decoder)
+        decoder = _prepared_decoder(source)
         planner = language.Planner(decoder.matrices, options, None, lambda weights: 0)
         feeds = [call.feed for call in calls]
         tokens = sum(
@@ -137,8 +164,26 @@ class GraphQuantizer:
                 moments, worth_rotating(planner.blocked, moments, threads, self.progress), None
             )
             plan = planner.plan(Source(path.name, sha256(source.files)), evidence, threads, self.progress)
-        record = layer_records(plan, {m.name: m.nodes[0].op_type for m in decoder.matrices}, len(calls))
-        return QuantizedGraph(rewrite(decoder, plan.weights), record, len(source.files) > 1)
+        return _from_decoder(source, decoder, plan, len(calls))
+
+
+def _from_plan(prepared: Prepared, plan: Plan, record: QuantizationRecord) -> QuantizedGraph:
+    model = build(prepared.path, prepared.model, plan).model
+    return QuantizedGraph(model, record, prepared.has_external_data, partial(save_plan, plan))
+
+
+def _prepared_decoder(source: FloatModel) -> PreparedDecoder:
+    """It takes the loaded graph from `source`, to save memory."""
+    folder = ModelFolder(source.path.parent, Layout.OPTIMUM, {}, read_config(config_folder(source.path)), {})
+    decoder = prepare_decoder(folder, source.path, source.graph, is_recorded=True)
+    del source.graph
+    return checked(decoder)
+
+
+def _from_decoder(source: FloatModel, decoder: PreparedDecoder, plan: language_plan.Plan, calls: int) -> QuantizedGraph:
+    record = layer_records(plan, {matrix.name: matrix.nodes[0].op_type for matrix in decoder.matrices}, calls)
+    model = rewrite(decoder, plan.weights)
+    return QuantizedGraph(model, record, len(source.files) > 1, partial(language_plan.save_plan, plan))
 
 
 def _local(pattern: str, graph: str, nodes: Sequence[ir.Node]) -> str | None:

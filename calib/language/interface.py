@@ -104,7 +104,11 @@ def is_decoder(folder: ModelFolder, graph: ir.Graph) -> bool:
 
 
 def has_cache(graph: ir.Graph) -> bool:
-    return any(_PAST.match(name_of(value)) for value in graph.inputs)
+    return any(is_cache(name_of(value)) for value in graph.inputs)
+
+
+def is_cache(input_name: str) -> bool:
+    return _PAST.match(input_name) is not None
 
 
 def _logits_name(folder: ModelFolder) -> str:

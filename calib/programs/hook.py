@@ -222,7 +222,8 @@ class Watch:
 
     def _log(self, event: dict[str, Any]) -> None:
         # One unbuffered write at the file's end, so that threads and processes do not mix their lines.
-        with self._events.open("ab", buffering=0) as file:
+        # The folder is gone for a worker that a caller's function forked, and that lives on.
+        with suppress(FileNotFoundError), self._events.open("ab", buffering=0) as file:
             file.write(json.dumps(event).encode() + b"\n")
 
 

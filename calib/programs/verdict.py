@@ -38,7 +38,7 @@ _LONGEST_CHOICE = 4
 _CHANCE_ENERGY, _CHANCE_WORDS = 0.002, 0.01
 # A picture with no more levels than this is a map of classes.
 _MOST_LEVELS = 32
-_LEAST_SIDE, _EXAMPLES = 16, 5
+_LEAST_SIDE, _EXAMPLES, _STUDIED_FILES = 16, 5, 32
 
 
 def varying(fields: Mapping[str, Field]) -> list[str]:
@@ -149,12 +149,19 @@ class AnswerJudge:
         thresholds = replace(self.thresholds, outputs={name: asked}, min_agreement=None, baseline=None)
         thresholds = replace(thresholds, max_drop=None) if all(label is None for label in labels) else thresholds
         options = replace(self.options, tasks={name: task} if task else {}, label_output=None)
-        expected = [
-            Expected(Sample(self.files[at].name, {}, labels[at], stretch=at), {name: before})
-            for at, (before, _) in arrays.items()
-        ]
-        objective = Request(thresholds, options, {name: ""}, {}, {}).objective(expected)
-        found = objective.assess(map(objective.observe, expected, ({name: after} for _, after in arrays.values())))
+
+        def outputs(at: int, side: int) -> dict[str, Array]:
+            """Pixels are amounts, and take four times the room as such."""
+            array = arrays[at][side]
+            is_amount = array.dtype.kind in "iu" and task != "segmentation" and (task or _is_map(array))
+            return {name: array.astype(np.float32) if is_amount else array}
+
+        def expected(at: int) -> Expected:
+            return Expected(Sample(self.files[at].name, {}, labels[at], stretch=at), outputs(at, 0))
+
+        studied = [expected(at) for at in list(arrays)[:: -(-len(arrays) // _STUDIED_FILES)]]
+        objective = Request(thresholds, options, {name: ""}, {}, {}).objective(studied)
+        found = objective.assess(objective.observe(expected(at), outputs(at, 1)) for at in arrays)
         tasks = (
             replace(one, reason=reason) if reason and name not in self.options.tasks else one for one in found.tasks
         )
@@ -275,13 +282,14 @@ def _arrays(pairs: Pairs) -> tuple[dict[int, tuple[Array, Array]], str | None, s
     task, reason = (first.task, "the program wrote it as such") if isinstance(first, Media) else (None, "")
     sides = {at: [_stacked([_values(pair[side]) for pair in own]) for side in (0, 1)] for at, own in pairs.items()}
     wanted = [before for before, _ in sides.values()]
-    is_map = all(one.dtype.kind in "iub" and sum(size >= _LEAST_SIDE for size in one.shape) > 1 for one in wanted)
-    if is_map and (levels := _levels(wanted)) is not None:
+    if all(map(_is_map, wanted)) and (levels := _levels(wanted)) is not None:
         maps = {at: [_classes(one, levels) for one in pair] for at, pair in sides.items()}
         return {at: (before, after) for at, (before, after) in maps.items()}, "segmentation", "it has few levels"
-    if task == "image" or is_map:
-        sides = {at: [one.astype(np.float32) for one in pair] for at, pair in sides.items()}
     return {at: (before, after) for at, (before, after) in sides.items()}, task, reason
+
+
+def _is_map(array: Array) -> bool:
+    return array.dtype.kind in "iub" and sum(size >= _LEAST_SIDE for size in array.shape) > 1
 
 
 def _stacked(arrays: Sequence[Array]) -> Array:
@@ -297,4 +305,4 @@ def _levels(maps: Sequence[Array]) -> Array | None:
 
 def _classes(array: Array, levels: Array) -> Array:
     """A level that the float run never gave is one more class."""
-    return np.where(np.isin(array, levels), np.searchsorted(levels, array), len(levels))
+    return np.where(np.isin(array, levels), np.searchsorted(levels, array), len(levels)).astype(np.uint8)

@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+from functools import partial
 
 import numpy as np
 import onnx
@@ -86,7 +87,7 @@ def test_only_the_rerun_shows_an_error_that_builds_up(app, sound):
                 state = 3 * session.run(None, {"x": state})[0]
             yield state
 
-    report = compare(app, sound, iterated)
+    report = compare(app, sound, iterated, data_options=calib.DataOptions(limit=8))
 
     assert report.outcome == "failed"
     assert {check.output for check in report.failures} == {"answer"}
@@ -196,6 +197,37 @@ def test_a_graph_can_be_excluded_and_data_in_the_folder_is_not_copied(app, tmp_p
     assert [name for name in before if after[name] != before[name]] == ["inner/items.onnx"]
 
 
+def test_a_saved_plan_gives_the_same_folder_with_its_external_weights(app, tmp_path):
+    own = type(app)(shutil.copytree(app.models, tmp_path / "models"), app.data, [])
+    graph = own.models / "inner/items.onnx"
+    onnx.save(onnx.load(graph), graph, save_as_external_data=True, location="weights.bin")
+    run = partial(calib.run, own.models, app.data, program=own.labels, machine=ONE_THREAD)
+
+    run(tmp_path / "first", save_plan=tmp_path / "plan.json")
+    report = run(tmp_path / "second", plan=tmp_path / "plan.json")
+
+    assert report.passed
+    assert contents(tmp_path / "first") == contents(tmp_path / "second")
+    assert contents(tmp_path / "first").keys() == contents(own.models).keys()
+    assert report.comparison.shrink > 3
+
+
+def test_the_search_asks_more_of_a_graph_whose_errors_the_program_magnifies(app, tmp_path):
+    exact = {file: app.embed(file) for file in app.data.iterdir()}
+
+    def magnified(gain, files):
+        session = app.session()
+        return [exact[file] + gain * (app.embed(file, session) - exact[file]) for file in files]
+
+    run = partial(calib.run, app.models, app.data, machine=ONE_THREAD)
+    plain = run(tmp_path / "plain", program=partial(magnified, 1))
+    error = 10 ** (-plain.comparison.outputs[0].sqnr_db / 20)
+    report = run(tmp_path / "fine", program=partial(magnified, 0.17 / error))
+
+    assert report.passed
+    assert "needed a more accurate plan for inner/items.onnx" in report.quantization.notes[0]
+
+
 def test_a_decoder_that_takes_embeddings_is_quantized_as_a_language_model(app, tmp_path):
     model = decoder(tied=False)
     lookup = next(node for node in model.graph.node if node.name == "embed")
@@ -219,8 +251,11 @@ def test_a_decoder_that_takes_embeddings_is_quantized_as_a_language_model(app, t
                 tokens.append(logits[0, -1])
             yield np.array(tokens)
 
-    report = calib.run(path, app.data, tmp_path / "out.onnx", program=generate, machine=ONE_THREAD)
+    run = partial(calib.run, path, app.data, program=generate, machine=ONE_THREAD)
+    report = run(tmp_path / "out.onnx", save_plan=tmp_path / "plan.json")
+    run(tmp_path / "again.onnx", plan=tmp_path / "plan.json")
 
+    assert (tmp_path / "again.onnx").read_bytes() == (tmp_path / "out.onnx").read_bytes()
     assert report.passed
     assert "kl of model.onnx:logits" in outcomes(report)
     assert report.quantization.method == "gptq"
@@ -245,7 +280,7 @@ def test_inspect_tells_how_often_each_graph_runs(app):
         ({"data_options": calib.DataOptions(preprocess="imagenet")}, "reads the files itself"),
         ({"options": calib.Options(exclude=["nothing"])}, "no graph that ran has a layer"),
         ({"thresholds": calib.Thresholds(outputs={"lable": calib.OutputThresholds(ignore=True)})}, "'label'"),
-        ({"save_plan": "plan.json"}, "for one graph"),
+        ({"plan": __file__}, "not a plan for a program"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(app, tmp_path, arguments, cause):

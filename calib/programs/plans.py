@@ -1,0 +1,75 @@
+"""A program's plan: the plans of its graphs in one file, with their rounded weights in another beside it."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calib.archive import DamagedArchive, read_archive, write_archive
+from calib.errors import InputError, unreadable
+from calib.plan.file import rounding_path
+from calib.scratch import Scratch
+from calib.stored import StoredFile
+
+FORMAT, VERSION = "calib-program-plan", 1
+
+
+@dataclass(frozen=True)
+class _Entry:
+    plan: dict[str, Any]
+    rounding: int | None = None
+    """The number of its array in the rounding file."""
+
+
+def save_plans(writers: Mapping[str, Callable[[Path], None]], path: Path) -> None:
+    """Each of the `writers` saves one graph's plan to a path."""
+    entries, roundings = {}, list[Path]()
+    with Scratch() as folder:
+        for index, (graph, write) in enumerate(writers.items()):
+            write(own := folder / f"{index}.json")
+            has_rounding = rounding_path(own).exists()
+            entries[graph] = {
+                "plan": json.loads(own.read_bytes()),
+                "rounding": len(roundings) if has_rounding else None,
+            }
+            roundings += [rounding_path(own)] * has_rounding
+        if roundings:
+            arrays = ((str(index), np.fromfile(file, np.uint8)) for index, file in enumerate(roundings))
+            write_archive(rounding_path(path), arrays, level=0)
+    document = {"format": FORMAT, "version": VERSION, "graphs": entries}
+    path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+
+
+def unpack_plans(path: Path, folder: Path) -> dict[str, Path]:
+    """Each graph's plan, as a file in `folder`."""
+    file = StoredFile(path, "a plan for a program", "Write it again with --save-plan.")
+    try:
+        document = file.parse(path.read_bytes(), FORMAT, VERSION)
+    except OSError as error:
+        raise unreadable(path, error, "Give a file from --save-plan.") from error
+    file.check_keys(document, ("format", "version", "graphs"))
+    plans = {}
+    for index, (graph, entry) in enumerate(file.check(document.get("graphs"), dict[str, _Entry], "graphs").items()):
+        plans[graph] = folder / f"{index}.json"
+        if isinstance(named := entry.plan.get("rounding"), dict) and "file" in named:
+            named["file"] = rounding_path(plans[graph]).name
+        plans[graph].write_text(json.dumps(entry.plan), encoding="utf-8")
+        if entry.rounding is not None:
+            rounding_path(plans[graph]).write_bytes(_rounding(rounding_path(path), str(entry.rounding)))
+    if not plans:
+        raise file.invalid("graphs", "there is none")
+    return plans
+
+
+def _rounding(path: Path, member: str) -> bytes:
+    fix = "Keep it beside its plan, or write both again with --save-plan."
+    try:
+        with path.open("rb") as file:
+            return read_archive(file, {member: np.uint8})[member].tobytes()
+    except OSError as error:
+        raise unreadable(path, error, fix) from error
+    except DamagedArchive as error:
+        raise InputError(path, f"not the rounded weights of a plan, or a damaged file ({error})", fix) from error
