@@ -4,7 +4,7 @@ from typing import Protocol
 
 STEPS = {
     "prepare": ("Preparing the model",),
-    "calibrate": ("Running the float model", "Collecting statistics", "Collecting"),
+    "calibrate": ("Running the float model", "Collecting statistics", "Collecting", "Recording its calls"),
     "choose a plan": (
         "Searching for the best plan",
         "Measuring each layer's sensitivity",
@@ -14,7 +14,7 @@ STEPS = {
     ),
     "write": ("Writing the model",),
     "time": ("Timing both models",),
-    "compare": ("Comparing",),
+    "compare": ("Comparing", "Running it with the quantized graphs"),
 }
 """The steps that every kind of model goes through, each with the stages that begin it. Others stay in the last step."""
 STEPS_OF_JOBS = {"run": tuple(STEPS), "compare": ("prepare", "time", "compare"), "collect": ("prepare", "calibrate")}

@@ -165,5 +165,10 @@ class Comparison:
         return sum(layer.integer for layer in self.layers), len(self.layers)
 
     @property
+    def knows_kernels(self) -> bool:
+        """Whether the kernels that ran were matched with the layers."""
+        return any(layer.kernel for layer in self.layers)
+
+    @property
     def ranked_layers(self) -> list[LayerComparison]:
         return sorted((layer for layer in self.layers if layer.rank), key=lambda layer: layer.rank or 0)

@@ -65,7 +65,7 @@ def gains(comparison: Comparison) -> list[Figure]:
     figures = [
         Figure("Size", ratio(comparison.shrink, "smaller", "larger"), f"{size(before.bytes)} to {size(after.bytes)}"),
         Figure("Latency", ratio(comparison.speedup, "faster", "slower"), times),
-        *([_kernels(comparison)] if comparison.layers else []),
+        *([_kernels(comparison)] if comparison.knows_kernels else []),
     ]
     if (weights := comparison.weights) and weights.total:
         figures.append(Figure("Weights", f"{weights.quantized_share:.1%}", f"of {weights.total:,} are quantized"))

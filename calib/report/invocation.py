@@ -40,11 +40,14 @@ class Invocation:
     arguments: tuple[str, ...]
     flags: tuple[tuple[str, ...], ...]
     """Each with its value, if it takes one."""
+    program: tuple[str, ...] = ()
+    """The user's own command, which follows `--`."""
 
     @property
     def pieces(self) -> list[str]:
         """Quoted for a shell, which may break the line between any two."""
-        return [shlex.join(words) for words in (("calib", self.name, *self.arguments), *self.flags)]
+        program = [("--", *self.program)] * bool(self.program)
+        return [shlex.join(words) for words in (("calib", self.name, *self.arguments), *self.flags, *program)]
 
     @property
     def line(self) -> str:
@@ -71,7 +74,7 @@ class Invocation:
     def _as_run(self, model: str) -> "Invocation":
         """The samples that were compared on stay the gate's, and so must not be calibrated on."""
         flags = (("--eval", *flag[1:]) if flag[0] == "--data" else flag for flag in self.flags)
-        return Invocation("run", (model,), (("--data", PLACEHOLDER), *flags, ("-o", free_output(model))))
+        return Invocation("run", (model,), (("--data", PLACEHOLDER), *flags, ("-o", free_output(model))), self.program)
 
 
 def in_pairs(words: Sequence[str]) -> list[Flag]:

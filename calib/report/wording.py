@@ -152,8 +152,9 @@ def _why_off_kernel(layer: LayerComparison) -> str:
 def off_kernel_rows(comparison: Comparison) -> list[tuple[str, ...]]:
     """The layers that did not run on an integer kernel, by reason. The commonest is first."""
     reasons: defaultdict[str, list[str]] = defaultdict(list)
-    for layer in (layer for layer in comparison.layers if not layer.integer):
-        reasons[_why_off_kernel(layer)].append(layer.name)
+    for layer in comparison.layers if comparison.knows_kernels else ():
+        if not layer.integer:
+            reasons[_why_off_kernel(layer)].append(layer.name)
     ordered = sorted(reasons.items(), key=lambda entry: -len(entry[1]))
     return [(some_of(names), str(len(names)), reason) for reason, names in ordered]
 

@@ -54,7 +54,13 @@ class Tracker:
         elif done > count.done:
             count.marks.append((now, done))
         self.stage = stage
-        self._step = max([self._step, *(place for place, step in enumerate(self._steps) if stage in STEPS[step])])
+        places = (place for place, step in enumerate(self._steps) if self._kind in STEPS[step])
+        self._step = max([self._step, *places])
+
+    @property
+    def _kind(self) -> str:
+        """A stage of one of several graphs starts with the graph's name."""
+        return self.stage.rpartition(": ")[2]
 
     @property
     def title(self) -> str:
@@ -70,6 +76,6 @@ class Tracker:
     def status(self) -> str:
         now, count = time.monotonic(), self._count
         done = f"{count.done} of {count.total}" if count.total else f"{count.done} done" * bool(count.done)
-        left = count.seconds_left(now) if self.stage in EVEN_STAGES else None
+        left = count.seconds_left(now) if self._kind in EVEN_STAGES else None
         seconds = timedelta(seconds=round(now - self._started_at if left is None else left))
         return ", ".join(filter(None, [done, f"{seconds} so far" if left is None else f"about {seconds} left"]))

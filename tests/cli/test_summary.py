@@ -104,6 +104,12 @@ def test_no_color_is_respected(monkeypatch):
     assert "31m" not in shown(example_report(), force_terminal=True, color_system="standard")
 
 
+def test_layers_whose_kernels_are_not_known_are_not_said_to_run_in_float():
+    report = example_report(broken=False)
+    layers = tuple(replace(one, kernel=None, integer=False) for one in report.comparison.layers)
+    assert "Integer kernels" not in shown(replace(report, comparison=replace(report.comparison, layers=layers)))
+
+
 def test_a_folder_is_named_as_well_as_its_graph():
     report = example_report()
     model = replace(report.comparison.quantized_model, path="out/net/onnx/model_q4.onnx", folder="out/net")

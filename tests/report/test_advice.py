@@ -261,6 +261,12 @@ def test_a_figure_follows_the_error_s_energy_or_its_amplitude(kind, measured, li
     assert forecast.expected_figure(check, needed) == expected
 
 
+def test_a_program_stays_at_the_end_of_a_changed_command():
+    typed = Invocation("compare", ("net", "theirs"), (("--data", "test"),), ("python", "my app.py", "{files}"))
+    line = typed.changed(("--exclude", "x")).line
+    assert line == "calib run net --data DIR --eval test -o net-calib --exclude x -- python 'my app.py' '{files}'"
+
+
 def test_a_change_replaces_only_what_it_overrules():
     flags = ("--min-sqnr", "a=30"), ("--min-sqnr", "20"), ("--exclude", "x"), ("--per-tensor",)
     typed = Invocation("run", ("my model.onnx",), flags)
