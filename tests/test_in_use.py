@@ -177,3 +177,10 @@ def test_question_answering_is_judged_by_its_spans(tmp_path, rng):
     assert calib.compare_files(
         model, model, replace(data, labelled=False), thresholds=calib.Thresholds(min_agreement=80)
     ).passed
+
+
+def test_a_product_of_a_state_takes_no_fixed_range(tmp_path, recordings):
+    report = calib.run(
+        stream(0.5), recordings, tmp_path / "out.onnx", data_options=STATE, options=calib.Options(effort="fast")
+    )
+    assert [layer.form for layer in report.quantization.layers] == ["dynamic"]

@@ -93,6 +93,9 @@ class Streams(Protocol):
     @property
     def state_outputs(self) -> Sequence[str]: ...
 
+    @property
+    def state_inputs(self) -> Sequence[str]: ...
+
     def as_used(self, run: Run, steps: Iterable[int]) -> Callable[[Sample], Sample]: ...
 
 

@@ -34,6 +34,10 @@ class Recordings:
     def state_outputs(self) -> list[str]:
         return [output for output, _ in self.links]
 
+    @property
+    def state_inputs(self) -> list[str]:
+        return [name for _, name in self.links]
+
     def in_float(self, model: Path, chosen: Sequence[int], progress: Progress) -> Dataset:
         """The chosen steps, each with the state that the float model reached on all earlier steps of its recording."""
         try:

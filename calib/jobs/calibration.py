@@ -124,7 +124,8 @@ class Calibration:
             statistics = self._gather(observer, usual)
         del observer
         release_memory(weight_bytes(self._prepared.model))
-        return Evidence(self._topology, statistics, whole)
+        streams = self.samples.calibration.streams
+        return Evidence(self._topology, statistics, whole, streams.state_inputs if streams else ())
 
     def _thin(self, observer: Observer) -> None:
         """A slow model has large tensors, whose ranges settle after fewer samples."""

@@ -19,7 +19,7 @@ from calib.jobs.program_gate import ProgramGate
 from calib.jobs.program_graphs import GraphQuantizer, joined_record
 from calib.jobs.program_output import open_output
 from calib.jobs.program_search import ProgramSearch
-from calib.jobs.samples import _hold_back
+from calib.jobs.samples import hold_back
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.options import DEFAULT_LIMIT, Options, Rule
@@ -118,7 +118,7 @@ def run_program(
     ]
     files = job.files(data, [*apart, *given_paths(evaluation)], labelled=evaluation is None, limit=limit)
     if evaluation is None:
-        calibration, held = _hold_back(files)
+        calibration, held = hold_back(files)
         gated, measured_on = held or files, "held-back" if held else "calibration"
     else:
         calibration, gated, measured_on = files, job.files(evaluation, apart, labelled=True, limit=None), "evaluation"

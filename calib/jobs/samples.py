@@ -18,7 +18,7 @@ from calib.progress import Progress
 
 LEAST_SAMPLES = 16
 """With fewer, all are needed for calibration."""
-# The gate starts on a fifth, as usual. With fewer than eight its interval is too wide to pass much, and 256 decide most.
+# The gate starts on a fifth, as usual. With fewer than eight it can pass little, and 256 decide most models.
 _FIRST_SHARE, _LEAST_HELD, _MOST_HELD = 1 / 5, 8, 256
 # If it is undecided, it has a third in all, or up to half where that leaves all that the search can use.
 _HELD_SHARES, _AMPLE_CALIBRATION = (1 / 3, 1 / 2), 64
@@ -85,7 +85,7 @@ def open_samples(
             evaluation, source.path, replace(options, limit=None), graph=source.graph, progress=progress
         )
         return Samples(samples, gated, "evaluation", likely_mistakes(samples, gated), options.limit is None)
-    calibration, held = _hold_back(samples)
+    calibration, held = hold_back(samples)
     measured_on = "held-back" if held else "calibration"
     return Samples(calibration, held or samples, measured_on, likely_mistakes(samples), options.limit is None)
 
@@ -96,7 +96,7 @@ def gated_part(data: DataSource) -> DataSource:
     return whole if gated is None else gated
 
 
-def _hold_back(samples: Dataset) -> tuple[Dataset, Dataset | None]:
+def hold_back(samples: Dataset) -> tuple[Dataset, Dataset | None]:
     """Those to calibrate on, and those that only the gate sees. The choice depends on their number alone."""
     if len(samples) < LEAST_SAMPLES:
         return samples, None

@@ -18,8 +18,8 @@ _LEAST_ROWS = 8
 _LEAST_SIDE = 8
 # In energy, against the median sample. One that is this loud would set the level of all others.
 _FAR_LOUDER = 100.0
-# No sample counts for more than this many ordinary ones, unless they are 30 dB under it.
-_MOST_WEIGHT, _LEAST_SHARE = 10.0, 1e-3
+# No sample counts for more than this many ordinary ones, unless they are 80 dB under it, and so only rounding.
+_MOST_WEIGHT, _LEAST_SHARE = 10.0, 1e-8
 
 
 @dataclass(frozen=True, eq=False)

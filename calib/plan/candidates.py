@@ -56,9 +56,9 @@ def candidates_for(layer: Layer, settings: Settings, evidence: Evidence) -> Cand
     }
     has_range = any(name_of(value) in settings.options.ranges for value in layer.inputs)
     is_free = asked.activations == "auto" and not asked.scheme and not has_range and settings.optimize == "speed"
-    has_other_integers = any(choice.form is not Form.STATIC and not why for choice, why in obstacles.items())
-    if is_free and not settings.options.integer_only and (doubt := _doubted_range(layer, evidence, has_other_integers)):
-        obstacles |= {choice: obstacles[choice] or doubt for choice in obstacles if choice.form is Form.STATIC}
+    if is_free and not settings.options.integer_only:
+        possible = [choice.form for choice, obstacle in obstacles.items() if obstacle is None]
+        obstacles = {one: why or _doubt(layer, one.form, possible, evidence) for one, why in obstacles.items()}
     if integer := [choice for choice, obstacle in obstacles.items() if obstacle is None]:
         insists = has_range or any(asked.ruled(key) for key in ("activations", "scheme"))
         others: tuple[LayerPlan, ...] = () if settings.options.integer_only else (*stored, plain)
@@ -156,15 +156,16 @@ def _obstacle(layer: Layer, form: Form, settings: Settings, evidence: Evidence) 
     return None
 
 
-def _doubted_range(layer: Layer, evidence: Evidence, has_other_integers: bool) -> str | None:
-    """Why a fixed range is not to be trusted, where the user has left the form to calib."""
-    if any(map(evidence.would_clip, (*layer.inputs, past_clamp(layer.result)))):
-        return "no fixed range serves both the loudest samples and the rest"
+def _doubt(layer: Layer, form: Form, possible: list[Form], evidence: Evidence) -> str | None:
+    """Why a form's range is not to be trusted, where the user has left the form to calib."""
+    if form in (Form.STATIC, Form.DYNAMIC) and any(map(evidence.would_clip, (*layer.inputs, past_clamp(layer.result)))):
+        return "no one range serves both the loudest samples and the rest"
     # For a matrix product, a range that is found at run time costs only a few per cent.
-    is_cheap = has_other_integers and layer.kind is Kind.LINEAR
-    if is_cheap and any(evidence.silent_share(value) > _MOST_SILENT for value in layer.inputs):
+    if form is not Form.STATIC or layer.kind is not Kind.LINEAR or Form.DYNAMIC not in possible:
+        return None
+    if any(evidence.silent_share(value) > _MOST_SILENT for value in layer.inputs):
         return "the samples never woke many of its inputs"
-    return None
+    return None if evidence.from_state.isdisjoint(layer.inputs) else "a state may grow past what the recordings show"
 
 
 def _wanted_forms(layer: Layer, plain: LayerPlan, asked: LayerSettings, target: Target) -> list[LayerPlan]:

@@ -33,6 +33,8 @@ _TIME_FOR_HALF_THE_NOISE, _POLISHES = 0.03, 3
 _NEAR_THE_BEST = 2.0
 # If a plan that is sure to pass takes this many times the time or the bytes, more samples are the cheaper proof.
 _PRICE_OF_CERTAINTY = 1.1
+# Nobody notices these in a download.
+_FEW_BYTES = 20_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +76,8 @@ class Search:
     def _costs_much_more(self, dearer: Choices, cheaper: Choices) -> bool:
         trials = self._trials
         slowing = 1 if self._planner.solver.covers else trials.time_share(dearer) / trials.time_share(cheaper)
-        return max(slowing, trials.size(dearer) / trials.size(cheaper)) > _PRICE_OF_CERTAINTY
+        growth = (trials.size(dearer) - _FEW_BYTES) / trials.size(cheaper)
+        return max(slowing, growth) > _PRICE_OF_CERTAINTY
 
     def _found(self, choices: Choices, shortfall: str | None = None, reason: str = "") -> Found:
         trials = self._trials
