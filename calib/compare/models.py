@@ -2,13 +2,13 @@
 
 import statistics
 from collections.abc import Iterable
-from itertools import zip_longest
 from pathlib import Path
 
 from calib.compare.accuracy import measure_accuracy, spread_order
 from calib.compare.branches import has_branches, unreached_branches
 from calib.compare.interface import match_interfaces
 from calib.compare.layers.analysis import analyse_layers
+from calib.compare.layers.draw import GatedSamples
 from calib.compare.layers.matching import RANGE_FINDERS
 from calib.compare.reference import Reference
 from calib.compare.results import Comparison, ModelSummary
@@ -93,17 +93,8 @@ def compare_models(
     if huge:
         warnings.append("To save memory, the models were timed one after the other and without prepacked weights.")
     probed = _lost_first(samples, assessment.outputs)
-    study = (
-        reference,
-        candidate,
-        probed,
-        _worst_among(samples, assessment.outputs),
-        kernels,
-        found.loss,
-        request.options,
-        machine,
-        progress,
-    )
+    gated = GatedSamples(samples, assessment.outputs, all(check.passed for check in checks))
+    study = reference, candidate, probed, gated, kernels, found.loss, request.options, machine, progress
     layers, note = analyse_layers(float_model, quantized, *study, keeps_ranges=is_own)
     comparison = Comparison(
         float_model=_summary(float_model, float_files, float_ms),
@@ -170,14 +161,6 @@ def _lost_first(samples: Dataset, outputs: Iterable[OutputComparison], count: in
     lost = {sample.name for output in outputs for sample in output.worst_samples if sample.lost}
     chosen = [index for index, name in enumerate(samples.names) if name in lost][:2] if lost else []
     return samples.subset(list(dict.fromkeys([*chosen, *spread_order(len(samples))[:count]]))[:count])
-
-
-def _worst_among(samples: Dataset, outputs: Iterable[OutputComparison], count: int = 48) -> Dataset:
-    """The worst samples and well spread ones in turns. A few often hold most of the error, and a draw misses them."""
-    places = {name: index for index, name in enumerate(samples.names)}
-    worst = sorted((sample for output in outputs for sample in output.worst_samples), key=lambda one: one.sqnr_db)
-    pairs = zip_longest([places.get(one.name) for one in worst], spread_order(len(samples))[:count])
-    return samples.subset(list(dict.fromkeys(index for pair in pairs for index in pair if index is not None))[:count])
 
 
 def _summary(path: Path, files: list[Path], latency_ms: float) -> ModelSummary:

@@ -97,8 +97,8 @@ def _for_accuracy(report: Report, trades: list[Trade], accuracy: list[Check], co
         is_given = report.option("aim") is not None
         text = "--aim is too low for this gate." if is_given else "The gate's samples proved harder than the search's."
         text += " Send the search after a more accurate plan."
-        text += f" If there is one, expect {expected_accuracy(report, wanted)},"
-        text += f" {wording.size(trades[-1].bytes)} or more, and {MAY_BE_SLOWER}."
+        text += f" It aims at {expected_accuracy(report, wanted)}, and may fall short."
+        text += f" Expect {wording.size(trades[-1].bytes)} or more, and {MAY_BE_SLOWER}."
         yield NextStep(text, aim_flags(written + wanted))
     else:
         # Under a limit on size or speed the search takes the most accurate plan, whatever the limits on accuracy.

@@ -12,6 +12,8 @@ from calib.report.report import Report
 COSTS = ("speed-up", "size", "baseline size")
 RUNS_ON = "runs on "
 _NOT_ACCURACY = (*COSTS, "weights", "batches", SKILL_LIMIT.kind)
+# These counts' intervals narrow as the scores move less, so a closer model needs fewer samples.
+_SEEN_IN_MARGINS = ("agreement", "top-1 drop")
 # What is asked for where a figure's link to the error is unknown: half the error's amplitude.
 _GUESS_DB = 6.0
 # The gate's samples are not the search's. A count of changed answers varies more between them than an energy does.
@@ -105,6 +107,8 @@ def _lacks_only_samples(report: Report, check: Check) -> bool:
         return True
     scale = _scale(check)
     if scale is None or scale.perfect is None or not (scale.is_counted and scale.unit) or check.limit is None:
+        return False
+    if check.kind in _SEEN_IN_MARGINS and not all(output.discrete for output in report.comparison.outputs):
         return False
     # The end of the 95% interval when no answer changed. A default limit has room for it, and the user's has not.
     unseen = 100 * (1 - 0.025 ** (1 / report.comparison.samples))

@@ -1,10 +1,15 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from onnx import numpy_helper
 
 import calib
 from calib.compare.layers import analysis, budget
+from calib.compare.layers.draw import GatedSamples
+from calib.data.dataset import Dataset, Sample
 from calib.objective.options import CompareOptions
+from calib.objective.results import SampleComparison
 from calib.objective.thresholds import Thresholds
 from calib.runtime.session import RuntimeRefusal
 from compare.pairs import (
@@ -82,6 +87,16 @@ def test_a_layer_s_share_is_what_excluding_it_gains(tmp_path, rng, form):
     for layer in whole.ranked_layers:
         before, after = (one.tasks[0].figures[0].value for one in (whole, quantized(layer.name)))
         assert layer.error_share == pytest.approx(1 - 10 ** ((before - after) / 10), abs=0.1)
+
+
+def test_the_worst_samples_are_tried_but_stand_only_for_themselves():
+    samples = Dataset([f"s{index}" for index in range(42)], lambda index: Sample(f"s{index}", {}))
+    output = SimpleNamespace(worst_samples=[SampleComparison(f"s{index}", index, False) for index in (9, 5, 7)])
+
+    drawn = [(sample.name, times) for sample, times in GatedSamples(samples, [output], is_passed=True).draw(6)]
+
+    assert drawn[:2] == [("s5", 1), ("s7", 1)]
+    assert [times for _, times in drawn[2:]] == [10] * 4
 
 
 def test_a_convolution_that_runs_as_an_integer_product_is_counted_as_integer(tmp_path, rng):

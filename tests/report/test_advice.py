@@ -141,10 +141,11 @@ def test_an_offer_that_is_slower_than_float_says_so():
     assert report.next_steps[0].text.endswith("and 2.0x slower than float.")
 
 
-def test_no_plan_is_offered_where_even_an_exact_one_would_be_undecided():
-    check = Claim(Limit("agreement", "", 99), "y", estimate("", KEPT, [0] * 40, 1, unseen=1, most=1)).check()
+@pytest.mark.parametrize(("kind", "offers"), [("same top token", []), ("agreement", [("--aim", "60")])])
+def test_no_plan_is_offered_where_even_an_exact_one_would_be_undecided(kind, offers):
+    check = Claim(Limit(kind, "", 99), "y", estimate("", KEPT, [0] * 40, 1, unseen=1, most=1)).check()
     report = with_plans((check,), (20, 0.5, 1000), (60, 1.0, 1000), thresholds=calib.Thresholds(min_agreement=99))
-    assert [step.flags for step in report.next_steps] == [("--eval", "DIR")]
+    assert [step.flags for step in report.next_steps] == [("--eval", "DIR"), *offers]
 
 
 def test_the_output_that_advice_names_is_of_the_model_s_kind_and_is_not_there_yet(tmp_path, monkeypatch):

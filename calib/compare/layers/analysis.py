@@ -10,6 +10,7 @@ from pathlib import Path
 
 from calib.compare.interface import convert_ports
 from calib.compare.layers.budget import DEPTHS, Depth, TracingBudget
+from calib.compare.layers.draw import GatedSamples
 from calib.compare.layers.forms import describe_layers
 from calib.compare.layers.matching import Match, feeds_a_layer, match_layers
 from calib.compare.layers.ranking import rank_layers, with_partners, with_shares
@@ -39,8 +40,6 @@ from calib.runtime.workers import map_threads
 # Float kernels differ by this much among themselves.
 _NEGLIGIBLE_DB = 100.0
 _STAGE, _EXCLUDING = "Tracing the error", "Trying layers in float"
-# A share is the difference of two losses, and needs more samples than a rank. Each costs under half a traced one.
-_SAMPLES_FOR_SHARES = 3
 
 
 def analyse_layers(
@@ -49,7 +48,7 @@ def analyse_layers(
     reference: Reference,
     candidate: Runner,
     samples: Dataset,
-    telling: Dataset,
+    gated: GatedSamples,
     kernels: Sequence[KernelRun],
     loss: Loss,
     options: CompareOptions,
@@ -60,7 +59,7 @@ def analyse_layers(
 ) -> tuple[tuple[LayerComparison, ...], str]:
     """The layers, and a sentence on what their errors were measured on or why they were not.
 
-    Errors are traced on the first of `samples`, and layers are tried in float on the first of `telling`.
+    Errors are traced on the first of `samples`, and layers are tried in float on some of `gated`.
     With `keeps_ranges`, leaving a layer in float changes no other's ranges. Another tool's would be chosen anew.
     """
     progress(_STAGE, 0, None)
@@ -95,8 +94,8 @@ def analyse_layers(
             tracer = Tracer(before, after, matches, machine.provider)
             study = _Study(tracer, candidate, loss, machine, progress, keeps_ranges)
             if reference.noise_names:
-                samples, telling = all_seeded(samples), all_seeded(telling)
-            return study.run(matches, rows, samples, telling, depth)
+                samples, gated = all_seeded(samples), replace(gated, samples=all_seeded(gated.samples))
+            return study.run(matches, rows, samples, gated, depth)
         except RuntimeRefusal as error:
             obstacle = f"ONNX Runtime will not run the model in parts ({str(error)[:200]})"
     return tuple(rows), f"The layers' errors were not measured, because {obstacle}."
@@ -131,7 +130,7 @@ class _Study:
         matches: Sequence[Match],
         rows: Sequence[LayerComparison],
         samples: Dataset,
-        telling: Dataset,
+        gated: GatedSamples,
         depth: Depth,
     ) -> tuple[tuple[LayerComparison, ...], str]:
         places = [index for index, match in enumerate(matches) if match.probe]
@@ -169,15 +168,15 @@ class _Study:
         alone = {places[index] for index in own.keys() - self.tracer.rescaled}
         ranked = rank_layers(with_partners(matches, measured, alone))
         worst = {index: matches[places[index]] for index in sorted(harms, key=harms.__getitem__)[: depth.excluded]}
-        tried = list(islice(telling, _SAMPLES_FOR_SHARES * len(chosen)))
+        tried = gated.draw(budget.samples_for_shares(steers_advice=not gated.is_passed)) if worst else []
         if shares := self._shares(worst, tried):
             which = "The most harmful was" if len(shares) == 1 else f"The {len(shares)} most harmful were each"
             note += f" {which} tried in float, on {len(tried)}."
         return with_shares(ranked, {rows[places[index]].name: share for index, share in shares.items()}), note
 
-    def _shares(self, worst: dict[int, Match], samples: Sequence[Sample]) -> dict[int, float]:
+    def _shares(self, worst: dict[int, Match], samples: Sequence[tuple[Sample, int]]) -> dict[int, float]:
         """Measured, since errors do not simply add: some cancel, and rounding that the next layer needs stays."""
-        if not worst or not samples:
+        if not samples:
             return {}
         suspects = {i: self.keeps_ranges and bool(one.probe and feeds_a_layer(one.probe)) for i, one in worst.items()}
         real = partial(convert_ports, ports=self.candidate.ports, direction="output")
@@ -188,9 +187,9 @@ class _Study:
             return self.loss.errors(expected, whole), {i: self.loss.errors(expected, got) for i, got in mended.items()}
 
         found = []
-        for done, one in enumerate(map_threads(errors, samples, self.machine.threads), 1):
-            self.progress(_EXCLUDING, done, len(samples))
-            found.append(one)
+        for index, one in enumerate(map_threads(errors, [sample for sample, _ in samples], self.machine.threads)):
+            self.progress(_EXCLUDING, index + 1, len(samples))
+            found += [one] * samples[index][1]
         if not (loss := self.loss.worst([whole for whole, _ in found])):
             return {}
         left = {index: self.loss.worst([each.get(index, whole) for whole, each in found]) for index in suspects}

@@ -13,6 +13,10 @@ _TRACING_RUNS, _USUAL_REPLAY_RUNS, _FREE = 5, 10, 0.002
 _HELD_BYTES = 2**27
 # What a stage and a value cost beside the arithmetic, in multiplications.
 _STAGE_COST, _VALUE_COST = 2e6, 100
+# A share is the difference of two losses, and needs more samples than a rank does.
+_TRIED_FOR_EACH_TRACED = 3
+# Where advice rests on it, it gets this many, if they take no more multiplications than this: a few seconds.
+_TRIED_FOR_ADVICE, _PRODUCTS_FOR_ADVICE = 24, 1e11
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,10 @@ class TracingBudget:
         self._runs = max(depth.runs, depth.products / total)
         each = _TRACING_RUNS + min(sum(self._onward), _USUAL_REPLAY_RUNS)
         self.samples = max(1, min(depth.samples, int(self._runs / each)))
+        self._affordable = int(_PRODUCTS_FOR_ADVICE / total / (_TRACING_RUNS + depth.excluded))
+
+    def samples_for_shares(self, *, steers_advice: bool) -> int:
+        return max(_TRIED_FOR_EACH_TRACED * self.samples, min(_TRIED_FOR_ADVICE, self._affordable) * steers_advice)
 
     def covers_all(self, samples: int) -> bool:
         return sum(self._onward) <= self._replay_runs(samples)
