@@ -135,7 +135,16 @@ def run_program(
         recorder.check_called(recording)
         warm_up(machine)
         provable_on = len(gated) + min(len(gated.spare or ()), len(gated))
-        quantizer = GraphQuantizer(recording, options, thresholds, compare_options, provable_on, machine, job.progress)
+        quantizer = GraphQuantizer(
+            recording,
+            options,
+            thresholds,
+            compare_options,
+            provable_on,
+            job.data_options.limit is None,
+            machine,
+            job.progress,
+        )
         search = ProgramSearch(quantizer, recorder, gate)
         found = search.run() if plan is None else search.follow(plans, plan)
         job.progress("Writing the model", 0, None)

@@ -13,7 +13,7 @@ from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError, suggest
 from calib.files import sha256, total_size
 from calib.folders.earlier import is_copy
-from calib.graph.files import model_files
+from calib.graph.files import load_model, model_files
 from calib.jobs.verify import check_gate, judged
 from calib.objective.check import LEAST_SAMPLES, Check, finding, needs_more_samples, uncomputable
 from calib.objective.checks import check_metric
@@ -29,7 +29,7 @@ from calib.programs.fields import ANSWER, Field, Splitter, without_names
 from calib.programs.files import path_of
 from calib.programs.judged import Judged, qualified
 from calib.programs.recording import Recorder, Recording
-from calib.programs.replay import Replayed, replay
+from calib.programs.replay import Replayed, replay, weights_of
 from calib.programs.timing import Timing
 from calib.programs.verdict import CHARACTER_LIMIT, AnswerJudge, varying
 from calib.record import QuantizationRecord
@@ -160,7 +160,7 @@ class ProgramGate:
         is_whole = len(passes.quantized) == len(passes.floats)
         metric = self._metric(passes.floats, passes.quantized) if self._options.metric and is_whole else None
         checks = [*found.checks, *(check_metric(metric, self._thresholds) if metric else ())]
-        comparison = self._comparison(found, replayed, sizes, shown_path, start_up, record)
+        comparison = self._comparison(found, replayed, swaps, sizes, shown_path, start_up, record)
         warnings = (*comparison.warnings, *self._graph_notes(quantized, swaps, is_own=record is not None))
         return judged(
             replace(comparison, metric=metric, warnings=warnings),
@@ -253,6 +253,7 @@ class ProgramGate:
         self,
         found: Judged,
         replayed: Mapping[str, Replayed],
+        swaps: Mapping[str, Path],
         files: Mapping[str, tuple[list[Path], list[Path]]],
         shown_path: Path,
         start_up: set[str],
@@ -261,12 +262,17 @@ class ProgramGate:
         passes, each_time = self._passes, self._recorder.program.starts_for_each_file
         is_timed = len(passes.quantized) == len(passes.floats) and passes.quantized[0].called
         sides = passes.floats, passes.quantized if is_timed else passes.floats
-        before, after = (Timing.of(side, start_up, starts_each_time=each_time) for side in sides)
+        timed = partial(Timing.of, start_up=start_up, starts_each_time=each_time)
+        turns = [sides, *(self._more_turns(swaps) if is_timed and self._thresholds.min_speedup is not None else ())]
+        pairs = sorted(([*map(timed, turn)] for turn in turns), key=lambda pair: pair[0].per_file / pair[1].per_file)
+        before, after = pairs[len(pairs) // 2]
         ours, theirs = ([*dict.fromkeys(file for pair in files.values() for file in pair[at])] for at in (0, 1))
         counts = [one.weights for one in replayed.values() if one.weights]
+        for graph in (graph for graph in files if graph not in replayed):
+            counts.append(weights_of(graph, *(load_model(side[0]) for side in files[graph])))
         in_float = sorted((held for count in counts for held in count.in_float), key=lambda held: -held.count)
         layers = record.layers if record else ()
-        timing = _timing(before, after, start_up) if is_timed else Judged()
+        timing = _timing(before, after, start_up) if is_timed else Judged(notes=("No quantized run could be timed.",))
         return Comparison(
             float_model=_summary(self._recorder.graphs.given, ours, before),
             quantized_model=_summary(shown_path, theirs, after),
@@ -285,6 +291,12 @@ class ProgramGate:
             weights=WeightCount(sum(count.total for count in counts), tuple(in_float)) if counts else None,
             timed_threads=max((count or usable_cores() for count in passes.floats[0].threads), default=1),
         )
+
+    def _more_turns(self, swaps: Mapping[str, Path]) -> Iterator[tuple[list[Recording], list[Recording]]]:
+        """A speed that decides the verdict is the median of three turns."""
+        files, stage = self.first.files[:_REHEARSED_FILES], "Timing the program"
+        for _ in range(2):
+            yield [self._recorder.repeat(files, stage)], [self._recorder.rerun(files, stage, swaps)]
 
     def _graph_notes(self, quantized: Mapping[str, Path], swaps: Mapping[str, Path], *, is_own: bool) -> Iterator[str]:
         if is_own:

@@ -74,6 +74,7 @@ class GraphQuantizer:
     thresholds: Thresholds
     compare_options: CompareOptions
     gated_files: int
+    may_thin: bool
     machine: Machine
     progress: Progress
 
@@ -110,6 +111,8 @@ class GraphQuantizer:
 
     def quantize(self, graph: str, share: Share, most_bytes: int | None) -> QuantizedGraph:
         """It raises InputError for a graph that has to stay as it is."""
+        if graph in self.options.exclude:
+            raise InputError(graph, "it is excluded", "Exclude fewer graphs.")
         source, calls = FloatModel(self.recording.graphs.paths[graph]), calls_of([self.recording], graph, by_file=False)
         if not calls:
             raise InputError(graph, self.recording.unrecorded.get(graph, "no call was recorded"), "Feed it arrays.")
@@ -141,7 +144,7 @@ class GraphQuantizer:
         del source
         release_memory(size)
         gated = Dataset([""] * self.gated_files, lambda index: None)  # the search needs only their number
-        samples = Samples(calls, gated, "evaluation", [], may_thin=True)
+        samples = Samples(calls, gated, "evaluation", [], self.may_thin)
         job = Calibration(prepared, reference, origin, self.options, samples, self.machine, 1, self.progress)
         plan, record = job.search(request, partial(ProgramPlanner, share))
         del job, reference

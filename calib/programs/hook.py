@@ -27,6 +27,7 @@ SETTINGS, EVENTS, STDOUT = "settings.json", "events.jsonl", "stdout"
 # NumPy's names for ONNX's element types, by their number and by their name where that differs.
 _TYPES = dict(enumerate(["", "f4", "u1", "i1", "u2", "i2", "i4", "i8", "U", "?", "f2", "f8", "u4", "u8"]))
 _TYPE_NAMES = {"float": "f4", "double": "f8", "string": "U"}
+_last_read: dict[str, float] = {}
 
 
 class Watch:
@@ -42,6 +43,7 @@ class Watch:
         self._evicted: dict[Path, str] = {}
         self._undo: list[Callable[[], object]] = []
         self._adopting = threading.RLock()
+        _note_reads_of_copies(self._settings)
 
     def install(self, module: Any) -> None:
         self._open, binding = module.InferenceSession.__init__, module.IOBinding
@@ -103,7 +105,11 @@ class Watch:
         if isinstance(source, bytes):
             shown = "a model in memory"
             names = [n for n, path in graphs.items() if path.stat().st_size == len(source)]
+            # Of two copies, the program means the one that it read last.
+            names.sort(key=lambda name: -_last_read.get(str(graphs[name].resolve()), 0))
+            before = dict(_last_read)
             names = [name for name in names if graphs[name].read_bytes() == source]
+            _last_read.update({path: before.get(path, 0) for path in list(_last_read)})
         elif isinstance(source, (str, os.PathLike)):
             given = Path(os.fsdecode(source)).absolute()
             shown, names = str(given), [name for name, path in graphs.items() if path.resolve() == given.resolve()]
@@ -227,6 +233,23 @@ class Watch:
             file.write(json.dumps(event).encode() + b"\n")
 
 
+def _note_reads_of_copies(settings: dict[str, Any]) -> None:
+    sizes = [Path(path).stat().st_size for path in settings["graphs"].values()]
+    if len(set(sizes)) < len(sizes):
+        _note_reads()
+
+
+@functools.lru_cache(None)
+def _note_reads() -> None:
+    """From now on, for good: Python cannot remove such a hook."""
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and str(arguments[0]).lower().endswith(".onnx"):
+            _last_read[os.path.realpath(arguments[0])] = time.perf_counter()
+
+    sys.addaudithook(note)
+
+
 def _arguments(names: tuple[str, ...], args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
     return {**{name: args[index] for index, name in enumerate(names[: len(args)])}, **named}
 
@@ -295,6 +318,7 @@ def _start_up() -> None:
     """As `sitecustomize`, which hides the environment's own module of that name."""
     folder = Path(__file__).parent
     sys.meta_path.insert(0, _Finder(folder))
+    _note_reads_of_copies(json.loads((folder / SETTINGS).read_text(encoding="utf-8")))
     others = [entry for entry in sys.path if Path(entry) != folder]
     spec = importlib.machinery.PathFinder.find_spec(__name__, others)
     if spec is not None and spec.loader is not None:

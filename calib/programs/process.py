@@ -15,6 +15,8 @@ from calib.scratch import Scratch
 
 STDERR = "stderr"
 _POLL_SECONDS, _GRACE_SECONDS = 0.2, 1.0
+# Some twenty million calls, or lines. A program that loops must not fill the disk.
+_MOST_OUTPUT = 2 << 30
 # It reads the process group that is running, or 0, until calib's end closes the pipe.
 _JANITOR = """
 import os, shutil, signal, sys
@@ -87,6 +89,8 @@ def _wait(process: subprocess.Popen[bytes], signs: Sequence[Path], quiet: float,
         latest, seen = (now, size) if size != seen else (latest, seen)
         if now - latest > quiet:
             raise Hang(f"for {quiet:g} seconds it printed nothing and called no graph")
+        if size > _MOST_OUTPUT:
+            raise Hang(f"its output and its list of calls have passed {_MOST_OUTPUT >> 30} GB")
         if now - start > longest:
             raise Hang(f"it had not ended after {longest:g} seconds")
 

@@ -87,10 +87,7 @@ def replay(
 ) -> Replayed:
     path, calls = recordings[0].graphs.paths[graph], calls_of(recordings, graph, by_file=not at_start_up)
     before, after = load_model(path), load_model(quantized)
-    ports, weights = match_interfaces(before.graph, after.graph, quantized), count_weights(before, after)
-    weights = replace(
-        weights, in_float=tuple(replace(one, node=qualified(graph, one.node)) for one in weights.in_float)
-    )
+    ports, weights = match_interfaces(before.graph, after.graph, quantized), weights_of(graph, before, after)
     asked = {name for recording in recordings for name in recording.outputs.get(graph, ())}
     # The user's limits on agreement and on labels are for the program's answers.
     thresholds = replace(thresholds, min_agreement=None, max_drop=None)
@@ -133,6 +130,11 @@ def replay(
     judged = Judged(checks, tuple(tasks), tuple(one for one in assessment.outputs if one.name in gated))
     is_smooth = any(task.is_smooth for task in objective.tasks)
     return Replayed(of_graph(judged, graph), is_smooth, is_decoder, kernels, weights)
+
+
+def weights_of(graph: str, before: ir.Model, after: ir.Model) -> WeightCount:
+    count = count_weights(before, after)
+    return replace(count, in_float=tuple(replace(one, node=qualified(graph, one.node)) for one in count.in_float))
 
 
 def _more(recordings: Sequence[Recording]) -> int:

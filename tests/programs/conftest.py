@@ -75,7 +75,6 @@ def app(tmp_path_factory):
     }}"""
     tower = parse(text, w1=matrix(rng, WIDTH, 96), w2=matrix(rng, 96, WIDTH))
     for name in ("classes.onnx", "inner/items.onnx", "unused.onnx"):
-        tower.doc_string = name
         save(tower, models, name)
     np.save(models / "classes.npy", centres := normal(rng, CLASSES, WIDTH))
     (models / "names.txt").write_text(" ".join(f"kind{index}" for index in range(CLASSES)))

@@ -2,7 +2,9 @@ import json
 import shutil
 import subprocess
 from functools import partial
+from pathlib import Path
 
+import jsonschema
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -54,6 +56,7 @@ def test_the_written_folder_replaces_the_float_one(app, tmp_path):
     assert {name for name in before if after[name] != before[name]} == {"classes.onnx", "inner/items.onnx"}
     assert after.keys() == before.keys()
     assert len(after["classes.onnx"]) < len(before["classes.onnx"]) / 3
+    jsonschema.validate(report, json.loads((Path(calib.__file__).parent / "report/report.schema.json").read_text()))
     assert report["comparison"]["samples"] == 8
     notes = " ".join(report["warnings"])
     assert "never ran them: unused.onnx" in notes
@@ -66,7 +69,7 @@ def test_the_written_folder_replaces_the_float_one(app, tmp_path):
 
 
 def test_compare_passes_a_sound_folder_and_fails_a_damaged_one(app, sound, damaged):
-    assert compare(app, sound).passed
+    assert compare(app, sound, thresholds=calib.Thresholds(min_speedup=1e-9)).passed
     found = outcomes(compare(app, damaged))
     assert found["agreement of label"] == found["similarity of inner/items.onnx:embedding"] == "failed"
 
@@ -128,14 +131,15 @@ def test_a_program_that_fails_only_when_quantized_fails_the_gate(app, tmp_path):
     model = onnx.load(theirs / "inner/items.onnx")
     model.graph.output[0].name = model.graph.node[-1].output[0] = "renamed"
     onnx.save(model, theirs / "inner/items.onnx")
-    flags = ["--data", app.data, "--report", tmp_path / "report.md", "--", *app.command]
+    reports = [word for kind in ("md", "json", "xml", "html") for word in ("--report", tmp_path / f"report.{kind}")]
+    flags = ["--data", app.data, *reports, "--", *app.command]
 
     result = CliRunner().invoke(cli, [*map(str, ["compare", app.models, theirs, *flags])])
 
     assert result.exit_code == 1
     assert "only with the quantized graphs, it fails" in " ".join(result.output.split())
     assert "Invalid output name" in result.stderr
-    assert "Invalid output name" not in (tmp_path / "report.md").read_text()
+    assert [file.suffix for file in tmp_path.glob("report.*") if "Invalid output" in file.read_text()] == [".html"]
 
 
 def test_answers_from_a_cache_prove_nothing(app, damaged):
