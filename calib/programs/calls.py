@@ -17,8 +17,8 @@ from calib.programs.recording import Recording, read_feed
 _CALLS_PER_FILE, _MOST_ROWS = 16, 64
 
 
-def calls_of(recordings: Sequence[Recording], graph: str, *, by_file: bool) -> Dataset:
-    """Each feed once. With `by_file`, the calls of one file count as one sample."""
+def calls_of(recordings: Sequence[Recording], graph: str, *, by_file: bool, called: str = "") -> Dataset:
+    """Each feed once, `called` by its file or else so. With `by_file`, the calls of one file count as one sample."""
     found: dict[str, tuple[str, Path, object]] = {}
     for recording in recordings:
         of_file: dict[int, list[tuple[str, Path]]] = {}
@@ -27,7 +27,7 @@ def calls_of(recordings: Sequence[Recording], graph: str, *, by_file: bool) -> D
         for index, kept in of_file.items():
             owner, count = recording.files[index], min(len(kept), _CALLS_PER_FILE) if by_file else len(kept)
             for place in (step * len(kept) // count for step in range(count)):
-                name = owner.name + f" (call {place + 1})" * (len(kept) > 1)
+                name = (called or owner.name) + f" (call {place + 1})" * (len(kept) > 1)
                 found.setdefault(kept[place][0], (name, kept[place][1], owner.stretch if by_file else None))
     calls = list(found.values())
 

@@ -30,13 +30,15 @@ class Share:
 
     time: float
     size: float
+    graphs: int
+    """How many it runs."""
 
 
 def shares(recording: Recording, start_up: Collection[str]) -> dict[str, Share]:
     """Times are predicted and not measured, so that the same files give the same plans on a busy machine too."""
     paths = {graph: recording.graphs.paths[graph] for graph in recording.called}
     if len(paths) == 1:
-        return dict.fromkeys(paths, Share(1, 1))
+        return dict.fromkeys(paths, Share(1, 1, 1))
     times = {}
     for graph, path in paths.items():
         kept = sorted((file for _, file in recording.kept(graph)), key=lambda file: (file.stat().st_size, file.name))
@@ -44,7 +46,7 @@ def shares(recording: Recording, start_up: Collection[str]) -> dict[str, Share]:
         times[graph] = _predicted(path, read_feed(kept[len(kept) // 2])) if kept else 0.0
         times[graph] *= len(recording.calls(graph)) / files
     sizes = {graph: float(total_size(model_files(path))) for graph, path in paths.items()}
-    return {graph: Share(_share(times, graph), _share(sizes, graph)) for graph in paths}
+    return {graph: Share(_share(times, graph), _share(sizes, graph), len(paths)) for graph in paths}
 
 
 def _share(amounts: Mapping[str, float], graph: str) -> float:
@@ -90,4 +92,5 @@ class ProgramPlanner(Planner):
         if not self.solver.covers:
             self.costs = _ProgramCosts(evidence, settings, share)
             self.solver = _ProgramSolver(self.topology, self.candidates, self.costs, settings.optimize, covers=False)
-            self.solver.scale_sizes(share.size)
+            # Each graph's search may spend some bytes on accuracy, and together they must spend no more than one would.
+            self.solver.scale_sizes(share.size * share.graphs)

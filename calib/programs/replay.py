@@ -85,7 +85,10 @@ def replay(
     *,
     at_start_up: bool,
 ) -> Replayed:
-    path, calls = recordings[0].graphs.paths[graph], calls_of(recordings, graph, by_file=not at_start_up)
+    path, calls = (
+        recordings[0].graphs.paths[graph],
+        calls_of(recordings, graph, by_file=not at_start_up, called="start-up" * at_start_up),
+    )
     before, after = load_model(path), load_model(quantized)
     ports, weights = match_interfaces(before.graph, after.graph, quantized), weights_of(graph, before, after)
     asked = {name for recording in recordings for name in recording.outputs.get(graph, ())}
