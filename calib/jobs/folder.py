@@ -96,6 +96,8 @@ def run_folder(
             name = source.complete_folder(writer, draft, file)
             written = replace(report.comparison.quantized_model, path=str(writer.path / name))
             report = replace(report, comparison=replace(report.comparison, quantized_model=written))
+        written = replace(report.comparison.quantized_model, folder=str(writer.path))
+        report = replace(report, comparison=replace(report.comparison, quantized_model=written))
         section = partial(with_section, report=without_data(report), origin=origin)
         if (origin or writer.card) and not writer.edit_card(section, draft, [*plan_files(save_plan), *reports.paths]):
             report = replace(report, warnings=(*report.warnings, _NO_CARD))

@@ -7,7 +7,8 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from calib.compare.results import Comparison, LayerComparison, ModelSummary, WeightCount
+from calib.compare.layers.forms import recorded_layers
+from calib.compare.results import Comparison, ModelSummary, WeightCount
 from calib.compare.timing import kernel_uses
 from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError, suggest
@@ -153,7 +154,14 @@ class ProgramGate:
             for graph in (graph for graph in paths if graph in ran and graph in quantized):
                 if graph in swaps and not (graph in start_up and graph in replayed):
                     job = self._thresholds, self._options, self._machine, self._recorder.progress
-                    replayed[graph] = replay(graph, swaps[graph], passes.by_file, *job, at_start_up=graph in start_up)
+                    replayed[graph] = replay(
+                        graph,
+                        swaps[graph],
+                        passes.by_file,
+                        *job,
+                        at_start_up=graph in start_up,
+                        planned=record.layers if record else None,
+                    )
             found = self._judge(replayed)
             if not needs_more_samples(found.checks):
                 break
@@ -271,7 +279,8 @@ class ProgramGate:
         for graph in (graph for graph in files if graph not in replayed):
             counts.append(weights_of(graph, *(load_model(side[0]) for side in files[graph])))
         in_float = sorted((held for count in counts for held in count.in_float), key=lambda held: -held.count)
-        layers = record.layers if record else ()
+        layers = {one.name: one for one in recorded_layers(record.layers if record else (), {}, ())}
+        layers |= {layer.name: layer for one in replayed.values() for layer in one.layers}
         timing = _timing(before, after, start_up) if is_timed else Judged(notes=("No quantized run could be timed.",))
         return Comparison(
             float_model=_summary(self._recorder.graphs.given, ours, before),
@@ -284,11 +293,12 @@ class ProgramGate:
             metric=None,
             ports=(),
             kernels=kernel_uses([run for one in replayed.values() for run in one.kernels]),
-            layers=tuple(LayerComparison(layer.name, layer.op_type, layer.form, layer.reason) for layer in layers),
+            layers=tuple(layers.values()),
             layers_note="A program is judged by its answers and its graphs' outputs, so layers' errors are not traced.",
             warnings=(*found.notes, *timing.notes),
             tasks=(*found.tasks, *timing.tasks),
             weights=WeightCount(sum(count.total for count in counts), tuple(in_float)) if counts else None,
+            timed_work="file",
             timed_threads=max((count or usable_cores() for count in passes.floats[0].threads), default=1),
         )
 

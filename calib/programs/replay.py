@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from calib.compare.accuracy import measure_accuracy
 from calib.compare.interface import match_interfaces
+from calib.compare.layers.forms import kernels_as_layers, layer_owners, recorded_layers
 from calib.compare.reference import Reference
-from calib.compare.results import WeightCount
+from calib.compare.results import LayerComparison, WeightCount
 from calib.compare.runner import Runner
 from calib.compare.timing import KernelRun, profile_kernels
 from calib.compare.weights import count_weights
@@ -18,7 +19,7 @@ from calib.data.dataset import Sample
 from calib.graph.files import load_model, weight_bytes
 from calib.graph.walk import name_of
 from calib.language.interface import has_cache
-from calib.objective.check import Check, Outcome, finding, uncomputable
+from calib.objective.check import LEAST_SAMPLES, Check, Outcome, finding, uncomputable
 from calib.objective.options import CompareOptions
 from calib.objective.resolve import Request
 from calib.objective.thresholds import Thresholds
@@ -26,6 +27,7 @@ from calib.programs.calls import calls_of, in_rows
 from calib.programs.judged import Judged, of_graph, own, own_limits, qualified, without_strays
 from calib.programs.recording import Recording
 from calib.progress import Progress
+from calib.record import LayerRecord
 from calib.runtime.machine import Machine
 from calib.runtime.memory import release_memory
 
@@ -39,6 +41,7 @@ class Replayed:
     is_decoder: bool = False
     kernels: Sequence[KernelRun] = ()
     weights: WeightCount | None = None
+    layers: Sequence[LayerComparison] = ()
 
 
 class _NextToken(Runner):
@@ -84,11 +87,11 @@ def replay(
     progress: Progress,
     *,
     at_start_up: bool,
+    planned: Sequence[LayerRecord] | None,
 ) -> Replayed:
-    path, calls = (
-        recordings[0].graphs.paths[graph],
-        calls_of(recordings, graph, by_file=not at_start_up, called="start-up" * at_start_up),
-    )
+    """`planned` are the layers of all graphs, if calib quantized them."""
+    path = recordings[0].graphs.paths[graph]
+    calls = calls_of(recordings, graph, by_file=not at_start_up, called="start-up" * at_start_up)
     before, after = load_model(path), load_model(quantized)
     ports, weights = match_interfaces(before.graph, after.graph, quantized), weights_of(graph, before, after)
     asked = {name for recording in recordings for name in recording.outputs.get(graph, ())}
@@ -98,20 +101,24 @@ def replay(
     if request is None:
         return Replayed(Judged(), False, is_decoder, weights=weights)
     if not calls:
-        why = next((one.unrecorded[graph] for one in recordings if graph in one.unrecorded), None)
-        check = uncomputable("replay", graph, None, why or "the program did not run it on any of these files")
-        return Replayed(
-            Judged((check if why else replace(check, samples_needed=_more(recordings)),)), False, is_decoder
-        )
+        return Replayed(Judged((_unreplayed(graph, recordings),)), False, is_decoder, weights=weights)
     kind = _NextToken if is_decoder else Runner
     reference = reference_for(kind(path, path, machine.provider), before)
     candidate = reference.matched(kind(quantized, quantized, machine.provider, ports), after)
     size, is_whole = weight_bytes(before), len(calls) == len({call.digest for call in recordings[0].calls(graph)})
+    prefix = qualified(graph, "")
+    own_layers = [layer for layer in planned or () if layer.name.startswith(prefix)]
+    owners = layer_owners(after.graph, {layer.name.removeprefix(prefix) for layer in own_layers})
     del before, after
     if at_start_up and (rows := in_rows(calls, reference)):
         calls, is_whole = rows[0], is_whole and len(rows[0]) == rows[1]
         request = replace(request, options=replace(request.options, batches=True))
     kernels = profile_kernels(candidate, next(iter(calls)))
+
+    if planned is None:
+        layers = [replace(layer, name=prefix + layer.name) for layer in kernels_as_layers(kernels)]
+    else:
+        layers = recorded_layers(own_layers, {name: prefix + owner for name, owner in owners.items()}, kernels)
 
     def told(stage: str, done: int, total: int | None) -> None:
         progress(f"Replaying the calls of {graph}", done, total)
@@ -132,7 +139,7 @@ def replay(
     )
     judged = Judged(checks, tuple(tasks), tuple(one for one in assessment.outputs if one.name in gated))
     is_smooth = any(task.is_smooth for task in objective.tasks)
-    return Replayed(of_graph(judged, graph), is_smooth, is_decoder, kernels, weights)
+    return Replayed(of_graph(judged, graph), is_smooth, is_decoder, kernels, weights, layers)
 
 
 def weights_of(graph: str, before: ir.Model, after: ir.Model) -> WeightCount:
@@ -140,9 +147,11 @@ def weights_of(graph: str, before: ir.Model, after: ir.Model) -> WeightCount:
     return replace(count, in_float=tuple(replace(one, node=qualified(graph, one.node)) for one in count.in_float))
 
 
-def _more(recordings: Sequence[Recording]) -> int:
-    """Files that might reach a graph which none of these did."""
-    return 4 * sum(len(recording.files) for recording in recordings)
+def _unreplayed(graph: str, recordings: Sequence[Recording]) -> Check:
+    if why := next((one.unrecorded[graph] for one in recordings if graph in one.unrecorded), None):
+        return uncomputable("replay", graph, None, why)
+    check = uncomputable("replay", graph, None, "the program did not run it on any of these files")
+    return replace(check, samples_needed=LEAST_SAMPLES * sum(len(recording.files) for recording in recordings))
 
 
 def _as_exact(check: Check) -> Check:

@@ -1,6 +1,5 @@
 """What all of calib's commands do alike: group their help, and tell their reports how they were typed."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import click
@@ -22,8 +21,7 @@ class Subcommand(click.Command):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        # Advice adds its flags at a command's end, where they would be the program's.
-        with nullcontext() if ctx.params.get("program") else invoked_as(self._invocation(ctx)):
+        with invoked_as(self._invocation(ctx)):
             return super().invoke(ctx)
 
     def _invocation(self, ctx: click.Context) -> Invocation:
@@ -44,4 +42,4 @@ class Subcommand(click.Command):
                 flags.append((param.opts[0] if value or not param.secondary_opts else param.secondary_opts[0],))
             else:
                 flags += [(param.opts[0], word) for word in words]
-        return Invocation(self.name or "", tuple(arguments), tuple(flags))
+        return Invocation(self.name or "", tuple(arguments), tuple(flags), ctx.params.get("program") or ())
