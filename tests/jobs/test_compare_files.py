@@ -89,7 +89,7 @@ def test_speed_and_size_are_gated(tmp_path, rng):
     )
     report = compare_files(*paths, thresholds=Thresholds(max_size=size - 1, min_speedup=1e6), options=NO_LAYERS)
     assert failed(report) == ["speed-up", "size"]
-    assert [step.flags[0] for step in report.next_steps] == ["-o"]
+    assert [step.flags[0] for step in report.next_steps if step.flags] == ["-o"]  # a busy machine adds a remark
 
 
 def test_a_baseline_passes_the_same_model_and_fails_one_that_the_defaults_would_pass(tmp_path, rng):
