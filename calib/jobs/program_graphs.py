@@ -43,7 +43,7 @@ from calib.programs.calls import calls_of, in_rows
 from calib.programs.judged import qualified
 from calib.programs.prices import ProgramPlanner, Share
 from calib.programs.recording import Recording, read_feed
-from calib.programs.replay import graph_request, reference_for
+from calib.programs.request import graph_request, reference_for
 from calib.progress import Progress
 from calib.record import QuantizationRecord
 from calib.rewrite.build import build
@@ -131,9 +131,9 @@ class GraphQuantizer:
     def _searched(
         self, graph: str, source: FloatModel, calls: Dataset, share: Share, most_bytes: int | None
     ) -> QuantizedGraph:
-        path, asked = source.path, self.recording.outputs[graph]
-        request = graph_request(graph, path, source.graph, asked, self.thresholds, self.compare_options)
-        request = request or graph_request(graph, path, source.graph, asked, Thresholds(), self.compare_options)
+        path, recordings = source.path, [self.recording]
+        request = graph_request(graph, source.graph, recordings, self.thresholds, self.compare_options)
+        request = request or graph_request(graph, source.graph, recordings, Thresholds(), self.compare_options)
         assert request is not None
         request = replace(request, thresholds=replace(request.thresholds, max_size=most_bytes))
         reference = reference_for(Runner(path, path, self.machine.provider), source.graph)

@@ -1,6 +1,6 @@
 """A graph's recorded calls, fed to its float and its quantized form. These give the gate its smooth figures."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,28 +10,24 @@ import onnx_ir as ir
 from calib.compare.accuracy import measure_accuracy
 from calib.compare.interface import match_interfaces
 from calib.compare.layers.forms import kernels_as_layers, layer_owners, recorded_layers
-from calib.compare.reference import Reference
 from calib.compare.results import LayerComparison, WeightCount
 from calib.compare.runner import Runner
 from calib.compare.timing import KernelRun, profile_kernels
 from calib.compare.weights import count_weights
 from calib.data.dataset import Sample
 from calib.graph.files import load_model, weight_bytes
-from calib.graph.walk import name_of
 from calib.language.interface import has_cache
 from calib.objective.check import LEAST_SAMPLES, Check, Outcome, finding, uncomputable
 from calib.objective.options import CompareOptions
-from calib.objective.resolve import Request
 from calib.objective.thresholds import Thresholds
 from calib.programs.calls import calls_of, in_rows
-from calib.programs.judged import Judged, of_graph, own, own_limits, qualified, without_strays
+from calib.programs.judged import Judged, of_graph, qualified, without_strays
 from calib.programs.recording import Recording
+from calib.programs.request import LOGITS, graph_request, reference_for
 from calib.progress import Progress
 from calib.record import LayerRecord
 from calib.runtime.machine import Machine
 from calib.runtime.memory import release_memory
-
-_LOGITS = "logits"
 
 
 @dataclass(frozen=True)
@@ -49,32 +45,9 @@ class _NextToken(Runner):
 
     def __call__(self, sample: Sample) -> dict[str, Any]:
         outputs = super().__call__(sample)
-        if _LOGITS in outputs and outputs[_LOGITS].ndim == 3:
-            outputs[_LOGITS] = outputs[_LOGITS][:, -1:]
+        if LOGITS in outputs and outputs[LOGITS].ndim == 3:
+            outputs[LOGITS] = outputs[LOGITS][:, -1:]
         return outputs
-
-
-def graph_request(
-    graph: str, path: Path, model: ir.Model, asked: Collection[str], thresholds: Thresholds, options: CompareOptions
-) -> Request | None:
-    """For the outputs that the program asks for. None if the user leaves them all out."""
-    outputs = [name_of(value) for value in model.graph.outputs]
-    settings = own(thresholds.outputs, outputs, graph)
-    plain = Request.of(path, model, Thresholds(), CompareOptions(), (name for name in outputs if name not in asked))
-    settings = {**plain.thresholds.outputs, **settings}
-    if all(name in settings and settings[name].ignore for name in outputs):
-        return None
-    thresholds = replace(thresholds, outputs=settings, limits=own_limits(thresholds, graph), baseline=None)
-    tasks = own({name: task for name, task in options.tasks.items() if ":" in name}, outputs, graph)
-    tasks = {_LOGITS: "tokens", **tasks} if has_cache(model.graph) and _LOGITS in outputs else tasks
-    options = replace(options, tasks=tasks, label_output=None, metric=None, batches=False)
-    return replace(plain, thresholds=replace(thresholds, min_speedup=None, max_size=None), options=options)
-
-
-def reference_for(runner: Runner, model: ir.Model) -> Reference:
-    if has_cache(model.graph):  # its caches pass every layer by, and are judged by what they lead to
-        return Reference(runner, (), ())
-    return Reference.of(runner, model)
 
 
 def replay(
@@ -94,10 +67,9 @@ def replay(
     calls = calls_of(recordings, graph, by_file=not at_start_up, called="start-up" * at_start_up)
     before, after = load_model(path), load_model(quantized)
     ports, weights = match_interfaces(before.graph, after.graph, quantized), weights_of(graph, before, after)
-    asked = {name for recording in recordings for name in recording.outputs.get(graph, ())}
     # The user's limits on agreement and on labels are for the program's answers.
     thresholds = replace(thresholds, min_agreement=None, max_drop=None)
-    request, is_decoder = graph_request(graph, path, before, asked, thresholds, options), has_cache(before.graph)
+    request, is_decoder = graph_request(graph, before, recordings, thresholds, options), has_cache(before.graph)
     if request is None:
         return Replayed(Judged(), False, is_decoder, weights=weights)
     if not calls:
@@ -133,11 +105,7 @@ def replay(
     if found.batches and found.batches.failures:
         checks += (finding("batches", None, False, "; ".join(found.batches.failures)),)
     gated = {name for task in assessment.tasks for name in task.outputs}
-    tasks = (
-        replace(one, reason="a decoder picks its next token by it") if is_decoder and one.task == "tokens" else one
-        for one in assessment.tasks
-    )
-    judged = Judged(checks, tuple(tasks), tuple(one for one in assessment.outputs if one.name in gated))
+    judged = Judged(checks, assessment.tasks, tuple(one for one in assessment.outputs if one.name in gated))
     is_smooth = any(task.is_smooth for task in objective.tasks)
     return Replayed(of_graph(judged, graph), is_smooth, is_decoder, kernels, weights, layers)
 

@@ -16,7 +16,7 @@ from PIL import Image
 import calib
 from calib_cli.group import cli
 from decoders import WIDTH, decoder
-from graphs import kernels, save
+from graphs import kernels, normal, parse, save
 
 ONE_THREAD = calib.Machine(threads=1)
 
@@ -264,6 +264,26 @@ def test_a_decoder_that_takes_embeddings_is_quantized_as_a_language_model(app, t
     assert "kl of model.onnx:logits" in outcomes(report)
     assert report.quantization.method == "gptq"
     assert kernels(tmp_path / "out.onnx")["MatMulIntegerToFloat"] == len(report.quantization.layers)
+
+
+def test_vectors_that_another_graph_takes_are_not_taken_for_logits(app, tmp_path):
+    loud = parse(
+        "g (float[N,48] x) => (float[N,48] y) { y = MatMul(x, w) }", w=normal(np.random.default_rng(0), 48, 48)
+    )
+    for name, scale in (("float", 1), ("theirs", 1.01)):
+        shutil.copytree(app.models, tmp_path / name)
+        loud.graph.initializer[0].raw_data = (scale * np.frombuffer(loud.graph.initializer[0].raw_data, "f4")).tobytes()
+        save(loud, tmp_path / name, "loud.onnx")
+    own = type(app)(tmp_path / "float", app.data, [])
+
+    def chained(files):
+        first, second = own.session("loud.onnx"), own.session()
+        for file in files:
+            yield second.run(None, {"x": first.run(None, {"x": np.load(file)})[0] / 7})[0]
+
+    tasks = {task.outputs[0]: task for task in compare(own, tmp_path / "theirs", chained).comparison.tasks}
+
+    assert tasks["loud.onnx:y"].reason == "another graph takes vectors of its width"
 
 
 def test_inspect_tells_how_often_each_graph_runs(app):
