@@ -43,9 +43,9 @@ class Field:
 def without_names(answer: Answer, file: Path) -> Answer:
     """An answer that repeats its file's name is no more right for that."""
     if isinstance(answer, str):
-        return "" if answer == file.stem else answer.replace(str(file), "").replace(file.name, "").strip()
+        return answer.replace(str(file), "").replace(file.name, "").strip()
     if isinstance(answer, dict):
-        if len(answer) == 1 and not without_names(next(iter(answer)), file):
+        if len(answer) == 1 and next(iter(answer)) in (str(file), file.name):
             return without_names(next(iter(answer.values())), file)
         return {key: without_names(value, file) for key, value in answer.items()}
     return [without_names(item, file) for item in answer] if isinstance(answer, list) else answer

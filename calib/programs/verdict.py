@@ -36,6 +36,8 @@ _SCORES = re.compile(r"score|conf|prob|^number \d+$|numbers$", re.IGNORECASE)
 _LONGEST_CHOICE = 4
 # A field is left out if chance alone takes a tenth of what the gate allows: of its variation, or of its words.
 _CHANCE_ENERGY, _CHANCE_WORDS = 0.002, 0.01
+_ROUNDING_ENERGY = 1e-8
+_TIMES = re.compile(r"time|sec|elapsed|latency|duration|took|speed|rtf|(^|[._])m?s$|^number \d+$", re.IGNORECASE)
 # A picture with no more levels than this is a map of classes.
 _MOST_LEVELS = 32
 _LEAST_SIDE, _EXAMPLES, _STUDIED_FILES = 16, 5, 32
@@ -43,10 +45,10 @@ _LEAST_SIDE, _EXAMPLES, _STUDIED_FILES = 16, 5, 32
 
 def varying(fields: Mapping[str, Field]) -> list[str]:
     """The fields in which two float runs differ."""
-    return [name for name, field in fields.items() if _varies(field)]
+    return [name for name, field in fields.items() if _varies(name, field)]
 
 
-def _varies(field: Field) -> bool:
+def _varies(name: str, field: Field) -> bool:
     if any(lost for pairs in field.entries.values() for lost, _ in pairs):
         return True
     texts = [(str(before).split(), str(after).split()) for pairs in field.words.values() for before, after in pairs]
@@ -57,7 +59,9 @@ def _varies(field: Field) -> bool:
     if not arrays or any(before.shape != after.shape for before, after in arrays):
         return bool(arrays)
     before, after = (_finite(np.concatenate([pair[side].ravel() for pair in arrays])) for side in (0, 1))
-    return bool(before.size) and energy(after - before) > _CHANCE_ENERGY * energy(before - before.mean())
+    # On a quiet machine a time hardly varies, and yet the quantized run changes it.
+    allowed = _ROUNDING_ENERGY if _TIMES.search(name) else _CHANCE_ENERGY
+    return bool(before.size) and energy(after - before) > allowed * energy(before - before.mean())
 
 
 def _finite(array: Array) -> Array:
@@ -304,5 +308,5 @@ def _levels(maps: Sequence[Array]) -> Array | None:
 
 
 def _classes(array: Array, levels: Array) -> Array:
-    """A level that the float run never gave is one more class."""
-    return np.where(np.isin(array, levels), np.searchsorted(levels, array), len(levels)).astype(np.uint8)
+    """A level that the float run never gave is class 0."""
+    return np.where(np.isin(array, levels), np.searchsorted(levels, array) + 1, 0).astype(np.uint8)

@@ -101,3 +101,18 @@ def test_a_time_in_a_line_varies_alone():
     first, again = ([f"class {index} in {index + wait} ms" for index in range(4)] for wait in (10.5, 12.5))
 
     assert varying(Splitter(first).fields(first, again)) == ["number 2"]
+
+
+def test_a_time_varies_however_little_and_a_result_only_if_it_matters():
+    first, again = (
+        [{"seconds": index + jitter, "size": index + jitter} for index in range(4)] for jitter in (0.5, 0.51)
+    )
+
+    assert varying(Splitter(first).fields(first, again)) == ["seconds"]
+
+
+def test_a_mask_with_a_new_level_has_changed(rng):
+    masks = [np.kron(rng.random((4, 4)) > 0.5, np.full((8, 8), 255)).astype(np.uint8) for _ in FILES]
+
+    assert missed(masks, masks) == set()
+    assert missed(masks, [np.maximum(mask, 100) for mask in masks]) == {"estimated IoU drop of answer"}
