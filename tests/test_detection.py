@@ -141,3 +141,23 @@ def test_train_calibrates_and_val_gates(tmp_path, dataset):
 
     assert (report.passed, report.measured_on) == (True, "evaluation")
     assert (report.quantization.calibration_samples, report.comparison.samples) == (PICTURES - 1, PICTURES)
+
+
+def test_an_ultralytics_export_is_scored_as_its_validator_does(tmp_path, dataset):
+    """One anchor has the cat's box, and scores it higher as a dog. Only a second class for that box finds the cat."""
+    data, _ = dataset
+    for labels in (tmp_path / "labels/val").iterdir():
+        labels.write_text("0 0.25 0.4375 0.375 0.75")
+    model = onnx.load(path := detector(tmp_path / "yolo.onnx", "anchors last", np.array([[8, 4, 56, 52, 0.9, 1]])))
+    values = next(tensor for tensor in model.graph.initializer if tensor.name == "y_values")
+    table = onnx.numpy_helper.to_array(values).copy()
+    table[0, 4, 0] = 0.5
+    values.CopyFrom(onnx.numpy_helper.from_array(table, values.name))
+
+    def precision(**metadata):
+        onnx.helper.set_model_props(model, {"names": "{0: 'cat', 1: 'dog'}", **metadata})
+        onnx.save(model, path)
+        return calib.compare_files(path, path, data, machine=ONE_THREAD).comparison.tasks[0].figures[0].value
+
+    # Its curve falls to zero at full recall, which costs the last half step of a hundred.
+    assert (precision(), precision(author="Ultralytics")) == (0, pytest.approx(99.5))

@@ -126,13 +126,16 @@ class Anchors:
         background = np.mean([head._chances(head._table(array)).max(1).mean() for array in clues.arrays])
         return head if background < _MOST_MEAN_SCORE else None
 
-    def read(self, outputs: Outputs) -> Rows | None:
+    def read(self, outputs: Outputs, *, every_class: bool = False) -> Rows | None:
+        """Ultralytics predicts with each anchor's best class, and validates with `every_class` that has a score."""
         array = real(outputs[self.output])
         if array.ndim != 3 or array.shape[2 - self.anchors_last] < 5:
             return None
         table = self._table(array)
         chances = self._chances(table)
-        rows = Rows.of_boxes(corners(table[:, :4]), chances.max(1), chances.argmax(1))
+        best = np.arange(len(table)), chances.argmax(1)
+        anchors, classes = np.nonzero(chances > _LEAST_SCORE) if every_class else best
+        rows = Rows.of_boxes(corners(table[anchors, :4]), chances[anchors, classes], classes)
         return suppressed(rows.take(rows.best(_MOST_CANDIDATES, _LEAST_SCORE)), _OVERLAP, _MOST_BOXES)
 
     def _table(self, array: Array) -> Array:

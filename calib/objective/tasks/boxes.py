@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from calib.data.dataset import Objects, Picture, Sample
+from calib.data.dataset import Objects, Picture
+from calib.data.preprocess.yolo import is_export
 from calib.errors import InputError
 from calib.objective.check import Limit, count_limit
 from calib.objective.clues import Clues, class_names
@@ -15,6 +16,7 @@ from calib.objective.detections.drawing import box_example
 from calib.objective.detections.picked import PickedRows, is_count, row_axes
 from calib.objective.detections.precision import AveragePrecision
 from calib.objective.detections.rows import Indices, Rows, match
+from calib.objective.detections.ultralytics_precision import UltralyticsPrecision
 from calib.objective.expected import Array, Expected, Outputs
 from calib.objective.intervals import AMPLITUDE, KEPT, SHARE, estimate, exact, jackknife
 from calib.objective.results import POINTS_LOST, SKILL, Example, TaskFigure
@@ -46,6 +48,8 @@ class Shown:
     wanted: Rows
     got: Rows
     truth: Objects | None
+    scored: tuple[Rows, ...]
+    """Each model's rows as they are scored against the truth."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +90,7 @@ class Boxes(Task):
         self._has_classes = len(np.unique(np.concatenate([rows.class_indices for rows in found]))) > 1
         shown = np.concatenate([rows.class_indices[rows.scores >= self._confidence] for rows in found])
         self._kinds = np.unique(shown).tolist() if self._has_classes else []
+        self._is_ultralytics = is_export(clues.metadata)
         self._names = class_names(clues.config, clues.metadata)
 
     def _set_up(self, clues: Clues) -> None:
@@ -98,6 +103,10 @@ class Boxes(Task):
 
     def read(self, outputs: Outputs) -> Rows | None:
         return self._picked.read(outputs)
+
+    def validated(self, outputs: Outputs) -> Rows | None:
+        """The rows that the model's own library would score against labels."""
+        return self.read(outputs)
 
     @staticmethod
     def fits(clues: Clues) -> bool:
@@ -167,7 +176,7 @@ class Boxes(Task):
 
     def note(self, expected: Expected, got: Outputs) -> Note | None:
         wanted, actual = self.read(expected.outputs), self.read(got)
-        if wanted is None or actual is None or (shown := self._shown(expected.sample, wanted, actual)) is None:
+        if wanted is None or actual is None or (shown := self._shown(expected, got, wanted, actual)) is None:
             return None
         ours, theirs, alike = self._match(wanted, actual)
         return Note(self._unmatched(wanted, actual, ours, theirs) + self._weights(wanted)[ours] @ (1 - alike), shown)
@@ -185,7 +194,7 @@ class Boxes(Task):
         if kept := [100 - 100 * gone.sum() / had.sum() for gone, had in classes if had.sum() >= _LEAST_PICTURES]:
             figures.append(exact(WEAKEST, KEPT, float(min(kept)), int(np.count_nonzero(found))))
         labelled = [one.shown for one in readings.notes if one.shown.truth is not None]
-        *precisions, skill = _precisions(labelled) if labelled else [None]
+        *precisions, skill = _precisions(labelled, self._is_ultralytics) if labelled else [None]
         return [one for one in (*precisions, *figures, skill) if one]
 
     def examples(self, readings: Readings) -> list[Example]:
@@ -207,7 +216,8 @@ class Boxes(Task):
         )
         return before, after
 
-    def _shown(self, sample: Sample, wanted: Rows, got: Rows) -> Shown | None:
+    def _shown(self, expected: Expected, outputs: Outputs, wanted: Rows, got: Rows) -> Shown | None:
+        sample = expected.sample
         truth = sample.label if isinstance(sample.label, Objects) else None
         if truth is not None and truth.classes.max(initial=0) >= self._classes:
             cause = f"it names class {truth.classes.max()}, but the model has only {self._classes} classes"
@@ -215,15 +225,22 @@ class Boxes(Task):
         if sample.picture is None or wanted.boxes is None:
             return None
         before, after = self._in_file(wanted, sample.picture), self._in_file(got, sample.picture)
-        return Shown(sample.name, sample.picture.path, before, after, truth)
+        scored = before, after
+        if truth is not None and self._is_ultralytics:
+            sides = self.validated(expected.outputs) or wanted, self.validated(outputs) or got
+            scored = (
+                self._in_file(sides[0], sample.picture, cut=False),
+                self._in_file(sides[1], sample.picture, cut=False),
+            )
+        return Shown(sample.name, sample.picture.path, before, after, truth, scored)
 
-    def _in_file(self, rows: Rows, picture: Picture) -> Rows:
-        """Back through the resize. A box in pixels may reach into the padding, and is cut off there."""
+    def _in_file(self, rows: Rows, picture: Picture, *, cut: bool = True) -> Rows:
+        """Back through the resize. A box in pixels may reach into the padding, where only Ultralytics leaves it."""
         rows = rows.take(rows.best(_MOST_KEPT))
         assert rows.boxes is not None
         boxes = np.nan_to_num(rows.boxes) * (1 if self._in_pixels else picture.fed * 2)
         boxes = (boxes - picture.offset * 2) / (picture.scale * 2)
-        return replace(rows, boxes=np.clip(boxes, 0, picture.size * 2) if self._in_pixels else boxes)
+        return replace(rows, boxes=np.clip(boxes, 0, picture.size * 2) if self._in_pixels and cut else boxes)
 
     def _match(self, wanted: Rows, got: Rows) -> tuple[Indices, Indices, Array]:
         # A row far under the cut-off could only be the partner of one that has leapt over it.
@@ -254,12 +271,10 @@ class Boxes(Task):
         return float(np.delete(before, ours).sum() + np.delete(after, theirs).sum() + faded.sum())
 
 
-def _precisions(pictures: Sequence[Shown]) -> list[TaskFigure]:
+def _precisions(pictures: Sequence[Shown], is_ultralytics: bool) -> list[TaskFigure]:
     truths, every = [one.truth for one in pictures if one.truth is not None], np.arange(len(pictures))
-    before, after = (
-        AveragePrecision(truths, [one.wanted for one in pictures]),
-        AveragePrecision(truths, [one.got for one in pictures]),
-    )
+    judge = UltralyticsPrecision if is_ultralytics else AveragePrecision
+    before, after = (judge(truths, [one.scored[side] for one in pictures]) for side in (0, 1))
     scores = zip(("mAP50-95", "mAP50"), after.of(every), before.of(every), strict=True)
     figures = [TaskFigure(name, now, "", old, worse="lower") for name, now, old in scores if math.isfinite(now)]
     lost = jackknife(POINTS_LOST, len(pictures), lambda some: before.of(some)[0] - after.of(some)[0])

@@ -28,6 +28,9 @@ class Detection(Boxes):
     def read(self, outputs: Outputs) -> Rows | None:
         return self._head.read(outputs)
 
+    def validated(self, outputs: Outputs) -> Rows | None:
+        return self._head.read(outputs, every_class=True) if isinstance(self._head, Anchors) else self.read(outputs)
+
     @staticmethod
     def fits(clues: Clues) -> bool:
         return _head(clues) is not None
