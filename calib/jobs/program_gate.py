@@ -118,13 +118,11 @@ class ProgramGate:
             asked = replace(self._thresholds, max_drop=None)
             options = replace(self._options, label_output=None)
             judge = AnswerJudge([replace(file, label=None) for file in files], asked, options, decodes, is_backed=True)
-            checks = judge.judge(
-                {name: one for name, one in fields.items() if name not in (self._unsteady or ())}
-            ).checks
-            return [check.name for check in checks if _needs_less_error(check, len(files))]
+            steady = {name: one for name, one in fields.items() if name not in (self._unsteady or ())}
+            return [check.name for check in judge.judge(steady).checks if _needs_less_error(check, len(files))]
 
         if self._unsteady is None and missed():
-            again = _answers([self._recorder.repeat(files[:_REPEATED_FILES], "Running it in float again")])
+            again = _answers([self._repeat(recording)], len(files))
             self._unsteady = varying(splitter.fields(before[: len(again)], again))
         return missed()
 
@@ -149,7 +147,7 @@ class ProgramGate:
             if failure:
                 found = failure
                 break
-            start_up = start_up_graphs([*passes.by_file, *passes.repeated, *calibrated])
+            start_up = self._start_up(calibrated)
             ran = {*passes.called, *(graph for recording in calibrated for graph in recording.called)}
             for graph in (graph for graph in paths if graph in ran and graph in quantized):
                 if graph in swaps and not (graph in start_up and graph in replayed):
@@ -198,15 +196,29 @@ class ProgramGate:
             elif passes.floats[-1].called and not recording.called:
                 failure = _failure("it ran no graph the second time. If it keeps a cache, turn that off", "")
         if not passes.repeated:
-            some = files[max(len(files) - _REPEATED_FILES, min(len(files) - 1, 1)) :]
-            passes.repeated.append(self._recorder.repeat(some, "Running it in float again"))
+            passes.repeated.append(self._repeat(self.first))
         return failure
+
+    def _repeat(self, recording: Recording) -> Recording:
+        """An answer may depend on the files before it, through a seed or a state, and on those in its batch."""
+        is_batched = len(recording.runs) < len(recording.files) and not tells_files_apart(recording)
+        count = len(recording.runs[0].files) if is_batched else _REPEATED_FILES
+        return self._recorder.repeat(recording.files[:count], "Running it in float again")
+
+    def _start_up(self, calibrated: Sequence[Recording]) -> set[str]:
+        """A graph that only the first file needs looks the same, until the program starts on another."""
+        passes, calibrated = self._passes, [one for one in calibrated if one is not self.first]
+        runs = [run for one in (*passes.by_file, *calibrated) for run in one.runs]
+        late = {call.graph for run in runs for call in run.calls if not call.is_early}
+        if len(runs) == 1 and len(self.first.files) > 1 and not late.issuperset(self.first.called):
+            calibrated = [self._recorder.repeat(self.first.files[-1:], "Running it on another file")]
+        return start_up_graphs([*passes.by_file, *calibrated])
 
     def _judge(self, replayed: Mapping[str, Replayed]) -> Judged:
         passes = self._passes
         before, after, again = map(_answers, (passes.floats, passes.quantized, passes.repeated))
-        splitter, first = Splitter(before), len(passes.floats[0].files)
-        unsteady = varying(splitter.fields(before[first - len(again) : first], again))
+        splitter = Splitter(before)
+        unsteady = varying(splitter.fields(before[: len(again)], again))
         fields = {name: one for name, one in splitter.fields(before, after).items() if name not in unsteady}
         answers = self._judge_answers(fields, list(replayed.values()))
         whole = sum((one.judged for one in replayed.values()), answers)
@@ -216,9 +228,7 @@ class ProgramGate:
         if len(before) > 1 and not varying(splitter.fields(before[:1] * len(before), before)):
             notes.append("The program gives the same answer for every file, so only the replayed calls say much.")
         if unsteady and not answers.checks:
-            notes.append(
-                "Only the replayed calls were judged, which miss errors that build up. Fix the program's seed."
-            )
+            notes.append("Only replayed calls were judged, which miss errors that build up. Fix the program's seed.")
         return replace(whole, checks=checks, notes=(*notes, *whole.notes))
 
     def _judge_answers(self, fields: Mapping[str, Field], replayed: Sequence[Replayed]) -> Judged:

@@ -96,6 +96,25 @@ def test_only_the_rerun_shows_an_error_that_builds_up(app, sound):
     assert {check.output for check in report.failures} == {"answer"}
 
 
+def test_an_answer_that_depends_on_earlier_files_is_not_taken_for_chance(app, sound):
+    def tracked(files):
+        session, state = app.session(), 0
+        for file in files:
+            yield (state := 9 * session.run(None, {"x": np.load(file) + state})[0])
+
+    assert "answer" in {check.output for check in compare(app, sound, tracked).failures}
+
+
+def test_a_graph_that_only_the_first_file_needs_is_not_proven(app, tmp_path):
+    def rare(files):
+        for file in files:
+            if file.name == "-00.npy":
+                app.embed(file, app.session("classes.onnx"))
+            yield app.embed(file)
+
+    assert compare(app, app.noisy(tmp_path / "theirs", 0.003, "classes.onnx"), rare).outcome == "undecided"
+
+
 def test_many_calls_for_one_file_are_one_sample(app, sound):
     def busy_once(files):
         session = app.session()
@@ -191,14 +210,15 @@ def test_a_limit_that_nothing_measures_is_no_pass(app, sound, asked):
 def test_a_graph_can_be_excluded_and_data_in_the_folder_is_not_copied(app, tmp_path):
     own = type(app)(shutil.copytree(app.models, tmp_path / "models"), tmp_path / "models/samples", [])
     shutil.copytree(app.data, own.data)
-    options = calib.Options(exclude=["classes.onnx"], effort="fast")
+    options = calib.Options(exclude=["inner/items.onnx"], effort="fast")
+    few = calib.DataOptions(limit=10)
 
-    report = calib.run(own.models, own.data, program=own.labels, options=options, machine=ONE_THREAD)
+    report = calib.run(own.models, own.data, program=own.labels, options=options, data_options=few, machine=ONE_THREAD)
 
     after, before = contents(tmp_path / "models-int8"), contents(app.models)
     assert report.passed
     assert after.keys() == before.keys()
-    assert [name for name in before if after[name] != before[name]] == ["inner/items.onnx"]
+    assert [name for name in before if after[name] != before[name]] == ["classes.onnx"]
 
 
 def test_a_saved_plan_gives_the_same_folder_with_its_external_weights(app, tmp_path):
