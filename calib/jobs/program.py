@@ -154,6 +154,7 @@ def run_program(
         copies = target.finish(kept)
         if save_plan is not None:
             save_plans({graph: result.save_plan for graph, result in found.graphs.items()}, target.draft_of(save_plan))
+        fidelities = [graph.fidelity for graph in found.graphs.values() if graph.fidelity is not None]
         found.graphs.clear()
         del search
         idle = [graph for graph in job.graphs.paths if graph not in recording.called]
@@ -170,7 +171,6 @@ def run_program(
             "data_options": job.data_options,
         }
         warnings = tuple(dict.fromkeys([*report.warnings, *files.warnings]))
-        fidelities = [one.fidelity_db for record in records.values() for one in record.candidates if one.chosen]
         report = _with_steps(replace(report, settings=plain_data(settings), warnings=warnings), fidelities)
         reports.write(report, target.draft_of)
         target.close()

@@ -8,30 +8,23 @@ from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
-from threadpoolctl import threadpool_limits
 
-from calib.compare.runner import Runner
+from calib.compare.runner import Runner, detached
 from calib.data.dataset import Dataset
 from calib.errors import InputError, suggest
-from calib.files import sha256, total_size
-from calib.folders.layout import Layout, ModelFolder
-from calib.graph.files import load_model
-from calib.graph.walk import name_of
+from calib.files import total_size
+from calib.graph.files import load_model, weight_bytes
+from calib.graph.walk import name_of, stored
 from calib.jobs.calibration import Calibration
 from calib.jobs.float_model import FloatModel
 from calib.jobs.language import layer_records
 from calib.jobs.output import check_quantizes
+from calib.jobs.program_matrices import Matrices, honoured
 from calib.jobs.samples import Samples
 from calib.language import plan as language_plan
-from calib.language import planner as language
-from calib.language.encode import worth_rotating
 from calib.language.interface import has_cache, is_cache
-from calib.language.moments import recorded_moments
-from calib.language.prepared import PreparedDecoder, checked, prepare_decoder
-from calib.language.recipe import check_honoured
 from calib.language.rewrite import rewrite
-from calib.language.statistics import Source, keep_moments
-from calib.objective.clues import config_folder, read_config
+from calib.objective.intervals import decibels
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.options import Options
@@ -49,11 +42,17 @@ from calib.record import QuantizationRecord
 from calib.rewrite.build import build
 from calib.runtime.machine import Machine
 from calib.runtime.memory import release_memory
-from calib.scratch import Scratch
+from calib.runtime.session import pack
+from calib.runtime.workers import map_threads
+from calib.search.bench import Bench, Verdict
 
 logger = logging.getLogger(__name__)
 # With fewer calls than the search takes samples, each row of a call is a sample.
 _ENOUGH_CALLS = 16
+# Up to here, a few layers in another form make up for it.
+_FAR_OFF_DB = 3.0
+# At 8 bits, the rotation needs only each channel's size.
+_ROTATED_CALLS = 16
 
 
 @dataclass(frozen=True)
@@ -62,6 +61,8 @@ class QuantizedGraph:
     record: QuantizationRecord
     has_external_data: bool
     save_plan: Callable[[Path], None]
+    fidelity: float | None = None
+    """In decibels, where it was measured."""
 
     def __post_init__(self) -> None:
         ir.external_data.load_to_model(self.model)  # its float weights may lie in a temporary folder
@@ -85,14 +86,14 @@ class GraphQuantizer:
         return any(is_cache(name) for feed in feeds for name in feed)
 
     def follow(self, graph: str, plan: Path) -> QuantizedGraph:
-        source = FloatModel(self.recording.graphs.paths[graph])
-        if json.loads(plan.read_bytes()).get("format") == language_plan.FORMAT:
-            identity, decoder = Source(source.path.name, sha256(source.files)), _prepared_decoder(source)
-            return _from_decoder(source, decoder, language_plan.load_plan(plan, identity, decoder.matrices), 0)
-        given = load_plan(plan)
-        prepared, calls = source.prepared_as(given.origin, plan), calls_of([self.recording], graph, by_file=False)
+        path, calls = self.recording.graphs.paths[graph], calls_of([self.recording], graph, by_file=False)
         if not calls:
             raise InputError(graph, "no call was recorded", "Feed it arrays.")
+        if json.loads(plan.read_bytes()).get("format") == language_plan.FORMAT:
+            matrices = Matrices.of(path, next(iter(calls)).feed)
+            return _from_matrices(matrices, matrices.stored_plan(plan), 0)
+        source, given = FloatModel(path), load_plan(plan)
+        prepared = source.prepared_as(given.origin, plan)
         reference = reference_for(Runner(source.path, source.path, self.machine.provider), source.graph)
         samples = Samples(calls.spread(1), calls.subset([]), "evaluation", [])
         job = Calibration(prepared, reference, given.origin, self.options, samples, self.machine, 1, self.progress)
@@ -120,11 +121,13 @@ class GraphQuantizer:
         job = replace(job, progress=lambda stage, done, total: self.progress(f"{graph}: {stage}", done, total))
         job.progress("Preparing the model", 0, None)
         if has_cache(source.graph.graph):
+            path = source.path
+            del source
             try:
-                return job._decoder(source, calls)
+                return job._as_matrices(path, calls)
             except InputError as error:
                 notes.append(f"{graph} was not quantized as a language model. {error.subject}: {error.cause}.")
-                source = FloatModel(source.path)
+                source = FloatModel(path)
         result = job._searched(graph, source, calls, share, most_bytes)
         return replace(result, record=replace(result.record, notes=(*notes, *result.record.notes)))
 
@@ -139,6 +142,7 @@ class GraphQuantizer:
         reference = reference_for(Runner(path, path, self.machine.provider), source.graph)
         if len(calls) < _ENOUGH_CALLS and (rows := in_rows(calls, reference)):
             calls, request = rows[0], replace(request, options=replace(request.options, batches=True))
+        may_rotate = most_bytes is None and not reference.noise_names and _is_mostly_matrices(source.graph)
         prepared, origin = source.prepared_for(calls)
         size = total_size(source.files)
         del source
@@ -146,47 +150,75 @@ class GraphQuantizer:
         gated = Dataset([""] * self.gated_files, lambda index: None)  # the search needs only their number
         samples = Samples(calls, gated, "evaluation", [], self.may_thin)
         job = Calibration(prepared, reference, origin, self.options, samples, self.machine, 1, self.progress)
-        plan, record = job.search(request, partial(ProgramPlanner, share))
-        del job, reference
+        search = partial(job.search, request, partial(ProgramPlanner, share))
+        try:
+            plan, record = search(_Scout if may_rotate else Bench)
+        except _FarOff as far_off:
+            if rotated := self._rotated(path, calls, far_off.bench):
+                return rotated
+            plan, record = search(Bench)
+        del job, reference, search
         release_memory(size)
         check_quantizes(path, plan)
         return _from_plan(prepared, plan, record)
 
-    def _decoder(self, source: FloatModel, calls: Dataset) -> QuantizedGraph:
-        options, path, threads = replace(self.options, cache=None, aim=None), source.path, self.machine.threads
-        check_honoured(options)
-        decoder = _prepared_decoder(source)
-        planner = language.Planner(decoder.matrices, options, None, lambda weights: 0)
+    def _as_matrices(self, path: Path, calls: Dataset) -> QuantizedGraph:
+        honoured(self.options)
         feeds = [call.feed for call in calls]
-        tokens = sum(
-            feed[decoder.interface.tokens].shape[0] * feed[decoder.interface.tokens].shape[1] for feed in feeds
-        )
-        with Scratch() as scratch, threadpool_limits(1):
-            moments = keep_moments(recorded_moments(decoder, feeds, self.machine, self.progress), tokens, scratch)
-            evidence = language.Evidence(
-                moments, worth_rotating(planner.blocked, moments, threads, self.progress), None
-            )
-            plan = planner.plan(Source(path.name, sha256(source.files)), evidence, threads, self.progress)
-        return _from_decoder(source, decoder, plan, len(calls))
+        matrices = Matrices.of(path, feeds[0])
+        return _from_matrices(matrices, matrices.plan(feeds, self.options, self.machine, self.progress), len(feeds))
+
+    def _rotated(self, path: Path, calls: Dataset, bench: Bench) -> QuantizedGraph | None:
+        """None unless it meets the search's aim, on the calls that the search judges by."""
+        judged = {one.sample.name for one in bench.expected}
+        others = calls.subset(index for index, name in enumerate(calls.names) if name not in judged)
+        try:
+            result = self._as_matrices(path, (others or calls).spread(_ROTATED_CALLS))
+            runner = Runner(pack(result.model), path, self.machine.provider)
+            outputs = map_threads(lambda one: detached(runner(one.sample)), bench.expected, self.machine.threads)
+            fidelity = decibels(1, bench.loss.worst(list(map(bench.loss.errors, bench.expected, outputs))))
+        except InputError as error:
+            logger.info("Its products cannot be rotated: %s", error.cause)
+            return None
+        logger.info("Rotated, with a scale for each token: fidelity %.1f dB", fidelity)
+        note = f"a few loud channels spoil 8 bits, so it was rotated, for a fidelity of {fidelity:.0f} dB."
+        record = replace(result.record, notes=(note, *result.record.notes))
+        return replace(result, record=record, fidelity=fidelity) if fidelity >= bench.loss.aim_db else None
+
+
+class _FarOff(Exception):
+    def __init__(self, bench: Bench) -> None:
+        self.bench = bench
+
+
+class _Scout(Bench):
+    """It breaks the search off if the fastest plan is so noisy that many layers would have to give way."""
+
+    _is_first = True
+
+    def judge(self, plan: Plan) -> Verdict:
+        verdict, is_first, self._is_first = super().judge(plan), self._is_first, False
+        if is_first and verdict.db < self.loss.aim_db - _FAR_OFF_DB:
+            raise _FarOff(self)
+        return verdict
+
+
+def _is_mostly_matrices(model: ir.Model) -> bool:
+    """A first look, which spares a convolutional graph a second start of its search."""
+    weights = (value for node in model.graph if node.op_type in ("MatMul", "Gemm") for value in node.inputs)
+    return 2 * sum(tensor.nbytes for value in weights if (tensor := stored(value)) is not None) > weight_bytes(model)
 
 
 def _from_plan(prepared: Prepared, plan: Plan, record: QuantizationRecord) -> QuantizedGraph:
     model = build(prepared.path, prepared.model, plan).model
-    return QuantizedGraph(model, record, prepared.has_external_data, partial(save_plan, plan))
+    fidelity = next((one.fidelity_db for one in record.candidates if one.chosen), None)
+    return QuantizedGraph(model, record, prepared.has_external_data, partial(save_plan, plan), fidelity)
 
 
-def _prepared_decoder(source: FloatModel) -> PreparedDecoder:
-    """It takes the loaded graph from `source`, to save memory."""
-    folder = ModelFolder(source.path.parent, Layout.OPTIMUM, {}, read_config(config_folder(source.path)), {})
-    decoder = prepare_decoder(folder, source.path, source.graph, is_recorded=True)
-    del source.graph
-    return checked(decoder)
-
-
-def _from_decoder(source: FloatModel, decoder: PreparedDecoder, plan: language_plan.Plan, calls: int) -> QuantizedGraph:
-    record = layer_records(plan, {matrix.name: matrix.nodes[0].op_type for matrix in decoder.matrices}, calls)
-    model = rewrite(decoder, plan.weights)
-    return QuantizedGraph(model, record, len(source.files) > 1, partial(language_plan.save_plan, plan))
+def _from_matrices(matrices: Matrices, plan: language_plan.Plan, calls: int) -> QuantizedGraph:
+    record = layer_records(plan, {one.name: one.nodes[0].op_type for one in matrices.prepared.matrices}, calls)
+    model = rewrite(matrices.prepared, plan.weights)
+    return QuantizedGraph(model, record, matrices.has_external_data, partial(language_plan.save_plan, plan))
 
 
 def _local(pattern: str, graph: str, nodes: Sequence[ir.Node]) -> str | None:

@@ -10,6 +10,7 @@ from calib.files import total_size
 from calib.graph.files import model_files, save_model
 from calib.jobs.program_gate import ProgramGate
 from calib.jobs.program_graphs import GraphQuantizer, QuantizedGraph
+from calib.plan.model import Form
 from calib.programs.calls import start_up_graphs
 from calib.programs.prices import Share, shares
 from calib.programs.recording import Recorder
@@ -17,6 +18,8 @@ from calib.programs.recording import Recorder
 logger = logging.getLogger(__name__)
 # Each round asks for a third of the error's amplitude. After two, little is left that 8 bits can give.
 _STEP_DB, _ROUNDS = 10.0, 2
+# About what 8-bit weights alone allow.
+_STORED_DB = 35.0
 
 
 @dataclass
@@ -59,7 +62,7 @@ class ProgramSearch:
         if not found.graphs:
             raise next(iter(found.kept.values()))
         is_free = quantizer.options.aim is None and quantizer.thresholds.max_size is None
-        if is_free and self._recording is not self._gate.first and any(map(_fidelity, found.graphs.values())):
+        if is_free and self._recording is not self._gate.first and any(map(_next_aim, found.graphs.values())):
             self._refine(found, prices)
         return found
 
@@ -79,9 +82,9 @@ class ProgramSearch:
         alone = [name for name, one in found.graphs.items() if len(found.graphs) == 1 or self._misses({name: one})]
         graphs = dict(found.graphs)
         for _ in range(_ROUNDS):
-            aims = {name: db + _STEP_DB for name in alone or graphs if (db := _fidelity(graphs[name])) is not None}
+            aims = {name: aim for name in alone or graphs if (aim := _next_aim(graphs[name]))}
             closer = {name: self._closer(name, aim, prices[name]) for name, aim in aims.items()}
-            better = {name: one for name, one in closer.items() if one and _is_closer(one, graphs[name])}
+            better = {name: one for name, one in closer.items() if one and (one.fidelity or 0) > aims[name] - _STEP_DB}
             if not better:
                 break
             graphs |= better
@@ -112,10 +115,9 @@ class ProgramSearch:
         return {name: self._files[id(graph)][1] for name, graph in graphs.items()}
 
 
-def _fidelity(graph: QuantizedGraph) -> float | None:
-    """None where no search was made."""
-    return next((one.fidelity_db for one in graph.record.candidates if one.chosen), None)
-
-
-def _is_closer(graph: QuantizedGraph, other: QuantizedGraph) -> bool:
-    return (_fidelity(graph) or 0) > (_fidelity(other) or 0)
+def _next_aim(graph: QuantizedGraph) -> float | None:
+    """None if there is no more to ask, short of the float graph."""
+    has_integers = any(Form(layer.form).is_integer for layer in graph.record.layers)
+    if graph.fidelity is None or (graph.fidelity > _STORED_DB and not has_integers):
+        return None
+    return graph.fidelity + _STEP_DB

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from calib.runtime.stages import stage_session, stages_of
 
 _DECODING_STEPS = 2
 _SOURCES_PER_STAGE = 4
-# Most calls hold one token, and a sum over a few dozen takes hardly longer.
+# Most of a decoder's calls hold one token, and a sum over a few dozen takes hardly longer.
 _CALLS_AT_ONCE = 32
 # A first token can be a thousand times the size of the others. It counts for this many times their median at most.
 _LOUDEST_TOKEN = 8
@@ -42,7 +43,8 @@ def recorded_moments(
     decoder: PreparedDecoder, feeds: Sequence[Values], machine: Machine, progress: Progress
 ) -> Iterator[tuple[str, Floats]]:
     """The same for a program's calls, each of which brings its own caches."""
-    readings = [list(feeds[start : start + _CALLS_AT_ONCE]) for start in range(0, len(feeds), _CALLS_AT_ONCE)]
+    size = _CALLS_AT_ONCE if decoder.interface.caches else 1
+    readings = [list(feeds[start : start + size]) for start in range(0, len(feeds), size)]
     return _moments(decoder, readings, machine, progress, follows_on=False)
 
 
@@ -51,7 +53,11 @@ def _moments(
 ) -> Iterator[tuple[str, Floats]]:
     interface, done = decoder.interface, 0
     sources = {matrix.source for matrix in decoder.matrices if matrix.product}
-    model = measuring_copy(decoder, caches=True)
+    for name in sorted(sources & readings[0][0].keys()):  # no stage makes an input
+        rows = (np.concatenate([live[name].reshape(-1, live[name].shape[-1]) for live in one]) for one in readings)
+        yield name, reduce(np.add, map(_moment, rows))
+        sources.remove(name)
+    model = measuring_copy(decoder, caches=True) if interface.logits else decoder.model
     for stage in stages_of(model, sources, _SOURCES_PER_STAGE, machine.provider):
         job = _StageJob(
             stage.session, machine.provider, interface, stage.inputs, stage.hooks, stage.carried, follows_on
