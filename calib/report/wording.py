@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from calib.compare.results import Comparison, Encoding, LayerComparison
-from calib.objective.check import Check, Outcome
+from calib.objective.check import LEAST_SAMPLES, Check, Outcome
 from calib.objective.results import EXACT_DB, OutputComparison, Rate
 from calib.record import QuantizationRecord
 from calib.report.harm import tried_layers
@@ -64,9 +64,14 @@ def basis(report: Report) -> str:
 def samples_needed(report: Report) -> int | None:
     """None unless more samples are all that the gate lacks."""
     needed = [check.samples_needed for check in report.failures]
-    if report.outcome is not Outcome.UNDECIDED or None in needed:
+    if report.outcome is not Outcome.UNDECIDED or None in needed or _are_too_alike(report):
         return None
     return max(report.comparison.samples + 1, *filter(None, needed))
+
+
+def _are_too_alike(report: Report) -> bool:
+    is_too_few = any(check.samples_needed == LEAST_SAMPLES for check in report.failures)
+    return is_too_few and report.comparison.samples >= LEAST_SAMPLES
 
 
 def doubt(report: Report) -> str:
@@ -74,6 +79,11 @@ def doubt(report: Report) -> str:
         return ""
     if any(check.is_uncomputable for check in report.failures):
         return "A check could not be computed, and that is no pass. More samples of the same kind would not settle it."
+    if _are_too_alike(report):
+        return (
+            f"Fewer than {LEAST_SAMPLES} of the samples show anything, and that is no pass. The others are copies, or "
+            "hold nothing that the model finds. Check them with `calib inspect`."
+        )
     cure = "A figure lies right at its limit, so no number of samples would settle it."
     if needed := samples_needed(report):
         cure = f"About {needed:,} different samples would settle it: {needed - report.comparison.samples:,} more."

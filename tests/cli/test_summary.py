@@ -132,3 +132,10 @@ def test_a_model_that_is_named_like_the_float_one_is_shown_with_its_folder():
     }
 
     assert "net-int8/model.onnx" in shown(replace(report, comparison=replace(report.comparison, **files)))
+
+
+def test_many_copies_of_a_few_samples_are_named_as_the_cause():
+    check = Claim(Limit("agreement", "", 5), "y", estimate("", KEPT, [0] * 3, 1)).check()
+    text = as_one_line(replace(example_report(broken=False), checks=(check,)))
+    assert "Fewer than 5 of the samples show anything" in text
+    assert "would settle it" not in text
