@@ -81,7 +81,7 @@ def test_a_folder_comes_out_with_its_own_file_names(case, tmp_path, text, rng):
     assert report.comparison.quantized_model.path == str(output / graph)
     assert files(output).keys() - {".calib-files.json"} == files(source).keys() - {"onnx/model_q4.onnx"}
     assert report.comparison.shrink > 2.5
-    assert {layer.kernel for layer in report.comparison.layers} <= {"MatMulIntegerToFloat", "Mul"}
+    assert {one.kernel for one in report.comparison.layers if one.op_type != "Gather"} == {"MatMulIntegerToFloat"}
     tokens = rng.integers(len(WORDS), size=(3, 9))
     expected, actual = logits(source / graph, tokens), logits(output / graph, tokens)
     assert np.linalg.norm(actual - expected) < 0.05 * np.linalg.norm(expected)
