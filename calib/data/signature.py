@@ -1,7 +1,7 @@
 """What a model takes and gives."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -107,6 +107,10 @@ def input_specs(model: ir.Model, path: Path) -> tuple[TensorSpec, ...]:
             raise InputError(path, cause, "Export the model with a smaller batch or size, or leave that axis open.")
         specs.append(spec)
     return tuple(specs)
+
+
+def is_from_ultralytics(metadata: Mapping[str, str]) -> bool:
+    return metadata.get("author") == "Ultralytics" or {"imgsz", "stride"} <= metadata.keys()
 
 
 def score_outputs(model: ir.Model) -> tuple[TensorSpec, ...]:

@@ -13,8 +13,15 @@ from calib.data.preprocess.config_file import config_in
 from calib.data.preprocess.image_config import from_config
 from calib.data.preprocess.sound import find_extractor
 from calib.data.preprocess.tokens import text_role
-from calib.data.preprocess.yolo import is_export
-from calib.data.signature import ATTENTION_MASK, PIXEL_MASK, TensorSpec, fed_inputs, image_layout, tensor_spec
+from calib.data.signature import (
+    ATTENTION_MASK,
+    PIXEL_MASK,
+    TensorSpec,
+    fed_inputs,
+    image_layout,
+    is_from_ultralytics,
+    tensor_spec,
+)
 from calib.data.source import settings_folders
 from calib.data.supplied import is_cache
 from calib.errors import InputError, flag_of
@@ -56,7 +63,7 @@ def _likely_flags(model: Path, graph: ir.Model) -> list[str]:
         is_audio = fed[0].name in _AUDIO_INPUTS
         flags = ["--data", "RECORDINGS" if is_audio else "IMAGES"]
         flags += [] if _is_followed(config, is_audio=is_audio) else ["--loader", "FILE.py:FUNCTION"]
-    elif len(fed) == 1 and is_export(graph.metadata_props):
+    elif len(fed) == 1 and is_from_ultralytics(graph.metadata_props):
         flags = ["--data", "IMAGES"]
     elif len(fed) == 1 and len(fed[0].shape or ()) == 4 and (layout := image_layout(fed[0])):
         flags = ["--data", "IMAGES"] + ([] if fed[0].dtype == np.uint8 else ["--preprocess", "PRESET"])

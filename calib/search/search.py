@@ -75,6 +75,9 @@ class Search:
 
     def _costs_much_more(self, dearer: Choices, cheaper: Choices) -> bool:
         trials = self._trials
+        integers = [sum(choice.form.is_integer for choice in one.values()) for one in (dearer, cheaper)]
+        if self._planner.settings.optimize == "coverage" and integers[0] < integers[1]:
+            return True  # an accelerator may have to hand a float layer back to the CPU
         slowing = 1 if self._planner.solver.covers else trials.time_share(dearer) / trials.time_share(cheaper)
         growth = (trials.size(dearer) - _FEW_BYTES) / trials.size(cheaper)
         return max(slowing, growth) > _PRICE_OF_CERTAINTY

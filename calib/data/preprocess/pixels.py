@@ -16,7 +16,7 @@ from calib.data.preprocess import yolo
 from calib.data.preprocess.config_file import config_in
 from calib.data.preprocess.presets import choose_recipe
 from calib.data.preprocess.recipe import Recipe, Size
-from calib.data.signature import PIXEL_MASK, TensorSpec, image_layout
+from calib.data.signature import PIXEL_MASK, TensorSpec, image_layout, is_from_ultralytics
 from calib.data.source import PICTURE, Request
 from calib.errors import InputError
 
@@ -59,7 +59,7 @@ def image_encoder(subject: object, request: Request) -> Callable[[Path], dict[st
 
 
 def _own_recipe(request: Request, spec: TensorSpec) -> str | Path | None:
-    if yolo.is_export(request.metadata):
+    if is_from_ultralytics(request.metadata):
         return "yolo"
     config = None if spec.dtype == np.uint8 else request.found(config_in, "pictures")
     return config or ("yolo" if request.validates else None)

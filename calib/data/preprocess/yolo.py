@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from calib.data.preprocess.recipe import Recipe, Size
+from calib.data.signature import is_from_ultralytics
 from calib.data.source import Request, decoding
 
 LETTERBOX = Recipe(std=(255,), resample=None, mode="letterbox", frame=(640, 640), size=(640, 640), fill=114)
@@ -18,12 +18,8 @@ _CLASSIFY = Recipe(std=(255,), mode="crop", frame=(224, 224), size=(224, 224), r
 _STEPS = 2**11
 
 
-def is_export(metadata: Mapping[str, str]) -> bool:
-    return metadata.get("author") == "Ultralytics" or {"imgsz", "stride"} <= metadata.keys()
-
-
 def recipe_for(request: Request) -> Recipe:
-    metadata = request.metadata if is_export(request.metadata) else {}
+    metadata = request.metadata if is_from_ultralytics(request.metadata) else {}
     if metadata.get("task") == "classify":
         return _CLASSIFY
     # Older exports do not name their head, but their description starts with the model's name.
@@ -34,7 +30,7 @@ def recipe_for(request: Request) -> Recipe:
 
 
 def exported_size(request: Request) -> Size | None:
-    if not is_export(request.metadata) or "imgsz" not in request.metadata:
+    if not is_from_ultralytics(request.metadata) or "imgsz" not in request.metadata:
         return None
     with decoding(request.model, "a model whose `imgsz` metadata is a height and a width"):
         stated = ast.literal_eval(request.metadata["imgsz"])

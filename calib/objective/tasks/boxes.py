@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from calib.data.dataset import Objects, Picture
-from calib.data.preprocess.yolo import is_export
+from calib.data.signature import is_from_ultralytics
 from calib.errors import InputError
 from calib.objective.check import Limit, count_limit
 from calib.objective.clues import Clues, class_names
@@ -90,7 +90,7 @@ class Boxes(Task):
         self._has_classes = len(np.unique(np.concatenate([rows.class_indices for rows in found]))) > 1
         shown = np.concatenate([rows.class_indices[rows.scores >= self._confidence] for rows in found])
         self._kinds = np.unique(shown).tolist() if self._has_classes else []
-        self._is_ultralytics = is_export(clues.metadata)
+        self._is_ultralytics = is_from_ultralytics(clues.metadata)
         self._names = class_names(clues.config, clues.metadata)
 
     def _set_up(self, clues: Clues) -> None:
