@@ -43,7 +43,7 @@ class Cache:
             raise InputError(folder, cause, "Give --cache a folder that may be written to.") from error
         code = code_fingerprint(), ort.__version__, [*map(metadata.version, _LIBRARIES)]
         # A folder may be shared by machines whose kernels round differently.
-        return cls(Path(folder)).under(code, sha256(map(Path, session._libraries)), cpu_name(), saturates())
+        return cls(Path(folder)).under(code, sha256(map(Path, session.custom_op_libraries())), cpu_name(), saturates())
 
     def under(self, *facts: object) -> "Cache":
         """For what also depends on all that these hold."""

@@ -26,7 +26,6 @@ from calib.objective.resolve import Request
 from calib.objective.results import OutputComparison
 from calib.progress import Progress, silent
 from calib.runtime.machine import CPU_PROVIDER, Machine
-from calib.runtime.memory import release_memory
 from calib.runtime.providers import resolve_provider
 from calib.runtime.session import RuntimeRefusal
 
@@ -50,7 +49,6 @@ def compare_models(
     `shown_path` is the quantized model's name in messages. `is_own` says that calib made it.
     """
     progress("Timing both models", 0, None)
-    release_memory(total_size([float_model]))
     shown_path = shown_path or quantized
     before, after = load_model(float_model), load_model(quantized)
     ports, weights = match_interfaces(before.graph, after.graph, shown_path), count_weights(before, after)
@@ -66,7 +64,6 @@ def compare_models(
     candidate = reference.matched(timed[1], after)
     shipping = Shipping(after, candidate)
     del before, after
-    release_memory(total_size(float_files))
     serving = request.options
     calls = [in_batch(sample, reference.batched_inputs, serving.serve_batch) for sample in _timed_samples(samples)]
     profile = predict(serving, *([(runner, calls[0], 1.0)] for runner in timed))
@@ -82,7 +79,6 @@ def compare_models(
     reference.close()
     for runner in (*timed, candidate, shipping.runner):
         runner.close()
-    release_memory(total_size(float_files))
 
     assessment = found.assessment
     checks = found.objective.checks(assessment)

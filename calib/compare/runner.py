@@ -1,6 +1,5 @@
 """One of the two models, loaded when it is first needed."""
 
-import threading
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,13 +13,9 @@ from calib.compare.results import QuantizedPort
 from calib.data.dataset import Sample
 from calib.errors import InputError
 from calib.files import total_size
-from calib.graph.files import loadable
 from calib.prepare.noise import seeded
-from calib.runtime.memory import release_memory
-from calib.runtime.session import PackedModel, RuntimeRefusal, Session, session_options
+from calib.runtime.session import OnDemand, PackedModel, RuntimeRefusal, Session, session_options
 
-# Shared by all runners, so that a runner can be pickled and two models never load at once.
-_LOADING = threading.Lock()
 _HUGE_BYTES = 3 * 2**29
 """Past this size only one model is in memory at a time."""
 
@@ -47,27 +42,24 @@ class Runner:
     is_pinned: bool = False
     """Whether its random ops take their noise from the sample."""
     threads: int = 1
-    _session: Session | None = field(default=None, init=False)
+    _session: OnDemand[Session] = field(default_factory=OnDemand, init=False)
 
     def session(self, profile_prefix: Path | None = None) -> Session:
-        with _LOADING:
-            if self._session is None:
-                options = session_options(self.threads)
-                if self.frugal:
-                    options.add_session_config_entry("session.disable_prepacking", "1")
-                if profile_prefix:
-                    options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
-                source = loadable(self.source) if isinstance(self.source, Path) else self.source
-                try:
-                    self._session = Session(source, options, self.provider)
-                except RuntimeRefusal as error:
-                    raise error.of_model(self.shown_path) from error
-            return self._session
+        return self._session.get(lambda: self._load(profile_prefix))
+
+    def _load(self, profile_prefix: Path | None) -> Session:
+        options = session_options(self.threads)
+        if self.frugal:
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        if profile_prefix:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
+        try:
+            return Session(self.source, options, self.provider)
+        except RuntimeRefusal as error:
+            raise error.of_model(self.shown_path) from error
 
     def close(self) -> None:
-        self._session = None
-        if self.frugal:
-            release_memory()
+        self._session.close()
 
     def feed(self, sample: Sample) -> dict[str, Any]:
         return convert_ports((seeded(sample) if self.is_pinned else sample).feed, self.ports, "input")

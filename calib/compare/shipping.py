@@ -1,6 +1,5 @@
 """Judging the quantized model on the runtime that it ships on."""
 
-import threading
 from collections import defaultdict
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -20,7 +19,7 @@ from calib.objective.intervals import decibels
 from calib.profile.cpu import architecture
 from calib.runtime.machine import CPU_PROVIDER
 from calib.runtime.providers import EXTRAS, build_clash, is_installed, resolve_provider
-from calib.runtime.session import RuntimeRefusal, unpack
+from calib.runtime.session import OnDemand, RuntimeRefusal, unpack
 from calib.runtime.shipped import RUNTIMES, Loader, Shipped, shipping_runtime
 from calib.runtime.values import as_array
 from calib.runtime.versions import oldest_runtime
@@ -33,23 +32,19 @@ _SIMILAR_DB = 3.0
 _BROKEN_DB = 10.0
 # Parts that stay in float run in float16 on an NPU, so it cannot follow the CPU far beyond this.
 _AMPLE_DB = 40.0
-_LOADING = threading.Lock()
 
 
 @dataclass
 class ShippedRunner(Runner):
     runtime: Loader | None = None
-    shipped: Shipped | None = field(default=None, init=False)
+    shipped: OnDemand[Shipped] = field(default_factory=OnDemand, init=False)
 
     def run(self, sample: Sample) -> dict[str, Any]:
-        with _LOADING:
-            if self.shipped is None:
-                assert self.runtime is not None
-                self.shipped = self.runtime(
-                    load_model(self.source) if isinstance(self.source, Path) else unpack(self.source)
-                )
-            shipped = self.shipped
-        return convert_ports(shipped.run(self.feed(sample)), self.ports, "output")
+        return convert_ports(self.shipped.get(self._ship).run(self.feed(sample)), self.ports, "output")
+
+    def _ship(self) -> Shipped:
+        assert self.runtime is not None
+        return self.runtime(load_model(self.source) if isinstance(self.source, Path) else unpack(self.source))
 
     def __call__(self, sample: Sample) -> dict[str, Any]:
         try:
@@ -60,7 +55,7 @@ class ShippedRunner(Runner):
 
     def close(self) -> None:
         super().close()
-        self.shipped = None
+        self.shipped.close()
 
 
 class Shipping:
@@ -80,9 +75,9 @@ class Shipping:
         """The checks and the notes to add to the report. Call it before `runner` is closed."""
         notes = [*self._warnings, *filter(None, [build_clash()])]
         if isinstance(self.runner, ShippedRunner):
-            if self.runner.shipped is None:  # it ran on a cluster's workers
+            if self.runner.shipped.loaded is None:  # it ran on a cluster's workers
                 self.runner(next(iter(samples)))
-            notes += self.runner.shipped.notes if self.runner.shipped else ()
+            notes += self.runner.shipped.loaded.notes if self.runner.shipped.loaded else ()
         if self._provider in EXTRAS:
             notes.append("Speed, kernels and each layer's error were measured in ONNX Runtime on this CPU.")
         elif self._elsewhere and self._provider == CPU_PROVIDER:
@@ -113,7 +108,7 @@ class Shipping:
             if count >= _LEAST_SAMPLES and gap <= _SIMILAR_DB:
                 break
         detail = f"{there_db:.1f} dB there and {here_db:.1f} dB on the CPU, on {count} samples"
-        notes = list(there.shipped.notes) if there.shipped else []
+        notes = list(there.shipped.loaded.notes) if there.shipped.loaded else []
         if gap > _SIMILAR_DB:
             notes.append(f"It is less accurate on {provider} than here. Gate it there with --provider {provider}.")
         return finding(kind, None, gap <= _BROKEN_DB, detail, there_db, min(here_db, _AMPLE_DB) - _BROKEN_DB), notes

@@ -29,9 +29,9 @@ from calib.report.report import Report
 from calib.runtime.machine import Machine
 
 if TYPE_CHECKING:
-    from calib.jobs.program import ProgramJob
-    from calib.jobs.program_overview import ProgramOverview
-    from calib.programs.program import ProgramSource
+    from calib.families.program.job import ProgramJob
+    from calib.families.program.overview import ProgramOverview
+    from calib.families.program.program import ProgramSource
 
 
 def run(
@@ -68,7 +68,7 @@ def run(
     compare_options = replace(compare_options or CompareOptions(), **options.stated())
     files = ReportFiles.of(reports, examples=examples)
     if (driver := _program_job(program, timeout, model, data_options, progress)) is not None:
-        from calib.jobs.program import run_program
+        from calib.families.program.job import run_program
 
         if export_encodings is not None:
             raise InputError("--export-encodings", "calib writes none for a program", "Leave it out.")
@@ -136,7 +136,7 @@ def compare_files(
     `data` is a path, or any iterable of feeds. A failed gate raises nothing: see `Report.passed`.
     """
     if (driver := _program_job(program, timeout, float_model, data_options, progress)) is not None:
-        from calib.jobs.program import compare_program
+        from calib.families.program.job import compare_program
 
         return compare_program(
             driver,
@@ -247,7 +247,7 @@ def inspect_program(
     progress: Progress = silent,
 ) -> "ProgramOverview":
     """Run a program on a few files, and tell which graphs it calls, how often, and what its answers hold."""
-    from calib.jobs.program_overview import program_overview
+    from calib.families.program.overview import program_overview
 
     job = _program_job(program, timeout, model, data_options, progress)
     assert job is not None
@@ -263,8 +263,8 @@ def _program_job(
 ) -> "ProgramJob | None":
     if program is None:
         return None
-    from calib.jobs.program import ProgramJob
-    from calib.programs.program import open_program
+    from calib.families.program.job import ProgramJob
+    from calib.families.program.program import open_program
 
     return ProgramJob.of(open_program(program, timeout), model, options or DataOptions(), progress)
 

@@ -14,7 +14,6 @@ from calib.collect.outliers import outlier_batches
 from calib.collect.statistics import Origin, Statistics
 from calib.compare.reference import Reference
 from calib.data.dataset import Dataset
-from calib.graph.files import weight_bytes
 from calib.graph.topology import Topology
 from calib.jobs.float_model import check_has_layers
 from calib.jobs.output import PLAN_WINS, check_quantizes
@@ -22,8 +21,8 @@ from calib.jobs.samples import Samples, split_off
 from calib.objective.resolve import Request
 from calib.options import Options
 from calib.plan.account import account
-from calib.plan.evidence import Evidence
 from calib.plan.model import Form, Plan
+from calib.plan.observed import ObservedTensors
 from calib.plan.planner import Planner, sample_seconds
 from calib.plan.settings import Settings
 from calib.plan.validation import check_plan
@@ -32,8 +31,7 @@ from calib.prepare.prepared import Prepared
 from calib.progress import Progress
 from calib.record import QuantizationRecord
 from calib.runtime.machine import Machine
-from calib.runtime.memory import release_memory
-from calib.search.bench import Bench
+from calib.search.evaluator import Evaluator
 from calib.search.search import Found, Search
 from calib.search.trials import Trials
 
@@ -72,8 +70,8 @@ class Calibration:
     def search(
         self,
         request: Request,
-        make_planner: Callable[[Settings, Evidence], Planner] = Planner,
-        make_bench: Callable[..., Bench] = Bench,
+        make_planner: Callable[[Settings, ObservedTensors], Planner] = Planner,
+        make_evaluator: Callable[..., Evaluator] = Evaluator,
     ) -> tuple[Plan, QuantizationRecord]:
         settings = Settings(self._topology, self._options)
         planner = make_planner(settings, self._collect())
@@ -93,11 +91,11 @@ class Calibration:
                     self._progress,
                     fits_rounding=self.samples.measured_on != "calibration",
                     always_judged=self._outliers,
-                    make_bench=make_bench,
+                    make_evaluator=make_evaluator,
                     cache=self._cache,
                 )
-                found, notes = Search(trials).run(), trials.bench.notes
-        record = self._account(planner.evidence, found, [*planner.notes, *notes])
+                found, notes = Search(trials).run(), trials.evaluator.notes
+        record = self._account(planner.observed, found, [*planner.notes, *notes])
         return found.plan, replace(
             record, profile=settings.server.profile.name if settings.target.aims_at_speed else None
         )
@@ -108,11 +106,11 @@ class Calibration:
         is_plain = self._options == Options(**self._options.stated(), cache=self._options.cache)  # these still apply
         return plan, self._account(self._collect(), Found(plan), [] if is_plain else [PLAN_WINS])
 
-    def _collect(self) -> Evidence:
+    def _collect(self) -> ObservedTensors:
         observer = Observer(self._topology, self._origin, self._machine.provider)
         self._thin(observer)
         whole = statistics = self._gather(observer, self.samples.calibration)
-        if far := self.samples.unseen_outliers(Evidence(self._topology, whole)):
+        if far := self.samples.unseen_outliers(ObservedTensors(self._topology, whole)):
             self.samples = replace(self.samples, calibration=self.samples.calibration + far)
             whole = self._gather(observer, self.samples.calibration)
         batches = (whole.batches[index] for index in np.flatnonzero(outlier_batches(whole)).tolist())
@@ -123,9 +121,8 @@ class Calibration:
             # Their share of the channels' totals cannot be taken out again.
             statistics = self._gather(observer, usual)
         del observer
-        release_memory(weight_bytes(self._prepared.model))
         streams = self.samples.calibration.streams
-        return Evidence(self._topology, statistics, whole, streams.state_inputs if streams else ())
+        return ObservedTensors(self._topology, statistics, whole, streams.state_inputs if streams else ())
 
     def _thin(self, observer: Observer) -> None:
         """A slow model has large tensors, whose ranges settle after fewer samples."""
@@ -133,7 +130,7 @@ class Calibration:
         if not self.samples.may_thin or self._options.effort == "max" or len(given) <= _LEAST_CALIBRATED // 2:
             return
         pilot = observe_all(observer, self._seeded(self.samples.as_fed(given.spread(_PILOT_SAMPLES))), self._machine)
-        seconds = sample_seconds(Evidence(self._topology, pilot))
+        seconds = sample_seconds(ObservedTensors(self._topology, pilot))
         least = np.clip(_MOST_CALIBRATION_SECONDS // seconds, _LEAST_CALIBRATED // 2, _LEAST_CALIBRATED)
         if (count := int(max(_CALIBRATION_SECONDS / seconds, least))) < len(given):
             order = np.random.default_rng(0).permutation(len(given)).tolist()
@@ -152,7 +149,7 @@ class Calibration:
         job = self._topology, self._origin, self._seeded(samples), self._machine
         return self._cache.statistics(lambda: gather(*job, batch_size=size, progress=self._progress, observer=observer))
 
-    def _account(self, evidence: Evidence, found: Found, notes: list[str]) -> QuantizationRecord:
-        record = account(evidence, found.plan, found.shortfall, [*self._notes, *notes])
+    def _account(self, observed: ObservedTensors, found: Found, notes: list[str]) -> QuantizationRecord:
+        record = account(observed, found.plan, found.shortfall, [*self._notes, *notes])
         outliers = tuple(dict.fromkeys([*self._outliers, *record.outliers]))
         return replace(record, outliers=outliers, candidates=found.candidates)

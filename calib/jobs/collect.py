@@ -16,13 +16,11 @@ from calib.data.open import DataSource, open_dataset
 from calib.data.options import DataOptions
 from calib.errors import InputError
 from calib.files import check_outputs, is_plain_file, not_ours
-from calib.graph.files import weight_bytes
 from calib.graph.topology import Topology
 from calib.jobs.float_model import FloatModel, check_has_layers, given_paths
 from calib.progress import Progress, silent
 from calib.runtime.cluster import check_reachable
 from calib.runtime.machine import Machine
-from calib.runtime.memory import release_memory
 
 _RECHECKED_BATCHES = 4
 
@@ -51,7 +49,6 @@ def collect_statistics(
     progress("Preparing the model", 0, None)
     prepared, origin = source.prepared_for(samples)
     del source
-    release_memory(weight_bytes(prepared.model))
     topology = Topology(prepared.model)
     check_has_layers(prepared.path, topology)
     job = {"samples": _names_digest(samples), "batch_size": batch_size, "shard": list(shard)}

@@ -10,6 +10,7 @@ from calib.collect.summary import Summary
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.errors import InputError
+from calib.families.encoder_decoder.graphs import is_seq2seq
 from calib.files import Outputs, check_outputs, not_ours
 from calib.folders.layout import open_folder, quantized_graph
 from calib.folders.output import FolderWriter, draft_of, is_in_new
@@ -35,7 +36,6 @@ from calib.report.files import ReportFiles
 from calib.report.report import Report
 from calib.report.sharing import without_data
 from calib.runtime.machine import Machine
-from calib.seq2seq.graphs import is_seq2seq
 
 _NO_CARD = "The README.md in the new folder is yours, so the gate's figures were not added to it."
 

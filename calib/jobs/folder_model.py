@@ -10,17 +10,16 @@ from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.data.preprocess.config_file import config_in
 from calib.data.source import first_lines
+from calib.decoding.interface import is_decoder, read_interface
 from calib.files import sha256, total_size
 from calib.folders.layout import ModelFolder, folder_of, open_folder
 from calib.folders.output import FolderWriter
 from calib.folders.tokenizer import TOKENIZER
 from calib.folders.web_config import variant_of
 from calib.graph.files import load_model, model_files
-from calib.language.interface import is_decoder, read_interface
 from calib.language.prepared import PreparedDecoder, checked, prepare_decoder
 from calib.language.statistics import Source
 from calib.options import Options
-from calib.runtime.memory import release_memory
 
 _TEXT_FILES = (".txt", ".md", ".text", ".jsonl", ".ndjson")
 
@@ -68,11 +67,9 @@ class FolderModel:
 
     def unload(self) -> None:
         self._loaded = None
-        release_memory(total_size(self.files))
 
     def prepared(self) -> PreparedDecoder:
         decoder = prepare_decoder(self.folder, self.path, self.take())
-        release_memory(total_size(self.files))
         return checked(decoder)
 
     def identity(self) -> Source:

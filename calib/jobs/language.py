@@ -8,7 +8,9 @@ import onnxruntime as ort
 
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
+from calib.decoding.passages import Passage, PassageReader, shuffled, spread, within
 from calib.errors import InputError, flag_of
+from calib.families.decoder.advice import advise_compare, advise_run
 from calib.files import total_size
 from calib.folders.layout import ModelFolder
 from calib.folders.output import FolderWriter
@@ -17,8 +19,6 @@ from calib.jobs.language_statistics import LanguageOutput, gather
 from calib.jobs.language_verify import Gate, Text
 from calib.jobs.output import PLAN_WINS
 from calib.jobs.overview import SHOWN_SAMPLES, ArraySummary, DataOverview, Overview, SampleSummary, overview
-from calib.language.advice import advise_compare, advise_run
-from calib.language.passages import Passage, PassageReader, shuffled, spread, within
 from calib.language.plan import Plan, load_plan
 from calib.language.planner import Planner, describe
 from calib.language.recipe import EFFORTS, check_honoured
@@ -27,7 +27,6 @@ from calib.options import Options
 from calib.record import LayerRecord, QuantizationRecord
 from calib.report.json_file import plain_data
 from calib.report.report import Report
-from calib.runtime.memory import release_memory
 from calib.scratch import Scratch
 
 # Sixteen chunks of the usual context give the KL divergence to about a tenth of itself. They take this many bytes of
@@ -62,7 +61,6 @@ class Run:
         file, record, bits = self._write(passages, plan, draft, save)
         if evaluation is None:
             text = replace(text, spare=passages[record.calibration_samples :])
-        release_memory(total_size(self.source.files))
         paths = [path if isinstance(path, str | Path) else None for path in (data, evaluation)]
         settings = {"data": paths[0], "eval": paths[1], "plan": plan, "options": self.options}
         report = self.gate.verify(
@@ -91,8 +89,8 @@ class Run:
             passages = within(passages, tokens, self.data_options.limit)
             with Scratch(draft) as scratch:
                 blocked, probed = planner.blocked, planner.undecided
-                evidence = gather(output.decoder, passages, blocked, probed, effort, scratch, machine, progress)
-                plan = planner.plan(identity, evidence, machine.threads, progress)
+                observed = gather(output.decoder, passages, blocked, probed, effort, scratch, machine, progress)
+                plan = planner.plan(identity, observed, machine.threads, progress)
         progress("Writing the model", 0, None)
         file = output.write(plan, save)
         return (

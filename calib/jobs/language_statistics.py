@@ -9,19 +9,19 @@ from threadpoolctl import threadpool_limits
 from calib.collect.summary import Summary
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
+from calib.decoding.passages import Passage, PassageReader, shuffled, within
 from calib.errors import InputError
 from calib.files import total_size
 from calib.folders.output import FolderWriter, GraphFile
-from calib.graph.files import model_files, weight_bytes
+from calib.graph.files import model_files
 from calib.jobs.folder_model import FolderModel
 from calib.jobs.output import PLAN_WINS
 from calib.jobs.quantize import Quantized
 from calib.language.encode import Weights, worth_rotating
+from calib.language.hessians import text_hessians
 from calib.language.matrices import Matrix
-from calib.language.moments import second_moments
-from calib.language.passages import Passage, PassageReader, shuffled, within
 from calib.language.plan import Plan, load_plan, save_plan
-from calib.language.planner import Evidence, Planner, describe
+from calib.language.planner import Measurements, Planner, describe
 from calib.language.prepared import PreparedDecoder
 from calib.language.recipe import EFFORTS, USUAL_BLOCK, Effort, check_honoured, in_blocks
 from calib.language.rewrite import rewrite
@@ -29,7 +29,7 @@ from calib.language.sensitivity import measure_sensitivity
 from calib.language.statistics import (
     Statistics,
     digests,
-    keep_moments,
+    keep_hessians,
     load_statistics,
     merge_files,
     save_statistics,
@@ -40,7 +40,6 @@ from calib.plan.model import LayerPlan
 from calib.progress import Progress, silent
 from calib.runtime.cluster import check_reachable
 from calib.runtime.machine import Machine, usable_cores
-from calib.runtime.memory import release_memory
 from calib.scratch import Scratch
 
 
@@ -61,7 +60,6 @@ class LanguageOutput:
     def size_with(self, weights: Weights) -> int:
         with Scratch(self.draft) as scratch:
             size = total_size((scratch / self._write_graph(weights, scratch).path).parent.iterdir())
-        release_memory(size)
         return size
 
     def _write_graph(self, weights: Weights, folder: Path) -> GraphFile:
@@ -77,17 +75,16 @@ def gather(
     scratch: Path,
     machine: Machine,
     progress: Progress,
-) -> Evidence:
+) -> Measurements:
     """`blocked` are the matrices to try a rotation for, and `probed` those to measure the sensitivity of."""
     tokens, sensitivity = sum(len(passage.tokens) for passage in passages), None
     with threadpool_limits(1):
-        moments = keep_moments(second_moments(decoder, passages, machine, progress), tokens, scratch)
+        moments = keep_hessians(text_hessians(decoder, passages, machine, progress), tokens, scratch)
         worth = worth_rotating(blocked, moments, machine.threads, progress)
         if probed:
             formats, tokens = {m.name: in_blocks(m, 4, USUAL_BLOCK) for m in probed}, effort.probed_tokens
             sensitivity = measure_sensitivity(decoder, formats, worth, moments, passages, tokens, machine, progress)
-    release_memory(weight_bytes(decoder.model))
-    return Evidence(moments, worth, sensitivity)
+    return Measurements(moments, worth, sensitivity)
 
 
 def collect(
@@ -151,7 +148,9 @@ def quantize(
         planner = Planner(output.decoder.matrices, options, max_size, output.size_with)
         with threadpool_limits(1):
             worth = worth_rotating(planner.blocked, collected.moments, usable_cores(), silent)
-        plan = planner.plan(identity, Evidence(collected.moments, worth, collected.sensitivity), usable_cores(), silent)
+        plan = planner.plan(
+            identity, Measurements(collected.moments, worth, collected.sensitivity), usable_cores(), silent
+        )
     else:
         raise InputError("quantize", "it needs statistics or a plan", "Give --stats FILE or --plan FILE.")
     file = output.write(plan, plan_file)

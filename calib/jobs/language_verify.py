@@ -12,7 +12,13 @@ from calib.compare.serving import serving_notes, timed_threads
 from calib.compare.timing import BusyWatch, kernel_uses
 from calib.compare.weights import count_weights
 from calib.data.sampling import further_draws
+from calib.decoding.driver import Decoder
+from calib.decoding.interface import read_interface
+from calib.decoding.passages import Passage, PassageReader
 from calib.errors import InputError
+from calib.families.decoder import verdict
+from calib.families.decoder.measure import Pair, Scores, score_passages
+from calib.families.decoder.speed import measure_speeds, on_threads, profile_step
 from calib.files import sha256, total_size
 from calib.folders.layout import ModelFolder, read_json
 from calib.gate.baseline import Baseline, read_baseline
@@ -20,13 +26,7 @@ from calib.gate.verdict import run_gate
 from calib.graph.files import load_model, model_files
 from calib.jobs.folder_model import FolderModel
 from calib.jobs.verify import environment
-from calib.language import verdict
-from calib.language.driver import Decoder
-from calib.language.interface import read_interface
-from calib.language.measure import Pair, Scores, score_passages
-from calib.language.passages import Passage, PassageReader
 from calib.language.recipe import check_honoured
-from calib.language.speed import measure_speeds, on_threads, profile_step
 from calib.objective.check import needs_more_samples
 from calib.objective.options import CompareOptions
 from calib.objective.resolve import check_limit_names
@@ -38,7 +38,6 @@ from calib.record import QuantizationRecord
 from calib.report.report import Report
 from calib.runtime.cluster import check_reachable
 from calib.runtime.machine import CPU_PROVIDER, Machine
-from calib.runtime.memory import release_memory
 from calib.runtime.providers import EXTRAS, resolve_provider
 from calib.runtime.session import pack
 
@@ -96,13 +95,10 @@ class Gate:
         """Load both graphs as their user would, measure and judge. `folder` has the configs of the quantized one."""
         self.progress("Timing both models", 0, None)
         candidate, files, weights, owners = self._open(source, folder, graph, shown_path, record)
-        release_memory(total_size(source.files))
         reference = Decoder(source.path, source.path, source.interface, self.machine.provider)
         longest = max((passage.tokens for passage in text.passages), key=len)
         vocabulary = reference.scores(longest[:1], 0).shape[1]
-        release_memory(total_size(source.files))
         kernels = profile_step(candidate, longest)
-        release_memory(total_size(files))
         with on_threads((reference, candidate), timed_threads(self.options)):
             watch = BusyWatch()
             prompt, decoding = measure_speeds(reference, candidate, longest)
@@ -170,7 +166,7 @@ class Gate:
         if self.machine.scheduler is not None:
             for decoder in (reference, candidate):
                 assert isinstance(decoder.source, Path)
-                decoder.session, decoder.source = None, pack(load_model(decoder.source))
+                decoder.source = pack(load_model(decoder.source))
         ends = read_json(folder.root / "generation_config.json").get("eos_token_id", folder.setting("eos_token_id"))
         return Pair(reference, candidate, ends if isinstance(ends, list) else [ends], text.reader.context)
 

@@ -13,10 +13,10 @@ from calib.graph.topology import Topology
 from calib.jobs.float_model import FloatModel, given_paths
 from calib.jobs.output import PLAN_WINS, ModelOutput, check_quantizes
 from calib.options import Options
-from calib.plan.evidence import Evidence
 from calib.plan.file import load_plan
 from calib.plan.file import save_plan as write_plan
 from calib.plan.model import LayerPlan
+from calib.plan.observed import ObservedTensors
 from calib.plan.planner import Planner
 from calib.plan.settings import Settings, check_for_target
 from calib.plan.validation import check_plan
@@ -55,7 +55,7 @@ def quantize(
         prepared = source.prepared_as(collected.origin, Path(statistics))
         topology = Topology(prepared.model)
         check_fits(Path(statistics), collected, topology)
-        planner = Planner(Settings(topology, options), Evidence(topology, collected))
+        planner = Planner(Settings(topology, options), ObservedTensors(topology, collected))
         chosen, notes = planner.from_statistics(), [*summarize(collected).warnings, *planner.notes]
         notes += planner.settings.server.named
     else:

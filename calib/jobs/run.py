@@ -27,7 +27,6 @@ from calib.report.json_file import plain_data
 from calib.report.report import Report
 from calib.runtime.cluster import check_reachable
 from calib.runtime.machine import Machine
-from calib.runtime.memory import release_memory
 
 _LAYER_ANALYSIS = {"fast": "quick", "default": "default", "max": "thorough"}
 
@@ -69,10 +68,9 @@ def run(
         prepared, origin = source.prepared_for(samples.calibration)
     else:
         prepared, origin = source.prepared_as(given.origin, Path(plan)), given.origin
-    size = total_size(source.files)
+    total_size(source.files)
     reference = Reference.of(Runner(model, model, machine.provider, frugal=is_huge(source.files)), source.graph)
     del source
-    release_memory(size)
     job = Calibration(prepared, reference, origin, options, samples, machine, batch_size, progress)
     if given is None or plan is None:
         chosen, record = job.search(request)
@@ -80,7 +78,6 @@ def run(
         chosen, record = job.follow(given, Path(plan))
     samples = job.samples
     del job, reference
-    release_memory(size)
 
     paths = [path if isinstance(path, str | Path) else None for path in (data, evaluation)]
     settings = {"data": paths[0], "eval": paths[1], "plan": plan, "batch_size": batch_size, "options": options}
@@ -88,7 +85,6 @@ def run(
         progress("Writing the model", 0, None)
         draft = target.write(prepared, chosen, outputs)
         del prepared
-        release_memory(size)
         report = verify(
             model,
             draft,

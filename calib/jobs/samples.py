@@ -13,7 +13,7 @@ from calib.data.open import DataSource, open_dataset, split_source
 from calib.data.options import DataOptions
 from calib.jobs.float_model import FloatModel
 from calib.options import DEFAULT_LIMIT
-from calib.plan.evidence import Evidence
+from calib.plan.observed import ObservedTensors
 from calib.progress import Progress
 
 LEAST_SAMPLES = 16
@@ -49,13 +49,13 @@ class Samples:
             gated = replace(gated, spare=rest + gated.spare if gated.spare else rest)
         return replace(self, calibration=self.calibration.subset(kept), gated=gated, left_out=rest)
 
-    def unseen_outliers(self, evidence: Evidence) -> Dataset:
+    def unseen_outliers(self, observed: ObservedTensors) -> Dataset:
         """Samples of the data that are far louder than any calibrated on. No plan may depend on where one lands."""
         unseen = self.left_out or self.gated.subset([])
         if self.measured_on == "held-back":
             spare = self.gated.spare or self.gated.subset([])
             unseen = self.gated + spare.subset(range(min(len(spare), DEFAULT_LIMIT)))
-        inputs = {value.name: span for value in evidence.topology.model.graph.inputs if (span := evidence.seen(value))}
+        inputs = {value.name: span for value in observed.topology.model.graph.inputs if (span := observed.seen(value))}
         limits = {name: GAP * peak for name, span in inputs.items() if (peak := max(-span.low, span.high))}
 
         def is_far(sample: Sample) -> bool:

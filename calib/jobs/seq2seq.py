@@ -20,6 +20,13 @@ from calib.data.dataset import Dataset
 from calib.data.open import DataSource, open_dataset
 from calib.data.options import DataOptions
 from calib.errors import InputError
+from calib.families.encoder_decoder.generation import read_generation
+from calib.families.encoder_decoder.graphs import find_graphs
+from calib.families.encoder_decoder.loss import TextRequest
+from calib.families.encoder_decoder.measure import SystemPair
+from calib.families.encoder_decoder.refusals import check_honoured, check_plan_honoured
+from calib.families.encoder_decoder.rewrite import Rewriter
+from calib.families.encoder_decoder.search import SystemEvaluator, SystemPlanner
 from calib.files import total_size
 from calib.folders.layout import ModelFolder, open_folder
 from calib.folders.output import FolderWriter
@@ -32,14 +39,14 @@ from calib.jobs.output import PLAN_WINS, check_quantizes
 from calib.jobs.overview import Overview, overview
 from calib.jobs.quantize import Quantized
 from calib.jobs.samples import Samples, open_samples
-from calib.jobs.seq2seq_model import Seq2SeqModel, check_origin, scripted, write_folder
+from calib.jobs.seq2seq_model import Seq2SeqModel, check_origin, teacher_forced, write_folder
 from calib.jobs.seq2seq_verify import TIMED_SAMPLES, TextGate
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
 from calib.options import Options
-from calib.plan.evidence import Evidence
 from calib.plan.file import load_plan, save_plan
 from calib.plan.model import Plan
+from calib.plan.observed import ObservedTensors
 from calib.plan.settings import Settings, check_for_target
 from calib.plan.validation import check_plan
 from calib.progress import Progress
@@ -49,16 +56,8 @@ from calib.report.json_file import plain_data
 from calib.report.report import Report
 from calib.runtime.cluster import check_reachable
 from calib.runtime.machine import Machine
-from calib.runtime.memory import release_memory
 from calib.runtime.session import pack
 from calib.runtime.workers import map_threads
-from calib.seq2seq.generation import read_generation
-from calib.seq2seq.graphs import find_graphs
-from calib.seq2seq.loss import TextRequest
-from calib.seq2seq.measure import SystemPair
-from calib.seq2seq.refusals import check_honoured, check_plan_honoured
-from calib.seq2seq.rewrite import Rewriter
-from calib.seq2seq.search import SystemBench, SystemPlanner
 
 # Each sample gives every layer dozens of tokens, and takes as many runs of the decoder.
 _DEFAULT_LIMIT = 160
@@ -101,7 +100,6 @@ class Run:
 
         gate.progress("Preparing the model", 0, None)
         rewriter, chosen, record, samples = self._plan(samples, given)
-        release_memory(total_size(source.files))
         gate.progress("Writing the model", 0, None)
         written = write_folder(rewriter, chosen, self.writer, draft)
         if save is not None:
@@ -124,25 +122,27 @@ class Run:
             check_origin(given[0].origin, origin, given[1])
             check_plan_honoured(*given)
         prepared, system = rewriter.joined.prepared, gate.source.system(gate.generation, machine.provider)
-        taught = scripted(samples.calibration, system, rewriter.joined)
-        for done, _ in enumerate(map_threads(taught.read, range(len(taught)), machine.threads), 1):
-            gate.progress("Running the float model", done, len(taught))
+        forced = teacher_forced(samples.calibration, system, rewriter.joined)
+        for done, _ in enumerate(map_threads(forced.read, range(len(forced)), machine.threads), 1):
+            gate.progress("Running the float model", done, len(forced))
         system.close()
         reference = Reference(Runner(pack(prepared.model), prepared.path, machine.provider), (), ())
-        places = {name: place for place, name in enumerate(taught.names)}
+        places = {name: place for place, name in enumerate(forced.names)}
 
         def as_fed(some: Dataset) -> Dataset:
             if places.keys() >= set(some.names):
-                return taught.subset(places[name] for name in some.names)
-            return scripted(some, system, rewriter.joined)
+                return forced.subset(places[name] for name in some.names)
+            return teacher_forced(some, system, rewriter.joined)
 
         options, joined_samples = replace(self.options, file_names="same"), replace(samples, as_fed=as_fed)
         job = Calibration(prepared, reference, origin, options, joined_samples, machine, self.batch_size, gate.progress)
         if given:
             chosen, record = job.follow(*given)
         else:
-            bench = partial(SystemBench, rewriter, partial(self._speedup, samples.calibration))
-            chosen, record = job.search(TextRequest.for_text(gate.thresholds), partial(SystemPlanner, rewriter), bench)
+            evaluator = partial(SystemEvaluator, rewriter, partial(self._speedup, samples.calibration))
+            chosen, record = job.search(
+                TextRequest.for_text(gate.thresholds), partial(SystemPlanner, rewriter), evaluator
+            )
         record = replace(record, notes=(*record.notes, *rewriter.notes))
         return rewriter, chosen, record, replace(samples, gated=job.samples.gated)
 
@@ -193,8 +193,8 @@ def collect(
     check_reachable(machine)
     progress("Preparing the model", 0, None)
     rewriter, origin = source.prepared()
-    topology, taught = Topology(rewriter.joined.prepared.model), scripted(samples, system, rewriter.joined)
-    statistics = gather(topology, origin, taught, machine, batch_size=batch_size, shard=shard, progress=progress)
+    topology, forced = Topology(rewriter.joined.prepared.model), teacher_forced(samples, system, rewriter.joined)
+    statistics = gather(topology, origin, forced, machine, batch_size=batch_size, shard=shard, progress=progress)
     save_statistics(statistics, output)
     summary = summarize(statistics)
     return replace(summary, warnings=(*samples.warnings, *summary.warnings))
@@ -222,7 +222,7 @@ def quantize(
         collected = load_statistics(Path(statistics))
         check_origin(collected.origin, origin, Path(statistics))
         check_fits(Path(statistics), collected, topology)
-        planner = SystemPlanner(rewriter, Settings(topology, options), Evidence(topology, collected))
+        planner = SystemPlanner(rewriter, Settings(topology, options), ObservedTensors(topology, collected))
         chosen, notes = planner.from_statistics(), [*summarize(collected).warnings, *planner.notes]
         notes += planner.settings.server.named
     else:

@@ -13,21 +13,20 @@ from calib.data.dataset import Dataset, Sample
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.errors import InputError
-from calib.files import sha256, total_size
+from calib.families.encoder_decoder.generation import Generation
+from calib.families.encoder_decoder.graphs import Graphs, find_graphs
+from calib.families.encoder_decoder.joined import ForcedTokens, Joined, force_tokens, join
+from calib.families.encoder_decoder.parts import prepare_parts
+from calib.families.encoder_decoder.rewrite import Rewriter
+from calib.families.encoder_decoder.system import System, read_wiring
+from calib.files import sha256
 from calib.folders.layout import ModelFolder, part_of
 from calib.folders.output import FolderWriter
 from calib.graph.files import load_model, model_files
 from calib.jobs.folder_model import completed
 from calib.options import Options
 from calib.plan.model import Plan
-from calib.runtime.memory import release_memory
 from calib.runtime.session import PackedModel
-from calib.seq2seq.generation import Generation
-from calib.seq2seq.graphs import Graphs, find_graphs
-from calib.seq2seq.joined import Joined, Script, join, write_script
-from calib.seq2seq.parts import prepare_parts
-from calib.seq2seq.rewrite import Rewriter
-from calib.seq2seq.system import System, read_wiring
 from calib.targets.table import marked_target
 
 
@@ -71,7 +70,6 @@ class Seq2SeqModel:
 
     def prepared(self) -> tuple[Rewriter, Origin]:
         parts = prepare_parts(self.graphs, self.take())
-        release_memory(total_size(self.files))
         name, first = self.folder.root.resolve().name, parts.first
         origin = Origin(name, sha256(self.files), first.simplified, first.keeps_doubles, first.unfused)
         return Rewriter(parts, join(parts, self.wirings[0])), origin
@@ -83,13 +81,13 @@ def check_origin(stored: Origin, own: Origin, path: Path) -> None:
         raise InputError(path, cause, "Make it again from this model.")
 
 
-def scripted(samples: Dataset, system: System, joined: Joined) -> Dataset:
+def teacher_forced(samples: Dataset, system: System, joined: Joined) -> Dataset:
     """The samples as the joined model takes them. The float system writes each one's text once."""
 
     @cache
-    def script(index: int) -> Script | None:
+    def script(index: int) -> ForcedTokens | None:
         sample = samples.read(index)
-        return write_script(system, sample) if sample else None
+        return force_tokens(system, sample) if sample else None
 
     def read(index: int) -> Sample | None:
         sample, written = samples.read(index), script(index)

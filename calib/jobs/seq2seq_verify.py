@@ -17,6 +17,10 @@ from calib.compare.timing import BusyWatch, KernelRun, kernel_uses, speedup
 from calib.compare.weights import count_weights
 from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError
+from calib.families.encoder_decoder.generation import Generation
+from calib.families.encoder_decoder.measure import SystemPair, Written, check_takes_batches, profile
+from calib.families.encoder_decoder.system import System
+from calib.families.encoder_decoder.verdict import TEXT, assess, check_texts
 from calib.files import sha256, total_size
 from calib.folders.tokenizer import Tokenizer
 from calib.graph.files import load_model
@@ -34,13 +38,8 @@ from calib.record import LayerRecord, QuantizationRecord
 from calib.report.report import Report
 from calib.runtime.cluster import check_reachable, map_job
 from calib.runtime.machine import CPU_PROVIDER, Machine
-from calib.runtime.memory import release_memory
 from calib.runtime.providers import EXTRAS, resolve_provider
 from calib.runtime.session import pack
-from calib.seq2seq.generation import Generation
-from calib.seq2seq.measure import SystemPair, Written, check_takes_batches, profile
-from calib.seq2seq.system import System
-from calib.seq2seq.verdict import TEXT, assess, check_texts
 
 # Each takes dozens of steps, over which the noise of timing evens out.
 TIMED_SAMPLES = 3
@@ -83,7 +82,6 @@ class TextGate:
         graphs = quantized.take()
         weights, parts = _count_weights(self.source.take(), graphs), _parts(quantized, graphs, record)
         del graphs
-        release_memory(total_size(self.source.files))
         pair = SystemPair(*(model.system(self.generation, self.machine.provider) for model in (self.source, quantized)))
         timed = list(samples.spread(TIMED_SAMPLES)) or [sample for sample in [next(iter(samples), None)] if sample]
         if not timed:

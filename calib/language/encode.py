@@ -21,7 +21,7 @@ _PEAK_OVER_MEAN = 4
 
 
 @dataclass(frozen=True)
-class Moments:
+class Hessians:
     tokens: int
     of: Callable[[str], Floats]
     """A source's second moments, summed over the tokens. They are read when asked for: all may not fit in memory."""
@@ -39,7 +39,7 @@ class Weights:
         return min(rounded.format.bits for rounded in self.rounded.values())
 
 
-def worth_rotating(matrices: list[Matrix], moments: Moments, threads: int, progress: Progress) -> frozenset[str]:
+def worth_rotating(matrices: list[Matrix], moments: Hessians, threads: int, progress: Progress) -> frozenset[str]:
     """The sources whose matrices round so much better in blocks, once rotated, that it pays for the added nodes."""
 
     def pays(group: list[Matrix]) -> bool:
@@ -64,7 +64,7 @@ def encode(
     matrices: list[Matrix],
     formats: Mapping[str, Format],
     worth: Collection[str],
-    moments: Moments,
+    moments: Hessians,
     threads: int,
     progress: Progress,
 ) -> Weights:
@@ -79,7 +79,7 @@ def encode(
 
 
 def encode_group(
-    group: list[Matrix], formats: Mapping[str, Format], worth: Collection[str], moments: Moments
+    group: list[Matrix], formats: Mapping[str, Format], worth: Collection[str], moments: Hessians
 ) -> Weights:
     """Matrices with one source."""
     first = group[0]
@@ -100,12 +100,12 @@ class _Basis:
     _plans: dict[int, Compensation] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, group: list[Matrix], moments: Moments) -> "_Basis":
+    def of(cls, group: list[Matrix], moments: Hessians) -> "_Basis":
         return cls(damped(moments.of(group[0].source), moments.tokens), None)
 
     def rotated(self, group: list[Matrix]) -> "_Basis":
         rotation = choose_rotation((matrix.rows() for matrix in group), np.diagonal(self.hessian))
-        return _Basis(rotation.of_moments(self.hessian), rotation)
+        return _Basis(rotation.of_hessian(self.hessian), rotation)
 
     def turned(self, rows: Floats) -> Floats:
         return self.rotation.of_weights(rows) if self.rotation else rows

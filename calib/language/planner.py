@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from calib.language.encode import Moments, Weights, encode, rotated_sources
+from calib.language.encode import Hessians, Weights, encode, rotated_sources
 from calib.language.matrices import Matrix
 from calib.language.mix import fit
 from calib.language.plan import Choice, Plan
@@ -25,8 +25,8 @@ _ENOUGH_TOKENS = 4096
 
 
 @dataclass(frozen=True)
-class Evidence:
-    moments: Moments
+class Measurements:
+    moments: Hessians
     worth_rotating: frozenset[str]
     sensitivity: Sensitivity | None
 
@@ -65,9 +65,9 @@ class Planner:
         """Those whose sensitivity the plan needs."""
         return [matrix for matrix in self._matrices if len(self._recipe.ladders.get(matrix.name, ())) > 1]
 
-    def plan(self, model: Source, evidence: Evidence, threads: int, progress: Progress) -> Plan:
-        formats, ladders, worth = self._recipe.largest, self._recipe.ladders, evidence.worth_rotating
-        moments, sensitivity = evidence.moments, evidence.sensitivity
+    def plan(self, model: Source, measured: Measurements, threads: int, progress: Progress) -> Plan:
+        formats, ladders, worth = self._recipe.largest, self._recipe.ladders, measured.worth_rotating
+        moments, sensitivity = measured.moments, measured.sensitivity
         if self.undecided and sensitivity and self._most_bytes is not None:
             formats = fit(self._matrices, ladders, sensitivity, self._most_bytes, partial(self._size, worth))
         layers = {}

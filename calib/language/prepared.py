@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from calib.decoding.driver import Decoder
+from calib.decoding.interface import BRANCH, Interface, Values, read_interface
 from calib.errors import InputError
 from calib.folders.layout import Layout, ModelFolder
 from calib.graph.branches import keep_branch
@@ -16,15 +18,13 @@ from calib.graph.external import stored_tensors
 from calib.graph.files import weight_bytes
 from calib.graph.walk import attribute, constant, graph_of, input_of, name_of, op_of, operand
 from calib.language.attention import shapes_needed, simplify_attention
-from calib.language.driver import Decoder
-from calib.language.interface import BRANCH, Interface, Values, read_interface
 from calib.language.matrices import Matrix, find_matrices
 from calib.language.shapes import merge_sizes, size_values
 from calib.numerics.weights import Floats
 from calib.prepare.normalize import forget_inner_shapes
 from calib.prepare.prepared import prepare
-from calib.runtime.memory import LARGE_BYTES, release_memory
-from calib.runtime.session import RuntimeRefusal, Session, session_options
+from calib.runtime.memory import LARGE_BYTES
+from calib.runtime.session import OnDemand, RuntimeRefusal, Session, session_options
 from calib.scratch import Scratch
 
 # Batch size, new tokens and cached tokens. No two of their sums or products agree in all three.
@@ -86,7 +86,6 @@ def checked(decoder: PreparedDecoder) -> PreparedDecoder:
     first = runner.run(_probe_feed(interface, 1, len(_TRIAL_TOKENS), 0))
     runs = _probed(runner, [name_of(value) for value in sizes])
     del runner
-    release_memory(weight_bytes(model))
     shapes = {name: tuple(first[name_of(asker)].tolist()) for name, asker in askers.items()}
     decoder = replace(decoder, ranks={node: len(shapes[name_of(value)]) for node, value in ends.items()})
     if not runs:
@@ -96,7 +95,6 @@ def checked(decoder: PreparedDecoder) -> PreparedDecoder:
     simplify_attention(simpler, shapes)
     if not _gives(replace(decoder, model=simpler), expected):
         return decoder
-    release_memory(weight_bytes(model))
     matrices = [matrix for matrix in find_matrices(simpler.graph, interface.tokens) if matrix.name in ends]
     return replace(decoder, model=simpler, matrices=matrices)
 
@@ -174,7 +172,7 @@ def _trial_decoder(decoder: PreparedDecoder) -> Decoder:
     options = session_options(optimize=False)
     options.add_session_config_entry("session.disable_prepacking", "1")
     try:
-        return Decoder(decoder.path, decoder.path, decoder.interface, session=Session(decoder.model, options))
+        return Decoder(decoder.path, decoder.path, decoder.interface, session=OnDemand(Session(decoder.model, options)))
     except RuntimeRefusal as refusal:
         raise refusal.of_model(decoder.path) from refusal
 

@@ -35,7 +35,7 @@ class Rotation:
     def of_weights(self, rows: Floats) -> Floats:
         return self._mixed(rows / self.gains)
 
-    def of_moments(self, moments: Floats) -> Floats:
+    def of_hessian(self, moments: Floats) -> Floats:
         return self._mixed(self._mixed(moments * self.gains).T * self.gains)
 
     def undone(self, rows: Floats) -> Floats:

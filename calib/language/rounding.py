@@ -69,7 +69,7 @@ class Rounded:
 class Compensation:
     order: NDArray[np.intp]
     """The columns in the order in which they are rounded. Blocks, and pairs within them, stay together."""
-    spill: Floats
+    feedback: Floats
     """[i, j], in that order: the share of column j's error that the later column i takes on."""
     costs: Floats
     """What a squared error in each column costs, after the later ones have made up for it."""
@@ -120,16 +120,16 @@ def _round_rows(
     for start in range(0, columns, width):
         part = slice(start, start + width)
         if plan is None:
-            owed, spill, costs = weights[part], np.zeros((width, width), np.float32), np.ones(width, np.float32)
+            adjusted, feedback, costs = weights[part], np.zeros((width, width), np.float32), np.ones(width, np.float32)
         else:
-            owed = weights[part] + plan.spill[part, :start] @ errors[:start]
-            spill, costs = plan.spill[part, part].copy(), plan.costs[part]
+            adjusted = weights[part] + plan.feedback[part, :start] @ errors[:start]
+            feedback, costs = plan.feedback[part, part].copy(), plan.costs[part]
         chosen = scales
         if form.block:
             own = picks[order[start] // width]
-            _pick_scales(weights[part], owed, spill, costs, scales, half, *_TRIED[form.bits], own)
+            _pick_scales(weights[part], adjusted, feedback, costs, scales, half, *_TRIED[form.bits], own)
             chosen = scales[own]
-        _round_block(weights[part], owed, spill, chosen, half, not form.block, codes[part], errors[part])
+        _round_block(weights[part], adjusted, feedback, chosen, half, not form.block, codes[part], errors[part])
     return np.ascontiguousarray(codes[np.argsort(order)].T), scales, np.ascontiguousarray(picks.T)
 
 
@@ -142,15 +142,22 @@ def _scale_table(peak: float, bits: int) -> Floats:
 
 @compiled(error_model="numpy")
 def _round_block(
-    weights: Floats, owed: Floats, spill: Floats, scales: Floats, half: int, paired: bool, codes: Any, errors: Floats
+    weights: Floats,
+    adjusted: Floats,
+    feedback: Floats,
+    scales: Floats,
+    half: int,
+    paired: bool,
+    codes: Any,
+    errors: Floats,
 ) -> None:
-    """Arrays are [column, row]. `owed` is the weights, with their share of the errors of earlier blocks."""
+    """Arrays are [column, row]. `adjusted` is the weights, with their share of the errors of earlier blocks."""
     wanted = np.empty(len(scales), np.float32)
     for column in range(len(weights)):
-        wanted[:] = owed[column]
+        wanted[:] = adjusted[column]
         for earlier in range(column):
             for row in range(len(wanted)):
-                wanted[row] += spill[column, earlier] * errors[earlier, row]
+                wanted[row] += feedback[column, earlier] * errors[earlier, row]
         for row in range(len(wanted)):
             low, high = -half, half - 1
             if paired and column % 2:
@@ -166,8 +173,8 @@ def _round_block(
 @compiled(error_model="numpy", fastmath={"contract", "nnan", "nsz"})
 def _pick_scales(
     weights: Floats,
-    owed: Floats,
-    spill: Floats,
+    adjusted: Floats,
+    feedback: Floats,
     costs: Floats,
     table: Floats,
     half: int,
@@ -184,7 +191,7 @@ def _pick_scales(
     loss, best, fitting = np.zeros(_LANES, np.float32), np.zeros(_LANES, np.float32), np.zeros(_LANES, np.int64)
     for first in range(0, count, _LANES):
         lanes = min(_LANES, count - first)
-        begun[:, :lanes], own[:, :lanes] = owed[:, first : first + lanes], weights[:, first : first + lanes]
+        begun[:, :lanes], own[:, :lanes] = adjusted[:, first : first + lanes], weights[:, first : first + lanes]
         for lane in range(lanes):
             fitting[lane] = np.searchsorted(table[:_SIZES], np.abs(begun[:, lane]).max() / half)
         best[:] = np.inf
@@ -203,7 +210,7 @@ def _pick_scales(
                         loss[lane] += costs[column] * missed * missed
                         error[lane] = own[column, lane] - value
                     for later in range(column + 1, width):
-                        share = spill[later, column]
+                        share = feedback[later, column]
                         for lane in range(_LANES):
                             wanted[later, lane] += share * error[lane]
                 for lane in range(lanes):

@@ -1,6 +1,5 @@
 """How much each matrix harms the model's predictions when it alone is rounded to 4 bits."""
 
-import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,19 +7,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from calib.decoding.interface import Values
+from calib.decoding.passages import Passage
 from calib.graph.edit import Editor
 from calib.graph.walk import name_of
-from calib.language.encode import Moments, encode_group
-from calib.language.interface import Values
+from calib.language.encode import Hessians, encode_group
 from calib.language.matrices import Matrix, by_source
-from calib.language.passages import Passage
 from calib.language.prepared import PreparedDecoder, measuring_copy
 from calib.language.rounding import Format
 from calib.numerics.weights import Floats, chunks
 from calib.progress import Progress
 from calib.runtime.cluster import map_job
 from calib.runtime.machine import Machine
-from calib.runtime.session import PackedModel, pack, unpack
+from calib.runtime.session import OnDemand, PackedModel, pack, unpack
 from calib.runtime.stages import StagedModel
 
 # Several short passages tell more than one long one, and attention still has some text to look back on.
@@ -28,7 +27,6 @@ _PASSAGE_TOKENS = 192
 # The likeliest tokens hold nearly all the probability, at a hundredth of the memory.
 _LIKELIEST = 512
 _SOURCES_PER_STAGE = 2
-_LOADING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ def measure_sensitivity(
     decoder: PreparedDecoder,
     formats: Mapping[str, Format],
     worth_rotating: Collection[str],
-    moments: Moments,
+    moments: Hessians,
     passages: Sequence[Passage],
     tokens: int,
     machine: Machine,
@@ -67,7 +65,9 @@ def measure_sensitivity(
     sources = frozenset(matrix.source for matrix in matrices if matrix.product)
     staged = _staged(model, sources, machine.provider)
     expected = [_Prediction(staged.finish(feed)[interface.logits]) for feed in feeds]
-    job = _Probe(staged if machine.scheduler is None else pack(model), sources, machine.provider, expected)
+    job = _Probe(
+        OnDemand(staged), None if machine.scheduler is None else pack(model), sources, machine.provider, expected
+    )
     trials = _Trials(staged, feeds, heads, inlets, formats, worth_rotating, moments).of(matrices)
     divergences: dict[str, float] = {}
     for name, divergence in map_job(job, trials, machine):
@@ -117,17 +117,20 @@ Trial = tuple[str, int, list[Values]]
 
 @dataclass
 class _Probe:
-    model: StagedModel | PackedModel
+    staged: OnDemand[StagedModel]
+    packed: PackedModel | None
     sources: frozenset[str]
     provider: str
     expected: list[_Prediction]
 
+    def _load(self) -> StagedModel:
+        assert self.packed is not None
+        return _staged(unpack(self.packed), self.sources, self.provider)
+
     def __call__(self, trial: Trial) -> tuple[str, float]:
-        with _LOADING:
-            if isinstance(self.model, PackedModel):
-                self.model = _staged(unpack(self.model), self.sources, self.provider)
+        model = self.staged.get(self._load)
         name, start, states = trial
-        logits = (self.model.finish(live, start)[self.model.outputs[0]] for live in states)
+        logits = (model.finish(live, start)[model.outputs[0]] for live in states)
         return name, sum(map(_Prediction.divergence, self.expected, logits))
 
 
@@ -139,7 +142,7 @@ class _Trials:
     inlets: Mapping[str, str]
     formats: Mapping[str, Format]
     worth_rotating: Collection[str]
-    moments: Moments
+    moments: Hessians
 
     def of(self, matrices: list[Matrix]) -> Iterator[Trial]:
         groups, states = by_source(matrices), self.feeds

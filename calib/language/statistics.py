@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from calib.archive import DamagedArchive, read_archive, write_archive
 from calib.collect.summary import Summary
+from calib.decoding.passages import Passage
 from calib.errors import InputError, unreadable
 from calib.files import staged
-from calib.language.encode import Moments
-from calib.language.passages import Passage
+from calib.language.encode import Hessians
 from calib.language.sensitivity import Sensitivity
 from calib.numerics.schemes import Range
 from calib.numerics.weights import Floats
@@ -50,7 +50,7 @@ class Statistics:
     """Each one's name, by the digest of its name and tokens."""
     widths: Mapping[str, int]
     """The channels of each source of a matrix."""
-    moments: Moments
+    moments: Hessians
     sensitivity: Sensitivity
 
 
@@ -68,13 +68,13 @@ def digests(passages: Sequence[Passage]) -> dict[str, str]:
     return {hashlib.sha256(ascii(p.name).encode() + p.tokens.tobytes()).hexdigest()[:16]: p.name for p in passages}
 
 
-def keep_moments(moments: Iterator[tuple[str, Floats]], tokens: int, folder: Path) -> Moments:
+def keep_hessians(moments: Iterator[tuple[str, Floats]], tokens: int, folder: Path) -> Hessians:
     """On disk, since together they can outweigh the model."""
     files: dict[str, Path] = {}
     for name, moment in moments:
         files[name] = folder / f"{len(files)}.npy"
         np.save(files[name], _triangle(moment))
-    return Moments(tokens, lambda name: _square(np.load(files[name])))
+    return Hessians(tokens, lambda name: _square(np.load(files[name])))
 
 
 def save_statistics(statistics: Statistics, path: Path) -> None:
@@ -117,7 +117,7 @@ def load_statistics(path: Path) -> Statistics:
         return _square(values)
 
     sensitivity = Sensitivity(header.probed_tokens, header.divergences)
-    return Statistics(header.model, header.passages, header.widths, Moments(header.tokens, moment), sensitivity)
+    return Statistics(header.model, header.passages, header.widths, Hessians(header.tokens, moment), sensitivity)
 
 
 def merge_files(paths: Sequence[Path]) -> Statistics:
@@ -134,7 +134,7 @@ def merge_files(paths: Sequence[Path]) -> Statistics:
         counted |= dict.fromkeys(part.passages, path)
     # Floats are added in one order, whatever that of the files.
     ordered = sorted((part for _, part in parts), key=lambda part: sorted(part.passages))
-    moments = Moments(sum(part.moments.tokens for part in ordered), partial(_summed, ordered))
+    moments = Hessians(sum(part.moments.tokens for part in ordered), partial(_summed, ordered))
     passages = {digest: name for part in ordered for digest, name in part.passages.items()}
     sensitivity = reduce(Sensitivity.__add__, (part.sensitivity for part in ordered))
     return Statistics(first.model, passages, first.widths, moments, sensitivity)

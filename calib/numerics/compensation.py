@@ -44,15 +44,15 @@ def banded_hessian(inputs: Floats, width: int) -> Floats:
 
 
 def round_compensated(rows: Floats, grid: Grid, hessian: Floats) -> NDArray[np.int8]:
-    spill = _spill(hessian)
+    feedback = _feedback(hessian)
     codes = np.empty(rows.shape, np.int8)
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         part = slice(start, start + _ROWS_AT_ONCE)
-        codes[part] = _round_rows(rows[part], grid, part, spill)
+        codes[part] = _round_rows(rows[part], grid, part, feedback)
     return codes
 
 
-def _spill(hessian: Floats) -> Floats:
+def _feedback(hessian: Floats) -> Floats:
     """[band, i, j]: the share of column j's rounding error that the later column i takes on."""
     damped = hessian.astype(np.float64)
     diagonal = np.einsum("bii->bi", damped)
@@ -60,12 +60,14 @@ def _spill(hessian: Floats) -> Floats:
     diagonal += _DAMPING * (diagonal + np.median(diagonal[diagonal > 0]) if diagonal.any() else 1)
     # Factored from the last column back, as in QuIP's LDLQ, it gives GPTQ's updates with no inverse.
     upper = np.linalg.cholesky(damped[:, ::-1, ::-1])[:, ::-1, ::-1]
-    spill: Floats = (upper / np.einsum("bii->bi", upper)[:, None, :]).transpose(0, 2, 1).astype(np.float32, order="C")
-    return spill
+    feedback: Floats = (
+        (upper / np.einsum("bii->bi", upper)[:, None, :]).transpose(0, 2, 1).astype(np.float32, order="C")
+    )
+    return feedback
 
 
-def _round_rows(rows: Floats, grid: Grid, part: slice, spill: Floats) -> NDArray[np.int8]:
-    width, columns = spill.shape[1], rows.shape[1]
+def _round_rows(rows: Floats, grid: Grid, part: slice, feedback: Floats) -> NDArray[np.int8]:
+    width, columns = feedback.shape[1], rows.shape[1]
     weights = into_bands(rows, width)
     scales, zeros = (
         np.broadcast_to(table[part].T.astype(np.float32), weights.shape)
@@ -76,9 +78,11 @@ def _round_rows(rows: Floats, grid: Grid, part: slice, spill: Floats) -> NDArray
     codes, errors = np.empty_like(weights), np.empty_like(weights)
     for start in range(0, width, _LAZY_COLUMNS):
         stop = min(start + _LAZY_COLUMNS, width)
-        owed = weights[:, start:stop] + spill[:, start:stop, :start] @ errors[:, :start]
+        adjusted = weights[:, start:stop] + feedback[:, start:stop, :start] @ errors[:, :start]
         for column in range(start, stop):
-            wanted = owed[:, column - start] + (spill[:, column, None, start:column] @ errors[:, start:column])[:, 0]
+            wanted = (
+                adjusted[:, column - start] + (feedback[:, column, None, start:column] @ errors[:, start:column])[:, 0]
+            )
             code = np.clip(np.rint(wanted / scales[:, column]) + zeros[:, column], grid.low, grid.high)
             if grid.pair_limit and column % 2:
                 code = np.clip(code, -grid.pair_limit - codes[:, column - 1], grid.pair_limit - codes[:, column - 1])

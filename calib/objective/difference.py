@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib.numerics.schemes import MASK_MAGNITUDE
-from calib.objective.clues import LARGEST_FRACTION
 from calib.objective.decisions import Choice, Decisions
+from calib.objective.output_info import LARGEST_FRACTION
 from calib.objective.slices import Floats, SliceTally, tally_slices
 from calib.runtime.values import as_array
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.objective.clues import LARGEST_FRACTION
 from calib.objective.expected import Array
+from calib.objective.output_info import LARGEST_FRACTION
 
 LONGEST_AXIS = 8192
 """A longer axis counts positions or words, not quantities."""

@@ -14,11 +14,11 @@ from calib.errors import InputError, suggest
 from calib.graph.flow import row_choosers
 from calib.graph.walk import name_of
 from calib.objective.checks import SKILL_LIMIT
-from calib.objective.clues import Clues, config_folder, last_op, read_config
 from calib.objective.decisions import Choice
 from calib.objective.expected import Expected
 from calib.objective.objective import Objective
 from calib.objective.options import CompareOptions
+from calib.objective.output_info import OutputInfo, config_folder, last_op, read_config
 from calib.objective.tasks import TASKS
 from calib.objective.tasks.classes import KL_LIMIT
 from calib.objective.tasks.discrete import AGREEMENT_LIMIT
@@ -68,14 +68,14 @@ class Request:
         """`expected` are a few samples, spread over those that the objective will measure."""
         own = {name: self.thresholds.outputs.get(name, OutputThresholds()) for name in self.last_ops}
         selected = {name: ops for name, ops in self.selected.items() if not own[name].ignore}
-        clues = {
-            name: Clues(name, expected, self.options, op, self.config, selected, self.folder, self.metadata)
+        info = {
+            name: OutputInfo(name, expected, self.options, op, self.config, selected, self.folder, self.metadata)
             for name, op in self.last_ops.items()
         }
         with np.errstate(all="ignore"):
-            tasks = self._tasks({name: found for name, found in clues.items() if not own[name].ignore})
-        any_real = any(clues[name].kind == "f" for task in tasks for name in task.outputs)
-        limits = {name: self._limits(own[name], clues[name].kind == "f" or not any_real) for name in own}
+            tasks = self._tasks({name: found for name, found in info.items() if not own[name].ignore})
+        any_real = any(info[name].kind == "f" for task in tasks for name in task.outputs)
+        limits = {name: self._limits(own[name], info[name].kind == "f" or not any_real) for name in own}
         decided = {task.output: task.choice for task in tasks}
         argmax = Choice(self.options.argmax_axis, self.options.argmin)
         # An earlier report may hold any output's agreement.
@@ -97,32 +97,32 @@ class Request:
         shared = _SHARED if is_measurable else ("min_agreement",)
         return replace(own, **{key: getattr(self.thresholds, key) for key in shared if getattr(own, key) is None})
 
-    def _tasks(self, clues: Mapping[str, Clues]) -> list[Task]:
-        declared = self._declared(clues)
+    def _tasks(self, info: Mapping[str, OutputInfo]) -> list[Task]:
+        declared = self._declared(info)
         tasks: list[Task] = []
-        for name in sorted(clues, key=lambda name: name not in declared):
+        for name in sorted(info, key=lambda name: name not in declared):
             if any(name in task.outputs for task in tasks):
                 continue
-            task = declared[name](clues[name], "--task says so") if name in declared else _inferred(clues[name])
+            task = declared[name](info[name], "--task says so") if name in declared else _inferred(info[name])
             # A task may span outputs that came before it.
             tasks = [other for other in tasks if other.output not in task.outputs or other.output in declared]
             free = (one for one in task.outputs if all(one not in other.outputs for other in tasks))
-            task.outputs = tuple(one for one in free if one in clues)
+            task.outputs = tuple(one for one in free if one in info)
             tasks.append(task)
         for task in tasks:
             logger.info("The task of %s is %s, because %s", ", ".join(task.outputs), task.name, task.reason)
-        return sorted(tasks, key=lambda task: list(clues).index(task.output))
+        return sorted(tasks, key=lambda task: list(info).index(task.output))
 
-    def _declared(self, clues: Mapping[str, Clues]) -> dict[str, type[Task]]:
+    def _declared(self, info: Mapping[str, OutputInfo]) -> dict[str, type[Task]]:
         """A pattern covers those of its outputs that can have the task."""
         declared: dict[str, type[Task]] = {}
-        for pattern in sorted(self.options.tasks, key=clues.__contains__):
-            kind, names = TASKS[self.options.tasks[pattern]], _matching(pattern, clues)
-            fitting = [name for name in names if kind.fits(clues[name])]
+        for pattern in sorted(self.options.tasks, key=info.__contains__):
+            kind, names = TASKS[self.options.tasks[pattern]], _matching(pattern, info)
+            fitting = [name for name in names if kind.fits(info[name])]
             if names and not fitting:
-                shape = list(np.shape(clues[names[0]].expected[0].outputs[names[0]]))
+                shape = list(np.shape(info[names[0]].expected[0].outputs[names[0]]))
                 cause = f"{names[0]}, whose shape is {shape}, cannot be measured as {kind.name}"
-                others = [other.name for other in TASKS.values() if other.fits(clues[names[0]])]
+                others = [other.name for other in TASKS.values() if other.fits(info[names[0]])]
                 raise InputError("--task", cause, f"Choose from {', '.join(others)}.")
             declared |= dict.fromkeys(fitting, kind)
         return declared
@@ -159,6 +159,6 @@ def _caches(model: ir.Model) -> set[str]:
     return {name for name in outputs if name.startswith("present") and f"past_key_values{name[7:]}" in inputs}
 
 
-def _inferred(clues: Clues) -> Task:
-    reasons = ((kind, kind.recognize(clues)) for kind in TASKS.values() if kind.fits(clues))
-    return next(kind(clues, reason) for kind, reason in reasons if reason)
+def _inferred(info: OutputInfo) -> Task:
+    reasons = ((kind, kind.recognize(info)) for kind in TASKS.values() if kind.fits(info))
+    return next(kind(info, reason) for kind, reason in reasons if reason)

@@ -16,11 +16,11 @@ Floats = NDArray[np.float64]
 
 DROWNED_DB = 3.0
 """Under this the error has half the signal's energy. A zeroed signal scores 0 dB."""
-_DROWNED = 10 ** (-DROWNED_DB / 10)
+_NOISY_SHARE = 10 ** (-DROWNED_DB / 10)
 # Scores that are mostly near zero are held to what probabilities are.
 _QUANTITY_DB = 6.0
 # A slice with one value in a sample is often near zero, and drowns there in any model. One output in 100 may alarm.
-_CHANCE_OF_DROWNING, _FALSE_ALARMS = 1 / 3, 0.01
+_CHANCE_OF_NOISY, _FALSE_ALARMS = 1 / 3, 0.01
 _LISTED, _LISTED_RUNS = 5, 4
 
 
@@ -33,7 +33,7 @@ class AxisTally:
     peak: Floats
     alive: NDArray[np.int32]
     """The samples in which the slice held something."""
-    drowned: NDArray[np.int32]
+    noisy: NDArray[np.int32]
     """Those among them in which the error drowned it."""
 
     def __add__(self, other: "AxisTally") -> "AxisTally":
@@ -43,7 +43,7 @@ class AxisTally:
             self.error + other.error,
             peak,
             self.alive + other.alive,
-            self.drowned + other.drowned,
+            self.noisy + other.noisy,
         )
 
 
@@ -59,9 +59,9 @@ def tally_slices(signal: Floats, error: Floats, peak: float) -> SliceTally:
             others = tuple(other for other in range(signal.ndim) if other != axis)
             signals, errors, peaks = signal.sum(others), error.sum(others), np.sqrt(signal.max(others))
             alive = peaks > ALIVE * min(1.0, peak)
-            drowned = alive & (errors > _DROWNED * signals)
+            noisy = alive & (errors > _NOISY_SHARE * signals)
             tallies[signal.ndim, axis] = AxisTally(
-                signals, errors, peaks, alive.astype(np.int32), drowned.astype(np.int32)
+                signals, errors, peaks, alive.astype(np.int32), noisy.astype(np.int32)
             )
     return tallies
 
@@ -84,7 +84,7 @@ def weakest_slices(tallies: SliceTally, quantities: Sequence[Quantity]) -> tuple
 
 
 def _candidates(tally: AxisTally, quantities: Sequence[NDArray[np.intp]]) -> Iterator[tuple[NDArray[np.intp], bool]]:
-    lost = (tally.error > _DROWNED * tally.signal) & _beyond_chance(tally)
+    lost = (tally.error > _NOISY_SHARE * tally.signal) & _beyond_chance(tally)
     for members in quantities:
         if decibels(float(tally.signal[members].sum()), float(tally.error[members].sum())) < _QUANTITY_DB:
             lost[members] = True
@@ -99,8 +99,8 @@ def _candidates(tally: AxisTally, quantities: Sequence[NDArray[np.intp]]) -> Ite
 
 def _beyond_chance(tally: AxisTally) -> NDArray[np.bool_]:
     """Whether each slice drowns more often than the unluckiest of so many healthy ones would."""
-    chance = _CHANCE_OF_DROWNING
-    share = np.clip(tally.drowned / np.maximum(tally.alive, 1), chance, 1 - 1e-12)
+    chance = _CHANCE_OF_NOISY
+    share = np.clip(tally.noisy / np.maximum(tally.alive, 1), chance, 1 - 1e-12)
     chernoff_exponent = share * np.log(share / chance) + (1 - share) * np.log((1 - share) / (1 - chance))
     return np.asarray(tally.alive * chernoff_exponent > math.log(len(share) / _FALSE_ALARMS))
 

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from calib.objective.clues import Clues
 from calib.objective.expected import Array, Expected, energy, plain, real
+from calib.objective.output_info import OutputInfo
 
 # Samples that differ by less than this many roundings of their type are the same sample.
 _ROUNDINGS = 8
@@ -89,18 +89,18 @@ class Shortcut:
     level: Level
 
     @classmethod
-    def find(cls, clues: Clues, level: Level) -> "Shortcut | None":
-        outputs = [one.numbers(clues.name) for one in clues.expected]
+    def find(cls, info: OutputInfo, level: Level) -> "Shortcut | None":
+        outputs = [one.numbers(info.name) for one in info.expected]
         best, least = None, (1 - _LEAST_EXPLAINED) * sum(energy(level.removed(array)) for array in outputs)
-        for source in _sources(clues):
-            found = [source(one, array.shape) for one, array in zip(clues.expected, outputs, strict=True)]
+        for source in _sources(info):
+            found = [source(one, array.shape) for one, array in zip(info.expected, outputs, strict=True)]
             pairs = [(y, x) for y, x in zip(outputs, found, strict=True) if x is not None and y.size]
-            if len(pairs) < len(clues.arrays) or not (gain := _gain(pairs, level)):
+            if len(pairs) < len(info.arrays) or not (gain := _gain(pairs, level)):
                 continue
             corrections = [y - gain * x for y, x in pairs]
             shortcut = cls(source, gain, Level.of(corrections))
             left = [shortcut.level.removed(correction) for correction in corrections]
-            if sum(map(energy, left)) < least and any(map(_exceeds_rounding, left, clues.arrays)):
+            if sum(map(energy, left)) < least and any(map(_exceeds_rounding, left, info.arrays)):
                 best, least = shortcut, sum(map(energy, left))
         return best
 
@@ -123,10 +123,10 @@ def _gain(pairs: Sequence[tuple[Array, Array]], level: Level) -> float:
     return sum(float(np.einsum("i,i", y, x, dtype=np.float64)) for y, x in centred) / total
 
 
-def _sources(clues: Clues) -> Iterator[Source]:
-    first = clues.expected[0]
-    if clues.name in first.bypass:
-        yield partial(_bypass, clues.name)
+def _sources(info: OutputInfo) -> Iterator[Source]:
+    first = info.expected[0]
+    if info.name in first.bypass:
+        yield partial(_bypass, info.name)
     yield from (partial(_input, name) for name, array in first.sample.feed.items() if array.dtype.kind in "fu")
 
 

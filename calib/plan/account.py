@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 
 from calib.graph.walk import name_of
 from calib.numerics.schemes import SCHEMES, Scheme
-from calib.plan.evidence import Evidence
 from calib.plan.model import Plan
+from calib.plan.observed import ObservedTensors
 from calib.plan.placement import Placement
 from calib.record import BatchParameters, LayerRecord, QuantizationRecord, TensorRecord
 
@@ -16,30 +16,30 @@ _HISTOGRAM_BINS = 64
 _MOST_BATCHES, _MOST_ENTRIES = 256, 64_000
 
 
-def account(evidence: Evidence, plan: Plan, failure: str | None, notes: list[str]) -> QuantizationRecord:
-    placement, statistics = Placement(evidence.topology, plan), evidence.statistics
+def account(observed: ObservedTensors, plan: Plan, failure: str | None, notes: list[str]) -> QuantizationRecord:
+    placement, statistics = Placement(observed.topology, plan), observed.statistics
     quantized = placement.quantized()
     values = [
-        v for v in evidence.tensors if name_of(v) in plan.tensors and (v in quantized or v in evidence.topology.readers)
+        v for v in observed.tensors if name_of(v) in plan.tensors and (v in quantized or v in observed.topology.readers)
     ]
     count = len(statistics.batches)
     shown = min(count, _MOST_BATCHES, max(2, _MOST_ENTRIES // max(len(values), 1)))
-    listed = np.union1d(np.arange(shown) * count // shown, np.flatnonzero(evidence.outliers)[:shown])
+    listed = np.union1d(np.arange(shown) * count // shown, np.flatnonzero(observed.outliers)[:shown])
     columns = {name: column for column, name in enumerate(statistics.tensors)}
     tensors = tuple(
         _tensor(
-            evidence,
+            observed,
             placement,
             value,
             quantized.get(value),
-            statistics.batch_ranges[:, columns[evidence.key(value)]],
+            statistics.batch_ranges[:, columns[observed.key(value)]],
             listed,
         )
         for value in values
     )
     layers = tuple(
         LayerRecord(layer.name, layer.node.op_type, decided.form.value, decided.reason)
-        for layer in evidence.topology.layers
+        for layer in observed.topology.layers
         if (decided := plan.layers.get(layer.name))
     )
     return QuantizationRecord(
@@ -48,7 +48,7 @@ def account(evidence: Evidence, plan: Plan, failure: str | None, notes: list[str
         calibration_samples=statistics.sample_count,
         batch_count=count,
         batch_names={index: statistics.batches[index].name for index in listed.tolist()},
-        outliers=tuple(statistics.batches[index].name for index in np.flatnonzero(evidence.outliers).tolist()),
+        outliers=tuple(statistics.batches[index].name for index in np.flatnonzero(observed.outliers).tolist()),
         method=plan.method,
         failure=failure,
         notes=tuple(notes),
@@ -64,21 +64,21 @@ def batch_parameters(ranges: NDArray[np.float32], scheme: Scheme, listed: NDArra
 
 
 def _tensor(
-    evidence: Evidence,
+    observed: ObservedTensors,
     placement: Placement,
     value: ir.Value,
     used: Scheme | None,
     ranges: NDArray[np.float32],
     listed: NDArray[np.int64],
 ) -> TensorRecord:
-    plan, bins, seen = placement.plan, evidence.bins(value), evidence.seen(value)
+    plan, bins, seen = placement.plan, observed.bins(value), observed.seen(value)
     assert seen is not None
     scheme, equalized = used or SCHEMES[plan.scheme], value in placement.equalizations
     span = plan.tensors[name_of(placement.source(value))].range
     parameters = scheme.parameters(span) if equalized else placement.parameters(value, scheme)
     low, high = parameters.representable
     under, inside = bins.below(np.array([low - parameters.scale / 2, high + parameters.scale / 2]))
-    ordinary = ranges[~evidence.outliers & (np.abs(ranges).max(1) > 0)]
+    ordinary = ranges[~observed.outliers & (np.abs(ranges).max(1) > 0)]
     scales = scheme.encode(*ordinary.T)[0].astype(np.float64) if len(ordinary) else np.array([parameters.scale])
     return TensorRecord(
         name=name_of(value),

@@ -6,9 +6,9 @@ from calib.graph.layers import Kind, Layer
 from calib.graph.topology import past_clamp
 from calib.graph.walk import attribute, constant, graph_of, input_of, name_of, op_of
 from calib.numerics.schemes import DYNAMIC_SCHEME, MASK_MAGNITUDE
-from calib.plan.evidence import Evidence
 from calib.plan.half import fits_half
 from calib.plan.model import Form, LayerPlan, Plan
+from calib.plan.observed import ObservedTensors
 from calib.plan.settings import LayerSettings, Settings
 from calib.targets.target import Target
 
@@ -23,13 +23,13 @@ class Candidates:
     """Why there is no integer form among them."""
     unmet: tuple[str, ...] = ()
     """What was asked of the layer that it cannot do."""
-    insists: bool = False
+    is_forced: bool = False
     """Whether a rule or a range asked for its integer form, so that speed is no reason against it."""
     prefers_static: bool = False
     """Whether something was asked of its ranges, which only the static form has."""
 
 
-def candidates_for(layer: Layer, settings: Settings, evidence: Evidence) -> Candidates:
+def candidates_for(layer: Layer, settings: Settings, observed: ObservedTensors) -> Candidates:
     asked, target = settings.layers[layer], settings.target
     plain = LayerPlan(Form.FLOAT, asked.scheme or settings.scheme, per_tensor=settings.per_tensor(layer))
     if asked.exclude:
@@ -40,7 +40,7 @@ def candidates_for(layer: Layer, settings: Settings, evidence: Evidence) -> Cand
         return _in_floats(layer, plain, asked)
     unmet: tuple[str, ...] = ()
     if asked.weight_format.is_blocked:
-        sharers = [other for weight in layer.weights for other in evidence.topology.sharers[weight.source]]
+        sharers = [other for weight in layer.weights for other in observed.topology.sharers[weight.source]]
         if layer.kind is Kind.LINEAR and len(sharers) == 1:
             block_size = asked.block_size or asked.weight_format.default_block_size
             packed = replace(plain, form=Form.WEIGHTS, weights=asked.weights, block_size=block_size, per_tensor=False)
@@ -51,18 +51,18 @@ def candidates_for(layer: Layer, settings: Settings, evidence: Evidence) -> Cand
         )
     stored = (replace(plain, form=Form.WEIGHTS),) if layer.weights and layer.kind in target.stored_kinds else ()
     obstacles = {
-        choice: _obstacle(layer, choice.form, settings, evidence)
+        choice: _obstacle(layer, choice.form, settings, observed)
         for choice in _wanted_forms(layer, plain, asked, target)
     }
     has_range = any(name_of(value) in settings.options.ranges for value in layer.inputs)
     is_free = asked.activations == "auto" and not asked.scheme and not has_range and settings.optimize == "speed"
     if is_free and not settings.options.integer_only:
         possible = [choice.form for choice, obstacle in obstacles.items() if obstacle is None]
-        obstacles = {one: why or _doubt(layer, one.form, possible, evidence) for one, why in obstacles.items()}
+        obstacles = {one: why or _doubt(layer, one.form, possible, observed) for one, why in obstacles.items()}
     if integer := [choice for choice, obstacle in obstacles.items() if obstacle is None]:
-        insists = has_range or any(asked.ruled(key) for key in ("activations", "scheme"))
+        is_forced = has_range or any(asked.ruled(key) for key in ("activations", "scheme"))
         others: tuple[LayerPlan, ...] = () if settings.options.integer_only else (*stored, plain)
-        return Candidates((*integer, *others), "", unmet, insists, bool(asked.method or asked.scheme))
+        return Candidates((*integer, *others), "", unmet, is_forced, bool(asked.method or asked.scheme))
     limit = next(filter(None, obstacles.values()))
     others = stored if stored and settings.options.integer_only else (*stored, plain)
     return Candidates(others, limit, unmet + _unmet(layer, asked, ("activations", "scheme"), limit))
@@ -139,33 +139,33 @@ def plan_obstacle(layer: Layer, decided: LayerPlan, plan: Plan) -> str | None:
     return next((f"the plan has no range for {v.name!r}" for v in tensors if name_of(v) not in plan.tensors), None)
 
 
-def _obstacle(layer: Layer, form: Form, settings: Settings, evidence: Evidence) -> str | None:
+def _obstacle(layer: Layer, form: Form, settings: Settings, observed: ObservedTensors) -> str | None:
     if obstacle := integer_obstacle(layer, form, settings.target):
         return obstacle
     if layer.kind is Kind.RECURRENT:
         if settings.options.standard_ops:
             return "its integer kernel is not a standard op"
-        return None if evidence.ran(graph_of(layer.node)) else "the calibration data is not known to reach it"
-    if not evidence.reached(layer):
+        return None if observed.ran(graph_of(layer.node)) else "the calibration data is not known to reach it"
+    if not observed.reached(layer):
         return "the calibration data never reached it, so it has no range"
-    seen = [evidence.seen(value) for value in (*layer.inputs, past_clamp(layer.result))]
+    seen = [observed.seen(value) for value in (*layer.inputs, past_clamp(layer.result))]
     if any(span and max(-span.low, span.high) >= MASK_MAGNITUDE for span in seen):
         return "a stand-in for infinity passes through it"
-    if form is not Form.STATIC and not evidence.is_always_finite(layer.inputs[0]):
+    if form is not Form.STATIC and not observed.is_always_finite(layer.inputs[0]):
         return "its input holds NaN or infinity, which would spoil a range found at run time"
     return None
 
 
-def _doubt(layer: Layer, form: Form, possible: list[Form], evidence: Evidence) -> str | None:
+def _doubt(layer: Layer, form: Form, possible: list[Form], observed: ObservedTensors) -> str | None:
     """Why a form's range is not to be trusted, where the user has left the form to calib."""
-    if form in (Form.STATIC, Form.DYNAMIC) and any(map(evidence.would_clip, (*layer.inputs, past_clamp(layer.result)))):
+    if form in (Form.STATIC, Form.DYNAMIC) and any(map(observed.would_clip, (*layer.inputs, past_clamp(layer.result)))):
         return "no one range serves both the loudest samples and the rest"
     # For a matrix product, a range that is found at run time costs only a few per cent.
     if form is not Form.STATIC or layer.kind is not Kind.LINEAR or Form.DYNAMIC not in possible:
         return None
-    if any(evidence.silent_share(value) > _MOST_SILENT for value in layer.inputs):
+    if any(observed.silent_share(value) > _MOST_SILENT for value in layer.inputs):
         return "the samples never woke many of its inputs"
-    return None if evidence.from_state.isdisjoint(layer.inputs) else "a state may grow past what the recordings show"
+    return None if observed.from_state.isdisjoint(layer.inputs) else "a state may grow past what the recordings show"
 
 
 def _wanted_forms(layer: Layer, plain: LayerPlan, asked: LayerSettings, target: Target) -> list[LayerPlan]:

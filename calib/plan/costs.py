@@ -14,8 +14,8 @@ from calib.graph.ops import Role, role_of
 from calib.graph.rows import has_plain_patches, taps
 from calib.graph.topology import past_clamp
 from calib.graph.walk import op_of, operand, stored
-from calib.plan.evidence import Evidence
 from calib.plan.model import Form, LayerPlan
+from calib.plan.observed import ObservedTensors
 from calib.profile.rates import Kernel, Rates, Work
 from calib.profile.work import conv_work, linear_work, plain_work, recurrent_work, transposed_conv_work
 
@@ -28,8 +28,8 @@ _USUAL_HEADS = 8
 class Costs:
     """Times are in nanoseconds, for one sample."""
 
-    def __init__(self, evidence: Evidence, rates: Rates) -> None:
-        self._evidence, self._topology, self._rates = evidence, evidence.topology, rates
+    def __init__(self, observed: ObservedTensors, rates: Rates) -> None:
+        self._observed, self._topology, self._rates = observed, observed.topology, rates
         self._connectors = set(self._topology.connectors)
 
     @cached_property
@@ -39,11 +39,11 @@ class Costs:
         for node in self._topology.model.graph.all_nodes():
             for value in node.inputs:
                 if value is not None and value not in sizes and stored(value) is None:
-                    sizes[value] = self._evidence.elements(value) or 0
+                    sizes[value] = self._observed.elements(value) or 0
             largest = max((sizes.get(value, 0) for value in node.inputs if value is not None), default=0)
             guess = 0 if op_of(node) in ("Shape", "Size", "GlobalAveragePool") else largest
             for value in node.outputs:
-                sizes[value] = self._evidence.elements(past_clamp(value)) or guess
+                sizes[value] = self._observed.elements(past_clamp(value)) or guess
         return sizes
 
     @cached_property

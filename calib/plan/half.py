@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from calib.graph.topology import past_clamp
 from calib.graph.types import tensor_type
 from calib.graph.walk import constant, name_of, op_of, stored
-from calib.plan.evidence import Evidence
 from calib.plan.model import Plan
+from calib.plan.observed import ObservedTensors
 from calib.plan.settings import Settings
 
 _HALF = np.finfo(np.float16)
@@ -87,14 +87,14 @@ def fits_half(array: NDArray[np.floating]) -> bool:
 class FloatTypes:
     """Puts all that is not integer in the type that was asked for, as far as the ranges and the error allow."""
 
-    def __init__(self, settings: Settings, evidence: Evidence) -> None:
+    def __init__(self, settings: Settings, observed: ObservedTensors) -> None:
         self._type, self._integer_only = settings.float_type, settings.options.integer_only
         self._kept: dict[str, str] = {}
         self._halved: list[str] = []
         if self._type != Plan.float_type:
             excluded = [*settings.excluded, *(layer.name for layer, asked in settings.layers.items() if asked.exclude)]
-            self._kept = _float32_nodes(evidence) | dict.fromkeys(sorted(excluded), "it is excluded")
-            nodes = filter(can_be_half, evidence.topology.model.graph.all_nodes())
+            self._kept = _float32_nodes(observed) | dict.fromkeys(sorted(excluded), "it is excluded")
+            nodes = filter(can_be_half, observed.topology.model.graph.all_nodes())
             self._halved = [name for name in map(name_of, nodes) if name not in self._kept]
 
     def apply(self, plan: Plan) -> Plan:
@@ -108,7 +108,7 @@ class FloatTypes:
         counts = f"{len(self._kept)} of {len({*self._kept, *self._halved})} nodes"
         return [f"{counts} stay in float32, such as {name}: {reason}. A saved plan lists them all."]
 
-    def keep_harmful(self, plan: Plan, decibels: Callable[[Plan], float], aim_db: float) -> None:
+    def keep_sensitive(self, plan: Plan, decibels: Callable[[Plan], float], aim_db: float) -> None:
         """Keep in float32 the nodes whose rounding would use up the error that `aim_db` allows.
 
         `decibels` measures a plan with float16 simulated. Runs of nodes are tried in turn, and a harmful one is split.
@@ -135,10 +135,10 @@ class FloatTypes:
         self._kept |= dict.fromkeys(harmful, "rounding to float16 here or close by harms the outputs")
 
 
-def _float32_nodes(evidence: Evidence) -> dict[str, str]:
+def _float32_nodes(observed: ObservedTensors) -> dict[str, str]:
     """By name, each node that would leave float32 if it could, and why it cannot."""
-    peaks, kept = _Peaks(evidence), {}
-    for node in evidence.topology.model.graph.all_nodes():
+    peaks, kept = _Peaks(observed), {}
+    for node in observed.topology.model.graph.all_nodes():
         inputs = [value for value in node.inputs if value is not None and tensor_type(value) == ir.DataType.FLOAT]
         if can_be_half(node):
             peaks.derive(node, inputs)
@@ -174,10 +174,10 @@ def _constant_peak(array: NDArray[np.floating]) -> float:
 
 
 class _Peaks:
-    def __init__(self, evidence: Evidence) -> None:
-        self._evidence = evidence
+    def __init__(self, observed: ObservedTensors) -> None:
+        self._observed = observed
         self._known: dict[ir.Value, float] = {}
-        for layer in evidence.topology.multiplying:
+        for layer in observed.topology.multiplying:
             # What a clamp cuts off may overflow, since infinity is cut off as well.
             peak, bias = self._measured(past_clamp(layer.result)), layer.bias
             self._known[layer.result] = _UNKNOWN if peak is None else peak
@@ -203,7 +203,7 @@ class _Peaks:
                 self._known[value] = bound
 
     def obstacle(self, value: ir.Value) -> str | None:
-        peak, seen, name = self.of(value), self._evidence.seen(value), name_of(value)
+        peak, seen, name = self.of(value), self._observed.seen(value), name_of(value)
         if stored(value) is not None:
             return f"the constant {name} is too large or too small for float16" if peak == _UNKNOWN else None
         if not peak < _UNKNOWN:
@@ -217,5 +217,5 @@ class _Peaks:
         return None
 
     def _measured(self, value: ir.Value) -> float | None:
-        seen = self._evidence.seen(value)
+        seen = self._observed.seen(value)
         return max(-seen.low, seen.high) if seen else None

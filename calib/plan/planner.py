@@ -16,9 +16,9 @@ from calib.graph.walk import name_of, op_of, operand
 from calib.numerics.schemes import SCHEMES, Scheme
 from calib.plan.candidates import Candidates, candidates_for
 from calib.plan.costs import Costs
-from calib.plan.evidence import Evidence
 from calib.plan.half import FloatTypes
 from calib.plan.model import Form, LayerPlan, Plan, TensorPlan
+from calib.plan.observed import ObservedTensors
 from calib.plan.settings import Settings
 from calib.plan.solver import Choices, Solver
 from calib.plan.tensors import TensorPlanner
@@ -30,9 +30,9 @@ LEAST_LOCAL_DB = 25.0
 _NEGLIGIBLE_NANOSECONDS = 100_000
 
 
-def sample_seconds(evidence: Evidence) -> float:
+def sample_seconds(observed: ObservedTensors) -> float:
     """The predicted time of one sample in calib's own runs, which are not as the model will be served."""
-    return Costs(evidence, load_profile(None).rates()).float_time / 1e9
+    return Costs(observed, load_profile(None).rates()).float_time / 1e9
 
 
 def _is_from_softmax(value: ir.Value) -> bool:
@@ -42,20 +42,20 @@ def _is_from_softmax(value: ir.Value) -> bool:
 
 
 class Planner:
-    def __init__(self, settings: Settings, evidence: Evidence) -> None:
-        topology = evidence.topology
-        self.topology, self.settings, self.evidence = topology, settings, evidence
-        self.candidates = {layer: candidates_for(layer, self.settings, self.evidence) for layer in topology.layers}
+    def __init__(self, settings: Settings, observed: ObservedTensors) -> None:
+        topology = observed.topology
+        self.topology, self.settings, self.observed = topology, settings, observed
+        self.candidates = {layer: candidates_for(layer, self.settings, self.observed) for layer in topology.layers}
         self._keep_lengths_exact()
-        self.costs = Costs(self.evidence, settings.server.rates)
+        self.costs = Costs(self.observed, settings.server.rates)
         self._own_notes = [*settings.server.notes]
         self.solver = self._solver()
         if not self.solver.covers and (spared := dict(self._attention_products())):
             self.candidates.update(spared)
             self.solver = self._solver()
-        self._tensors = TensorPlanner(self.evidence, self.settings)
+        self._tensors = TensorPlanner(self.observed, self.settings)
         self.method = self._tensors.method
-        self.float_types = FloatTypes(settings, evidence)
+        self.float_types = FloatTypes(settings, observed)
 
     def _solver(self) -> Solver:
         solver = partial(Solver, self.topology, self.candidates, self.costs, self.settings.optimize)
@@ -79,7 +79,7 @@ class Planner:
     def _attention_products(self) -> Iterator[tuple[Layer, Candidates]]:
         """They stay in float. Integers are faster only on long inputs, where most weights are under one step."""
         for layer, offered in self.candidates.items():
-            is_free = not offered.insists and self.settings.layers[layer].activations == "auto"
+            is_free = not offered.is_forced and self.settings.layers[layer].activations == "auto"
             if is_free and not layer.weights and not offered.limit and _is_from_softmax(layer.inputs[0]):
                 yield layer, Candidates(offered.choices[-1:], "it reads a Softmax, which 8 bits would spoil")
 
@@ -90,7 +90,7 @@ class Planner:
 
     @cached_property
     def run_seconds(self) -> float:
-        return sample_seconds(self.evidence)
+        return sample_seconds(self.observed)
 
     @cached_property
     def fastest(self) -> Choices:
@@ -113,12 +113,12 @@ class Planner:
         return self.solver.solve(lambda layer, choice: 1e3 * (self.local_db(layer, choice) < LEAST_LOCAL_DB))
 
     def plan(self, choices: Choices, method: str) -> Plan:
-        return self.float_types.apply(self._plan(choices, method, self.evidence.tensors))
+        return self.float_types.apply(self._plan(choices, method, self.observed.tensors))
 
     def plan_alone(self, layer: Layer, choice: LayerPlan, method: str) -> Plan:
         """A plan in which every other layer is float."""
         return self._plan(
-            {layer: choice}, method, filter(self.evidence.seen, (*layer.inputs, past_clamp(layer.result)))
+            {layer: choice}, method, filter(self.observed.seen, (*layer.inputs, past_clamp(layer.result)))
         )
 
     def _plan(self, choices: Choices, method: str, values: Iterable[ir.Value]) -> Plan:
@@ -129,7 +129,7 @@ class Planner:
                 schemes |= dict.fromkeys((*layer.inputs, past_clamp(layer.result)), SCHEMES[choice.scheme])
         tensors = {name_of(v): self._tensors.plan(v, method, schemes.get(v, default)) for v in values}
         layers = {layer.name: choice for layer, choice in choices.items()}
-        origin, quantized_io = self.evidence.statistics.origin, options.io == "quantized"
+        origin, quantized_io = self.observed.statistics.origin, options.io == "quantized"
         plan = Plan(origin, options.target, default.name, method, quantized_io, layers, tensors, self.settings.excluded)
         return replace(plan, full_range=self.settings.server.full_range)
 
@@ -150,7 +150,7 @@ class Planner:
 
     def _relative_noise(self, value: ir.Value, scheme: Scheme, reader: Layer | None) -> float:
         plan: TensorPlan = self._tensors.plan(value, self.method, scheme)
-        tensor, bins = self.evidence.channels(value), self.evidence.bins(value)
+        tensor, bins = self.observed.channels(value), self.observed.bins(value)
         rounding = scheme.parameters((plan.equalization or plan).range).noise
         if tensor is None or plan.axis is None:
             energy = float(np.average(bins.centres**2, weights=bins.counts)) if len(bins.counts) else 0

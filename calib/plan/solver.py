@@ -73,7 +73,7 @@ class Solver:
     def _price(self, layer: Layer, choice: LayerPlan) -> float:
         costs, offered = self._costs, self._candidates[layer]
         size = costs.size(layer, choice) / self._float_bytes * self._size_price
-        if self.covers or offered.insists:
+        if self.covers or offered.is_forced:
             share = costs.time(layer, LayerPlan(Form.FLOAT, "")) / costs.float_time + 1 / len(self._candidates)
             loss = (
                 _WIDE_LOSS

@@ -11,9 +11,9 @@ from calib.graph.walk import name_of
 from calib.numerics.estimators import ESTIMATORS
 from calib.numerics.schemes import Range, Scheme
 from calib.plan.equalization import NoiseModel, choose_equalization
-from calib.plan.evidence import Evidence
 from calib.plan.masks import without_mask
 from calib.plan.model import TensorPlan
+from calib.plan.observed import ObservedTensors
 from calib.plan.placement import can_absorb_gains, can_emit_gains, pooled_family
 from calib.plan.settings import Settings
 
@@ -23,8 +23,8 @@ _LEAST_DB_FOR_FOLDED_GAINS, _LEAST_DB_FOR_A_MUL = 1.5, 3.0
 
 
 class TensorPlanner:
-    def __init__(self, evidence: Evidence, settings: Settings) -> None:
-        self._evidence, self._settings, self._topology = evidence, settings, evidence.topology
+    def __init__(self, observed: ObservedTensors, settings: Settings) -> None:
+        self._observed, self._settings, self._topology = observed, settings, observed.topology
         self.method = settings.options.method or DEFAULT_METHOD
         self._known: dict[tuple[ir.Value, str, Scheme], TensorPlan] = {}
         self._noise_models: dict[Layer, NoiseModel] = {}
@@ -55,7 +55,7 @@ class TensorPlanner:
         return name_of(value) in self._settings.options.ranges or self._asked_method(value) == "minmax"
 
     def _range(self, value: ir.Value, method: str, scheme: Scheme) -> Range:
-        seen, useful = self._evidence.seen(value), self._evidence.useful_range(value)
+        seen, useful = self._observed.seen(value), self._observed.useful_range(value)
         assert seen is not None
         if self._is_exact(value):
             return Range(*self._settings.options.ranges.get(name_of(value), seen))
@@ -66,13 +66,13 @@ class TensorPlanner:
         ):
             return without_mask(value, seen)  # it gets 16 bits, which leave nothing to gain by clipping
         bounded = Range(min(max(seen.low, useful.low), seen.high), max(min(seen.high, useful.high), seen.low))
-        bins = self._evidence.bins(value).within(bounded)
+        bins = self._observed.bins(value).within(bounded)
         return ESTIMATORS[self._asked_method(value) or method](bins, bounded, scheme) if len(bins.counts) else bounded
 
     def _plan(self, value: ir.Value, span: Range, scheme: Scheme) -> TensorPlan:
-        tensor, readers = self._evidence.channels(value), self._topology.readers.get(value, [])
+        tensor, readers = self._observed.channels(value), self._topology.readers.get(value, [])
         served = [layer for member in pooled_family(value) for layer in self._topology.readers.get(member, [])]
-        if tensor is None or tensor.channels is None or not self._evidence.has_rows(value):
+        if tensor is None or tensor.channels is None or not self._observed.has_rows(value):
             return TensorPlan(span)
         means, squares = tensor.moments()
         equalization = None

@@ -7,7 +7,7 @@ from dataclasses import replace
 from calib.errors import flag_of
 from calib.objective.check import Check
 from calib.objective.checks import SKILL_LIMIT
-from calib.report import forecast, harm, offers, wording
+from calib.report import blame, forecast, offers, wording
 from calib.report.forecast import COSTS, RUNS_ON
 from calib.report.invocation import PLACEHOLDER
 from calib.report.offers import MAY_BE_SLOWER, NOT_RUN, price
@@ -150,9 +150,9 @@ def _exclusion(report: Report) -> Iterator[NextStep]:
     """For calib's own model only where it may be enough. For another tool's, it is also a finding."""
     comparison, need = report.comparison, forecast.tightest(report)
     assert need is not None
-    harmful = harm.culprits(comparison, need[1])
+    harmful = blame.culprits(comparison, need[1])
     least = need[1] - forecast.margin_db(need[0]) if report.quantization else _TELLING_GAIN_DB
-    names, gain = harm.to_exclude(comparison, harmful), harm.gain_db(harmful)
+    names, gain = blame.to_exclude(comparison, harmful), blame.gain_db(harmful)
     if not names or report.settings.get("plan") or gain < least:
         return
     before, after, weights = comparison.float_model.bytes, comparison.quantized_model.bytes, comparison.weights
@@ -162,7 +162,7 @@ def _exclusion(report: Report) -> Iterator[NextStep]:
     if report.quantization and not fits(report, size):
         return
     which = "layer" if len(names) == 1 else f"{len(names)} layers"
-    text = f"Keep the {which} with {wording.percent(1 - harm.error_left(harmful))} of the error in float."
+    text = f"Keep the {which} with {wording.percent(1 - blame.error_left(harmful))} of the error in float."
     cost = price(expected_accuracy(report, gain), size, MAY_BE_SLOWER)
     if report.quantization is None:
         text += " Tell your own quantizer so, or calib."
@@ -180,7 +180,7 @@ def _binding_options(report: Report) -> Iterator[NextStep]:
 
 
 def _clipping(report: Report) -> Iterator[NextStep]:
-    clipped = max((layer.clipped_share or 0 for layer in harm.culprits(report.comparison, math.inf)), default=0)
+    clipped = max((layer.clipped_share or 0 for layer in blame.culprits(report.comparison, math.inf)), default=0)
     if clipped > _HEAVY_CLIPPING:
         text = f"{clipped:.0%} of the values at a harmful layer fall outside its range."
         yield NextStep(f"{text} Calibrate on samples more like the gate's.")

@@ -11,8 +11,8 @@ from markupsafe import Markup
 from calib.objective.results import Mark
 from calib.record import TensorRecord
 from calib.report import forecast, wording
+from calib.report.blame import tried_layers
 from calib.report.figures import all_figures, headline
-from calib.report.harm import tried_layers
 from calib.report.invocation import PLACEHOLDER
 from calib.report.json_file import plain_data
 from calib.report.report import NextStep, Report

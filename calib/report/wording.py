@@ -9,7 +9,7 @@ from calib.compare.results import Comparison, Encoding, LayerComparison
 from calib.objective.check import LEAST_SAMPLES, Check, Outcome
 from calib.objective.results import EXACT_DB, OutputComparison, Rate
 from calib.record import QuantizationRecord
-from calib.report.harm import tried_layers
+from calib.report.blame import tried_layers
 from calib.report.report import NextStep, Report
 
 _OUTLIERS = 10

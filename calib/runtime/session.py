@@ -1,11 +1,13 @@
-"""ONNX Runtime sessions, from files or from graphs in memory."""
+"""The one owner of ONNX Runtime sessions. It loads them from files or from graphs in memory, one at a time."""
 
+import glob
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import onnx
@@ -15,8 +17,9 @@ from numpy.typing import NDArray
 
 from calib.errors import InputError
 from calib.graph.detached import attach_weights, detach_weights
-from calib.graph.files import load_model, loadable
+from calib.graph.files import load_model, loadable, weight_bytes
 from calib.runtime.machine import CPU_PROVIDER
+from calib.runtime.memory import release_memory
 from calib.runtime.providers import resolve_provider as resolve_provider
 from calib.runtime.providers import working_provider
 from calib.runtime.saturation import saturates
@@ -30,6 +33,9 @@ _TAIL_BYTES = 1 << 20
 # Before 1.21, ONNX Runtime looks for the external data of a model in memory in the working directory.
 _FINDS_DATA_FILES = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 21)
 _libraries: list[str] = []
+# Loading takes a multiple of a model's size for a moment, so two never load at once.
+_LOADING = threading.RLock()
+_Loaded = TypeVar("_Loaded")
 
 
 class RuntimeRefusal(Exception):
@@ -95,6 +101,31 @@ def custom_ops(*libraries: str | Path) -> Iterator[None]:
             _libraries.remove(path)
 
 
+def custom_op_libraries() -> tuple[str, ...]:
+    return tuple(_libraries)
+
+
+class OnDemand(Generic[_Loaded]):
+    """Holds what is loaded when it is first needed, by whichever thread. A cluster's worker gets it empty."""
+
+    def __init__(self, loaded: _Loaded | None = None) -> None:
+        self.loaded = loaded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OnDemand, ()
+
+    def get(self, load: Callable[[], _Loaded]) -> _Loaded:
+        if (loaded := self.loaded) is not None:
+            return loaded
+        with _LOADING:
+            if self.loaded is None:
+                self.loaded = load()
+            return self.loaded
+
+    def close(self) -> None:
+        self.loaded = None
+
+
 class Session:
     """One loaded model. `run` may be called from several threads at once.
 
@@ -110,6 +141,7 @@ class Session:
     ) -> None:
         options, provider = options or session_options(), provider and working_provider(provider)
         model = loadable(model) if isinstance(model, Path) else model
+        release_memory(_bytes_of(model))
         if provider == CPU_PROVIDER:
             model = _as_on_its_target(model, options)
         source = pack(model, keep_files=_FINDS_DATA_FILES) if isinstance(model, ir.Model) else model
@@ -158,6 +190,13 @@ def _as_on_its_target(
     graph = graph.clone()
     unshare_weights(graph, only_zero_points=False)
     return graph
+
+
+def _bytes_of(model: Path | ir.Model | PackedModel) -> int:
+    """Of a file, with the data files that are named after it."""
+    if isinstance(model, Path):
+        return sum(file.stat().st_size for file in model.parent.glob(f"{glob.escape(model.name)}*"))
+    return weight_bytes(model) if isinstance(model, ir.Model) else sum(one.nbytes for one in model.weights.values())
 
 
 def _tail(model: Path | PackedModel) -> bytes:

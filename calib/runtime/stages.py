@@ -14,7 +14,6 @@ import onnxruntime as ort
 
 from calib.graph.walk import name_of, values_read
 from calib.runtime.machine import CPU_PROVIDER, Machine
-from calib.runtime.memory import release_memory
 from calib.runtime.session import PackedModel, Session, session_options
 from calib.runtime.workers import map_threads
 
@@ -89,7 +88,6 @@ def run_stagewise(model: ir.Model, cuts: Collection[str], feeds: Sequence[Values
     for stage in stages_of(model, cuts, 2, machine.provider):
         states = [stage.carry(values) for values in map_threads(stage.run, states, machine.threads)]
         del stage
-        release_memory()
     return states
 
 

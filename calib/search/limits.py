@@ -21,13 +21,13 @@ _NOTABLE_SHARE = 0.1
 
 def most_accurate_within(trials: Trials) -> Choices | None:
     """None if there is no such limit, or if the usual search serves it better."""
-    planner, thresholds = trials.planner, trials.bench.objective.thresholds
+    planner, thresholds = trials.planner, trials.evaluator.objective.thresholds
     size, speed = thresholds.max_size, thresholds.min_speedup
     if size is None and speed is None:
         return None
     # Whoever asks for a target or a format wants it used, so there a limit can only take room away.
     if planner.settings.optimize == "coverage" and (
-        size is None or trials.bench.size(trials.plan(planner.fastest)) <= size
+        size is None or trials.evaluator.size(trials.plan(planner.fastest)) <= size
     ):
         return None
     choices = _most_exact_storage(trials) if speed is None else _fast_enough(trials, speed * _SPEED_MARGIN)
@@ -35,7 +35,7 @@ def most_accurate_within(trials: Trials) -> Choices | None:
         return None
     trials.probe([trial for trial in choices.items() if _may_be_float(trials, *trial)])
     if size is None:
-        notable = _NOTABLE_SHARE * 10 ** (-trials.bench.loss.aim_db / 10)
+        notable = _NOTABLE_SHARE * 10 ** (-trials.evaluator.loss.aim_db / 10)
         stored = trials.storage_trials(choices)
         return choices | {
             layer: _as_float(trials, layer) for layer, one in stored if trials.penalty(layer, one) > notable
@@ -56,7 +56,7 @@ def _most_exact_storage(trials: Trials) -> Choices:
     planner = trials.planner
 
     def rank(layer: Layer, choice: LayerPlan) -> tuple[bool, float, bool]:
-        is_asked = planner.candidates[layer].insists or planner.settings.optimize == "coverage"
+        is_asked = planner.candidates[layer].is_forced or planner.settings.optimize == "coverage"
         return is_asked and choice != planner.fastest[layer], planner.costs.size(layer, choice), choice.form.is_integer
 
     return {
@@ -69,7 +69,7 @@ def _fast_enough(trials: Trials, speed: float) -> Choices | None:
     planner = trials.planner
     solver = Solver(planner.topology, planner.candidates, planner.costs, "speed", covers=False)
     fastest = solver.solve()
-    most = trials.bench.speedup(trials.plan(fastest))
+    most = trials.evaluator.speedup(trials.plan(fastest))
     logger.info("The fastest plan is timed at %.2f times the float model's speed", most)
     if most < speed:
         return None
@@ -78,7 +78,7 @@ def _fast_enough(trials: Trials, speed: float) -> Choices | None:
     wanted = predicted * (1 - 1 / speed) / (1 - 1 / most) if min(speed, most) > 1 else 0.0
     for _ in range(_ROUNDS):
         choices = _saving(trials, solver, wanted) or fastest
-        timed = most if choices == fastest else trials.bench.speedup(trials.plan(choices))
+        timed = most if choices == fastest else trials.evaluator.speedup(trials.plan(choices))
         logger.info("A plan that is predicted to save %.0f%% of the time is timed at %.2f times", 100 * wanted, timed)
         if timed >= speed:
             return choices
@@ -111,20 +111,20 @@ def _filled(trials: Trials, smallest: Choices, size: int, *, keeps_integers: boo
     free = [
         (layer, choice)
         for layer, choice in free
-        if not (choice.form.is_integer and (keeps_integers or trials.planner.candidates[layer].insists))
+        if not (choice.form.is_integer and (keeps_integers or trials.planner.candidates[layer].is_forced))
     ]
     prices = {
         layer: max(costs.size(layer, _as_float(trials, layer)) - costs.size(layer, one), 1) for layer, one in free
     }
     order = sorted(prices, key=lambda layer: -trials.sensitivities[layer, smallest[layer]] / prices[layer])
-    room = size - trials.bench.size(trials.plan(smallest))
+    room = size - trials.evaluator.size(trials.plan(smallest))
     for _ in range(_ROUNDS):
         choices, left = smallest, float(room)
         for layer in order:
             wider = choices | {layer: _as_float(trials, layer)}
             if prices[layer] <= left and trials.is_useful(wider):
                 choices, left = wider, left - prices[layer]
-        if choices is smallest or (excess := trials.bench.size(trials.plan(choices)) - size) <= 0:
+        if choices is smallest or (excess := trials.evaluator.size(trials.plan(choices)) - size) <= 0:
             return choices
         room -= round(left) + excess
     return smallest

@@ -52,13 +52,13 @@ class Search:
     def run(self) -> Found:
         trials, choices = self._trials, self._planner.fastest
         plainest = trials.plan({layer: offered.choices[-1] for layer, offered in self._planner.candidates.items()})
-        bench = trials.bench
-        self._planner.float_types.keep_harmful(plainest, lambda plan: bench.judge(plan).db, bench.loss.aim_db)
+        evaluator = trials.evaluator
+        self._planner.float_types.keep_sensitive(plainest, lambda plan: evaluator.judge(plan).db, evaluator.loss.aim_db)
         if all(len(candidates.choices) == 1 for candidates in self._planner.candidates.values()):
             return Found(trials.finished(choices))
         if not self._is_comfortable(choices):
             self._choose_method()
-        if not bench.has_own_aim and (limited := most_accurate_within(trials)) is not None:
+        if not evaluator.has_own_aim and (limited := most_accurate_within(trials)) is not None:
             return self._found(limited, reason=", and the limits on size and speed leave room to avoid that")
         if trials.judge(choices).missed:
             trials.probe(trials.fastest_trials())
@@ -86,9 +86,9 @@ class Search:
         trials = self._trials
         trials.judge(choices)
         # A limit of the user's may yet fail on the gate's samples. The advice then needs a more accurate plan to offer.
-        if not trials.bench.loss.is_default and trials.is_useful(stored := self._without_integers()):
-            above_aim = trials.judge(stored).db - trials.bench.loss.aim_db
-            if trials.bench.has_own_aim and 0 <= above_aim < _PRINTED_DB:
+        if not trials.evaluator.loss.is_default and trials.is_useful(stored := self._without_integers()):
+            above_aim = trials.judge(stored).db - trials.evaluator.loss.aim_db
+            if trials.evaluator.has_own_aim and 0 <= above_aim < _PRINTED_DB:
                 choices, shortfall = stored, None  # the aim names this plan, which no price leads to
         return Found(trials.finished(choices, reason), shortfall, trials.records(choices))
 
@@ -111,7 +111,7 @@ class Search:
 
     def _is_comfortable(self, choices: Choices) -> bool:
         """Whoever sets a threshold wants the fastest plan that meets it, and no better one."""
-        verdict, loss = self._trials.judge(choices), self._trials.bench.loss
+        verdict, loss = self._trials.judge(choices), self._trials.evaluator.loss
         return not verdict.missed and (not loss.is_default or verdict.db >= loss.aim_db + _COMFORT_DB)
 
     def _cheapest(self, price: float) -> Choices:
@@ -123,7 +123,7 @@ class Search:
         trials, met, missed = self._trials, None, [self._planner.fastest]
         low, high = _PRICES
         latest: Choices | None = missed[0]
-        last_run = len(trials.verdicts) + trials.effort.bisections * (2 if trials.bench.has_own_aim else 1)
+        last_run = len(trials.verdicts) + trials.effort.bisections * (2 if trials.evaluator.has_own_aim else 1)
         while high / low > _SAME_PRICE and (len(trials.verdicts) < last_run or met is None):
             price = self._promising_price(low, high, latest)
             choices = self._cheapest(price)
@@ -149,9 +149,9 @@ class Search:
         An aim of the user's own names a plan from a report, which only a full search is sure to find again.
         """
         trials = self._trials
-        if trials.bench.has_own_aim:
+        if trials.evaluator.has_own_aim:
             return False
-        is_at_aim = trials.judge(met).noise >= 10 ** (-trials.bench.loss.aim_db / 10) * _CLEAR_WIN**2
+        is_at_aim = trials.judge(met).noise >= 10 ** (-trials.evaluator.loss.aim_db / 10) * _CLEAR_WIN**2
         extra = trials.time_share(met) - trials.time_share(missed), trials.size(met) / trials.size(missed) - 1
         return is_at_aim or max(extra) < _SAME_COST
 
@@ -160,7 +160,7 @@ class Search:
         trials = self._trials
         if latest is None or not (predicted := trials.predicted_noise(latest)):
             return math.sqrt(low * high)
-        allowed = 10 ** (-trials.bench.loss.aim_db / 10) * _CLEAR_WIN * predicted / trials.judge(latest).noise
+        allowed = 10 ** (-trials.evaluator.loss.aim_db / 10) * _CLEAR_WIN * predicted / trials.judge(latest).noise
         prices = low, high
         while prices[1] / prices[0] > _SAME_PRICE:
             middle = math.sqrt(prices[0] * prices[1])

@@ -20,7 +20,7 @@ from calib.plan.planner import Planner
 from calib.progress import Progress
 from calib.runtime.cluster import map_job
 from calib.runtime.session import pack
-from calib.search.bench import Bench
+from calib.search.evaluator import Evaluator
 from calib.search.probing import Finding, Probe, Prober
 
 Trial = tuple[Layer, LayerPlan]
@@ -33,7 +33,7 @@ class Sensitivities:
     def __init__(
         self,
         planner: Planner,
-        bench: Bench,
+        evaluator: Evaluator,
         count: int,
         progress: Progress,
         cache: Cache,
@@ -42,9 +42,9 @@ class Sensitivities:
         worst: str,
     ) -> None:
         """On `count` samples, of which `worst` is one. Without `estimates`, every trial is run on to the outputs."""
-        self._planner, self._bench, self._progress, self._estimates = planner, bench, progress, estimates
-        self._batches = _first(bench.batches, count, worst)
-        self._prober = Prober(planner.topology, [*map(bench.feed, self._batches)], bench.machine.provider)
+        self._planner, self._evaluator, self._progress, self._estimates = planner, evaluator, progress, estimates
+        self._batches = _first(evaluator.batches, count, worst)
+        self._prober = Prober(planner.topology, [*map(evaluator.feed, self._batches)], evaluator.machine.provider)
         stages = enumerate(self._prober.staged.stages)
         self._stage_of = {name_of(node): index for index, stage in stages for node in stage.model.graph.all_nodes()}
         self._gains = np.full(len(self._prober.staged.stages), np.nan)
@@ -66,7 +66,7 @@ class Sensitivities:
         for trial, found in self._run(followed, method, True):
             parts = (part for batch, one in zip(self._batches, found.outputs, strict=True) for part in batch.split(one))
             members = (one for batch in self._batches for one in batch.members)
-            losses[trial] = self._bench.loss.mean(list(map(self._bench.loss.errors, members, parts)))
+            losses[trial] = self._evaluator.loss.mean(list(map(self._evaluator.loss.errors, members, parts)))
             if trial in drifts:
                 self._gains[self._stage(trial)] = losses[trial] / drifts[trial]
         losses = {trial: drift and drift * self._gains[self._stage(trial)] for trial, drift in drifts.items()} | losses
@@ -80,15 +80,14 @@ class Sensitivities:
 
         def probe(trial: Trial) -> Probe:
             part = self._prober.staged.stages[self._stage(trial)].model
-            built = self._bench.build(self._planner.plan_alone(*trial, method), part)
+            built = self._evaluator.build(self._planner.plan_alone(*trial, method), part)
             return Probe(self._stage(trial), pack(built.model), goes_on)
 
         ordered = sorted(trials, key=self._stage)
-        findings = map_job(self._prober, map(probe, ordered), self._bench.machine) if ordered else ()
+        findings = map_job(self._prober, map(probe, ordered), self._evaluator.machine) if ordered else ()
         for done, (trial, found) in enumerate(zip(ordered, findings, strict=True), 1):
             self._progress(_STAGE, done, len(ordered))
             yield trial, found
-        self._bench.release_memory()
 
 
 def _first(batches: Sequence[Batch], count: int, worst: str) -> list[Batch]:

@@ -24,7 +24,7 @@ from calib.prepare.prepared import Prepared
 from calib.progress import Progress
 from calib.record import CandidateRecord
 from calib.runtime.machine import Machine
-from calib.search.bench import Bench, Verdict
+from calib.search.evaluator import Evaluator, Verdict
 from calib.search.hessians import can_compensate, measure_hessians
 from calib.search.probing import staged_model
 from calib.search.sensitivity import Sensitivities, Trial
@@ -74,7 +74,7 @@ class Trials:
         *,
         fits_rounding: bool,
         always_judged: Collection[str] = (),
-        make_bench: Callable[..., Bench] = Bench,
+        make_evaluator: Callable[..., Evaluator] = Evaluator,
         cache: Cache,
     ) -> None:
         self.planner, self._machine, self._progress = planner, machine, progress
@@ -94,7 +94,7 @@ class Trials:
         judged = min(self._affordable(self.effort.most_samples), math.ceil(len(order) / 2) if layers else len(order))
         fitted = samples.subset(order[judged:][-self._affordable(2 * self.effort.most_samples) :])
         may_share = any(one.form.shares_ranges for offered in planner.candidates.values() for one in offered.choices)
-        self.bench = make_bench(
+        self.evaluator = make_evaluator(
             prepared,
             planner.topology.model,
             reference,
@@ -108,13 +108,15 @@ class Trials:
             self._fit_rounding(layers, all_seeded(fitted) if reference.noise_names else fitted)
         options = replace(planner.settings.options, aim=None, cache=None)
         # The objective is taken whole, so that labels, configs and whatever else shaped it all count.
-        bench, batches = self.bench, [[one.sample.name for one in batch.members] for batch in self.bench.batches]
-        self._cache = self._cache.under(options, planner.settings.server.full_range, bench.expected, batches)
-        self._cache = self._cache.under(bench.loss_without_aim)
+        evaluator, batches = (
+            self.evaluator,
+            [[one.sample.name for one in batch.members] for batch in self.evaluator.batches],
+        )
+        self._cache = self._cache.under(options, planner.settings.server.full_range, evaluator.expected, batches)
+        self._cache = self._cache.under(evaluator.loss_without_aim)
 
     def _fit_rounding(self, layers: list[Layer], samples: Dataset) -> None:
         def measure() -> list[Floats]:
-            self.bench.release_memory()
             staged = staged_model(self.planner.topology, self._machine.provider)
             found = measure_hessians(staged, layers, samples, self._machine.threads)
             return [found.get(layer.name, np.empty(0, np.float32)) for layer in layers]
@@ -122,7 +124,7 @@ class Trials:
         self._cache = self._cache.under([layer.name for layer in layers], list(samples.names))
         hessians = zip(layers, self._cache.arrays(len(layers), np.float32, measure), strict=True)
         by_name = {layer.name: hessian for layer, hessian in hessians if hessian.size}
-        self.bench.quantizer = WeightQuantizer(by_name, threads=self.bench.quantizer.threads)
+        self.evaluator.quantizer = WeightQuantizer(by_name, threads=self.evaluator.quantizer.threads)
 
     def plan(self, choices: Choices) -> Plan:
         return self.planner.plan(choices, self.method)
@@ -130,12 +132,12 @@ class Trials:
     def judge(self, choices: Choices) -> Verdict:
         if (key := self._key(choices, self.method)) not in self.verdicts:
             self._progress(_STAGE, len(self.verdicts), None)
-            self._note(choices, self.method, self.bench.judge(self.plan(choices)))
+            self._note(choices, self.method, self.evaluator.judge(self.plan(choices)))
         return self.verdicts[key]
 
     def rival_noise(self, choices: Choices, method: str) -> float:
         """With another method's ranges. It is given up, as infinite, if it starts out worse."""
-        verdict = self.bench.judge_rival(self.planner.plan(choices, method), self.judge(choices).early_noise)
+        verdict = self.evaluator.judge_rival(self.planner.plan(choices, method), self.judge(choices).early_noise)
         if verdict is None:
             logger.info("Ranges by %s were given up, since they started out worse", method)
             return math.inf
@@ -174,10 +176,9 @@ class Trials:
         """Measure these, and then the other forms of the layers that turn out to matter."""
         if not (trials := [trial for trial in dict.fromkeys(trials) if trial not in self.sensitivities]):
             return
-        self.bench.release_memory()
         study = self._study(len(trials))
         self._measure(study, trials)
-        notable = _NOTABLE_SHARE * min(10 ** (-self.bench.loss.aim_db / 10), sum(self.sensitivities.values()))
+        notable = _NOTABLE_SHARE * min(10 ** (-self.evaluator.loss.aim_db / 10), sum(self.sensitivities.values()))
         others = [
             (layer, other)
             for layer, choice in trials
@@ -194,7 +195,7 @@ class Trials:
         count = min(max(count, _LEAST_PROBED_SAMPLES), self.effort.most_samples // 4)
         # A weak spot that only some samples touch shows in the one that the fastest plan did worst on.
         worst = next((verdict.worst_sample for verdict in self.verdicts.values()), "")
-        job = self.planner, self.bench, count, self._progress, self._cache
+        job = self.planner, self.evaluator, count, self._progress, self._cache
         return Sensitivities(*job, estimates=estimates, worst=worst)
 
     def _measure(self, study: Sensitivities, trials: list[Trial]) -> None:
@@ -206,7 +207,7 @@ class Trials:
     def _may_pay(self, layer: Layer, choice: LayerPlan) -> bool:
         """A form that is slower than float would never be chosen for speed, and is not measured."""
         costs = self.planner.costs
-        is_wanted = self.planner.solver.covers or self.planner.candidates[layer].insists
+        is_wanted = self.planner.solver.covers or self.planner.candidates[layer].is_forced
         return is_wanted or costs.time(layer, choice) <= costs.time(layer, _FLOAT)
 
     def fastest_trials(self) -> list[Trial]:
@@ -254,7 +255,7 @@ class Trials:
         reasons = dict.fromkeys(probed, f"it adds more error than it is worth{reason}")
         reasons = dict.fromkeys(choices, f"it would add noise{reason}") | reasons if reason else reasons
         plan = self.plan(choices)
-        return replace(self.planner.explained(plan, choices, reasons), roundings=self.bench.build(plan).roundings)
+        return replace(self.planner.explained(plan, choices, reasons), roundings=self.evaluator.build(plan).roundings)
 
     def _affordable(self, most: int) -> int:
         """How many samples to run the whole model on."""

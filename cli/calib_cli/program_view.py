@@ -8,7 +8,7 @@ from calib.report.wording import size, some_of
 from calib_cli.terminal import plain
 
 if TYPE_CHECKING:
-    from calib.jobs.program_overview import ProgramOverview
+    from calib.families.program.overview import ProgramOverview
     from calib.report.report import Report
 
 

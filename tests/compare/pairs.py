@@ -168,8 +168,8 @@ def measured(wanted, got, **options):
     return output
 
 
-def checks(wanted, got, *, clues=None, **thresholds):
-    objective, found = assessed(wanted, got, thresholds=Thresholds(**thresholds), **clues or {})
+def checks(wanted, got, *, info=None, **thresholds):
+    objective, found = assessed(wanted, got, thresholds=Thresholds(**thresholds), **info or {})
     return {check.kind: check for check in objective.checks(found)}
 
 

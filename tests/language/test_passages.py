@@ -3,8 +3,8 @@ import json
 import pytest
 
 from calib import DataOptions, InputError
+from calib.decoding.passages import PassageReader
 from calib.folders.layout import open_folder
-from calib.language.passages import PassageReader
 from decoders import CONTEXT, WORDS, words, write_folder
 
 CHAT = [{"role": "user", "content": "w1 w2 w3"}, {"role": "assistant", "content": "w4 w5"}]

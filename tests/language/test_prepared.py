@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
+from calib.decoding.passages import Passage
 from calib.jobs.folder_model import FolderModel
-from calib.language.moments import second_moments
-from calib.language.passages import Passage
+from calib.language.hessians import text_hessians
 from calib.progress import silent
 from calib.runtime.machine import Machine
 from calib.runtime.session import Session
@@ -54,7 +54,7 @@ def test_moments_over_a_prompt_and_steps_are_those_of_the_whole_passage(layout, 
     fused, passages = layout == "genai", [Passage("", rng.integers(len(WORDS), size=count), 1) for count in (9, 20)]
     prepared = FolderModel(write_folder(tmp_path / "model", layout, decoder(fused=fused, last_only=True))).prepared()
 
-    moments = dict(second_moments(prepared, passages, Machine(1), silent))
+    moments = dict(text_hessians(prepared, passages, Machine(1), silent))
 
     plain, interface = decoder(fused=fused), prepared.interface
     source = plain.graph.node[-1].input[0]

@@ -72,5 +72,5 @@ def test_a_rotation_keeps_the_product(layer):
     turned = ((inputs * rotation.gains).reshape(-1, len(rotation.mixer)) @ rotation.mixer).reshape(inputs.shape)
 
     assert np.allclose(turned @ rotation.of_weights(rows).T, inputs @ rows.T, atol=0.01)
-    assert np.allclose(rotation.of_moments(inputs.T @ inputs), turned.T @ turned, rtol=1e-3, atol=5)
+    assert np.allclose(rotation.of_hessian(inputs.T @ inputs), turned.T @ turned, rtol=1e-3, atol=5)
     assert np.allclose(rotation.undone(rotation.of_weights(rows)), rows, atol=1e-4)

@@ -31,8 +31,8 @@ def answers(count, wrong):
 )
 def test_healthy_outputs_pass_by_default(rng, shape, scale, sqnr, count):
     wanted = scale * rng.standard_normal((count, *shape))
-    clues = {"op": "LayerNormalization"} if shape[-1] == 384 else {}
-    assert failures(wanted, noisy(rng, wanted, sqnr), clues=clues) == set()
+    info = {"op": "LayerNormalization"} if shape[-1] == 384 else {}
+    assert failures(wanted, noisy(rng, wanted, sqnr), info=info) == set()
 
 
 @pytest.mark.parametrize("count", [25, 200])
@@ -141,7 +141,7 @@ def test_class_numbers_must_match_but_pixels_may_round_the_other_way(rng):
     classes, pixels = rng.integers(0, 10, (50, 4)), rng.integers(1, 255, (8, 100))
     assert failures(classes, classes) == set()
     assert failures(classes, np.where(rng.random(classes.shape) < 0.3, 0, classes)) == {"agreement"}
-    assert failures(pixels, pixels + rng.integers(-1, 2, pixels.shape), clues={"op": "Round"}) == set()
+    assert failures(pixels, pixels + rng.integers(-1, 2, pixels.shape), info={"op": "Round"}) == set()
 
 
 def test_full_agreement_is_shown_only_where_no_error_comes_near_a_margin(rng):

@@ -62,9 +62,9 @@ def test_neither_end_falls_when_any_loss_grows(rng):
 
 
 @pytest.mark.parametrize(("make", "clues", "task"), CASES.values(), ids=CASES)
-def test_more_damage_never_turns_a_verdict_towards_passing(rng, make, clues, task):
+def test_more_damage_never_turns_a_verdict_towards_passing(rng, make, info, task):
     wanted = list(make(rng))
-    verdicts = [verdict(wanted, list(damaged(wanted, level)), clues=clues) for level in (0, 0.002, 0.03, 0.1, 0.3, 2)]
+    verdicts = [verdict(wanted, list(damaged(wanted, level)), info=info) for level in (0, 0.002, 0.03, 0.1, 0.3, 2)]
     assert verdicts == sorted(verdicts)
     assert verdicts[0] == 0 < verdicts[-1]
 
@@ -82,8 +82,8 @@ def test_more_damage_never_turns_a_verdict_towards_passing(rng, make, clues, tas
 @pytest.mark.parametrize("level", [0.002, 0.05, 0.2, 1])
 def test_a_stricter_flag_never_turns_a_verdict_towards_passing(rng, flag, limits, level):
     wanted = 4 * rng.standard_normal((60, 1, 10))
-    got, clues = list(damaged(wanted, level)), {"labels": wanted.argmax(2).ravel().tolist()}
-    verdicts = [verdict(wanted, got, clues=clues, **{flag: limit}) for limit in (None, *limits)]
+    got, info = list(damaged(wanted, level)), {"labels": wanted.argmax(2).ravel().tolist()}
+    verdicts = [verdict(wanted, got, info=info, **{flag: limit}) for limit in (None, *limits)]
     assert verdicts == sorted(verdicts)
 
 
@@ -100,10 +100,10 @@ def test_a_stricter_flag_never_turns_a_verdict_towards_passing(rng, flag, limits
 )
 def test_a_limit_replaces_only_the_figure_that_it_names(rng, limit, kind):
     wanted = 4 * rng.standard_normal((200, 1, 10))
-    got, clues = noisy(rng, wanted, 5), {"labels": wanted.argmax(2).ravel().tolist()}
-    before = failures(wanted, got, clues=clues)
+    got, info = noisy(rng, wanted, 5), {"labels": wanted.argmax(2).ravel().tolist()}
+    before = failures(wanted, got, info=info)
     assert before >= {"sqnr", "top-1 drop", "margin shift", "estimated drop"}
-    assert failures(wanted, got, clues=clues, **limit) == before - {kind}
+    assert failures(wanted, got, info=info, **limit) == before - {kind}
 
 
 def test_a_limit_on_a_check_that_the_model_lacks_is_no_pass(rng):
@@ -117,7 +117,7 @@ def test_a_limit_on_a_check_that_the_model_lacks_is_no_pass(rng):
 def test_near_ties_excuse_nothing_at_any_size_of_the_logits(rng, size):
     wanted = size * np.array([10, 9.9, 0, 0])[rng.random((100, 1, 4)).argsort()]
     got = np.where(wanted > 0, 19.9 * size - wanted, 0)
-    assert checks(wanted, got, clues={"name": "logits"})["margin shift"].outcome is Outcome.FAILED
+    assert checks(wanted, got, info={"name": "logits"})["margin shift"].outcome is Outcome.FAILED
 
 
 def test_a_third_class_that_rises_is_seen(rng):
@@ -158,7 +158,7 @@ def test_undecided_says_how_many_samples_settle_it(count):
 def test_samples_that_are_all_the_same_show_nothing(rng, feeds):
     wanted = 4 * rng.standard_normal((40, 1, 10))
     assert verdict(wanted, wanted) == 0
-    assert ORDER[verdict(wanted, wanted, clues={"feeds": feeds})] is Outcome.UNDECIDED
+    assert ORDER[verdict(wanted, wanted, info={"feeds": feeds})] is Outcome.UNDECIDED
 
 
 @pytest.mark.parametrize("shares", [[0.25] * 4, [0.91, 0.03, 0.03, 0.03]], ids=["balanced", "lopsided"])
@@ -166,9 +166,9 @@ def test_samples_that_are_all_the_same_show_nothing(rng, feeds):
 def test_labels_at_chance_never_give_a_pass(rng, shares, max_drop):
     labels = rng.choice(4, 400, p=shares)
     wanted = 8 * np.eye(4)[labels][:, None] + rng.standard_normal((400, 1, 4))
-    assert failures(wanted, wanted, clues={"labels": labels.tolist()}, max_drop=max_drop) == set()
+    assert failures(wanted, wanted, info={"labels": labels.tolist()}, max_drop=max_drop) == set()
     shuffled = {"labels": rng.permutation(labels).tolist()}
-    assert failures(wanted, wanted, clues=shuffled, max_drop=max_drop) == {"float above chance"}
+    assert failures(wanted, wanted, info=shuffled, max_drop=max_drop) == {"float above chance"}
 
 
 def test_labels_are_gated_with_no_flag(rng):
@@ -177,14 +177,14 @@ def test_labels_are_gated_with_no_flag(rng):
     leads = np.where(np.arange(400) % 10, 8, 0.01) * (2 * labels - 1)
     wanted = np.stack([-leads, leads], 1)[:, None] / 2
     got = np.where(np.abs(wanted) < 1, -wanted, wanted)
-    assert failures(wanted, got, clues={"name": "logits"}) == set()
-    assert checks(wanted, got, clues={"labels": labels.tolist()})["top-1 drop"].outcome is Outcome.FAILED
+    assert failures(wanted, got, info={"name": "logits"}) == set()
+    assert checks(wanted, got, info={"labels": labels.tolist()})["top-1 drop"].outcome is Outcome.FAILED
 
 
 def test_a_measured_loss_past_the_default_is_no_pass_on_few_samples(rng):
     labels = rng.integers(2, size=25)
     leads = np.r_[0.01, [8] * 24] * (2 * labels - 1)
     wanted = np.stack([-leads, leads], 1)[:, None] / 2
-    clues = {"labels": labels.tolist()}
-    assert failures(wanted, wanted * 1.01, clues=clues) == set()
-    assert failures(wanted, np.where(np.abs(wanted) < 1, -wanted, wanted), clues=clues) == {"top-1 drop"}
+    info = {"labels": labels.tolist()}
+    assert failures(wanted, wanted * 1.01, info=info) == set()
+    assert failures(wanted, np.where(np.abs(wanted) < 1, -wanted, wanted), info=info) == {"top-1 drop"}

@@ -7,9 +7,9 @@ from PIL import Image
 
 import calib
 from calib.data.dataset import Sample
-from calib.programs.answers import from_files, from_text
-from calib.programs.fields import Splitter
-from calib.programs.verdict import AnswerJudge, varying
+from calib.families.program.answers import from_files, from_text
+from calib.families.program.fields import Splitter
+from calib.families.program.verdict import AnswerJudge, varying
 
 FILES = [Sample(f"{index}.jpg", {}) for index in range(40)]
 

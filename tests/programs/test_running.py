@@ -10,11 +10,11 @@ import pytest
 from click.testing import CliRunner
 
 import calib
-from calib.programs import recording
-from calib.programs.files import open_files
-from calib.programs.graphs import Graphs
-from calib.programs.process import Workplace
-from calib.programs.program import open_program
+from calib.families.program import recording
+from calib.families.program.files import open_files
+from calib.families.program.graphs import Graphs
+from calib.families.program.process import Workplace
+from calib.families.program.program import open_program
 from calib.progress import silent
 from calib_cli.group import cli
 
@@ -159,7 +159,7 @@ def test_the_program_and_its_recordings_end_with_calib(tmp_path, ending):
     (temporary := tmp_path / "temporary").mkdir()
     waiting = python("import os, sys, time; os.fork() or print(os.getpid(), flush=True); time.sleep(60)")
     code = f"""import os, signal
-from calib.programs.process import Workplace
+from calib.families.program.process import Workplace
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with Workplace() as place:
     (folder := place.new_folder()).joinpath("events.jsonl").touch()

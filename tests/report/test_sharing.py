@@ -50,5 +50,5 @@ def test_a_skipped_sample_is_named_but_not_quoted(command, tmp_path, rng, monkey
 
 def test_a_label_that_is_no_class_is_not_quoted():
     wanted = [np.eye(3)[None, 0]] * 6
-    found = checks(wanted, wanted, clues={"labels": ["Ann's diagnosis"] * 6, "tasks": {"y": "classes"}})
+    found = checks(wanted, wanted, info={"labels": ["Ann's diagnosis"] * 6, "tasks": {"y": "classes"}})
     assert found["top-1 drop"].detail.endswith("For s0, its label is not a class")

@@ -5,7 +5,7 @@ import pytest
 
 import calib
 from calib.search import trials
-from calib.search.bench import Bench
+from calib.search.evaluator import Evaluator
 from graphs import filters, matrix, mlp, noise, normal, outputs, parse, quantized, residual_cnn
 
 LOOSE = {"margin shift": 100, "estimated drop": 100}
@@ -146,11 +146,11 @@ def test_a_larger_size_limit_buys_accuracy(tmp_path, rng):
 
 
 def test_a_lower_speed_limit_buys_accuracy(tmp_path, fragile, monkeypatch):
-    def speedup(bench, plan):
+    def speedup(evaluator, plan):
         """Each integer layer saves a fifth of the time."""
         return 1 / (1 - sum(layer.form.is_integer for layer in plan.layers.values()) / 5)
 
-    monkeypatch.setattr(Bench, "speedup", speedup)
+    monkeypatch.setattr(Evaluator, "speedup", speedup)
 
     def integer_layers(speed):
         result = quantized(tmp_path, *fragile, thresholds=calib.Thresholds(min_speedup=speed))
@@ -160,10 +160,10 @@ def test_a_lower_speed_limit_buys_accuracy(tmp_path, fragile, monkeypatch):
 
 
 def test_rounding_is_not_fitted_on_the_samples_that_judge_it(tmp_path, rng, monkeypatch):
-    seen, fit, judge = [], trials.measure_hessians, Bench.__init__
+    seen, fit, judge = [], trials.measure_hessians, Evaluator.__init__
     monkeypatch.setattr(trials, "measure_hessians", lambda *given: seen.append(set(given[2].names)) or fit(*given))
     monkeypatch.setattr(
-        Bench, "__init__", lambda *given, **more: seen.append(set(given[5].names)) or judge(*given, **more)
+        Evaluator, "__init__", lambda *given, **more: seen.append(set(given[5].names)) or judge(*given, **more)
     )
 
     quantized(tmp_path, mlp(rng), noise(rng, 1, 16, 32))
@@ -271,7 +271,7 @@ def test_quiet_rows_get_a_range_of_their_own(tmp_path, rng):
 
 
 def test_a_slow_model_is_calibrated_on_fewer_samples_unless_told_otherwise(tmp_path, rng, monkeypatch):
-    monkeypatch.setattr("calib.jobs.calibration.sample_seconds", lambda evidence: 0.2)
+    monkeypatch.setattr("calib.jobs.calibration.sample_seconds", lambda observed: 0.2)
     model, feeds = mlp(rng), noise(rng, 1, 4, 32, count=50)
 
     def record(**run_options):

@@ -5,8 +5,8 @@ import pytest
 from calib.data.options import DataOptions
 from calib.data.preprocess.languages import marked_source
 from calib.errors import InputError
+from calib.families.encoder_decoder.generation import read_generation
 from calib.folders.layout import open_folder
-from calib.seq2seq.generation import read_generation
 
 WHISPER = {
     "lang_to_id": {"<|en|>": 10, "<|fr|>": 11},

@@ -4,12 +4,12 @@ import onnx_ir as ir
 import pytest
 
 import calib
+from calib.families.encoder_decoder.search import _narrowed, range_for_each_token
 from calib.graph.files import load_model
 from calib.graph.layers import find_layers
 from calib.plan.candidates import Candidates
 from calib.plan.model import Form, LayerPlan
 from calib.runtime.session import Session
-from calib.seq2seq.search import _narrowed, range_for_each_token
 from graphs import matrix, parse
 
 

@@ -2,9 +2,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
+from calib.families.encoder_decoder.tied import tie_tables
 from calib.numerics.weights import int8_grid
 from calib.runtime.session import Session
-from calib.seq2seq.tied import tie_tables
 
 
 def test_a_tied_table_is_stored_once_computes_the_same_and_rounds_better(rng):

@@ -1,9 +1,9 @@
 import pytest
 
+from calib.families.encoder_decoder.measure import Written
+from calib.families.encoder_decoder.verdict import assess, check_texts
 from calib.objective.tasks.words import Texts
 from calib.objective.thresholds import Thresholds
-from calib.seq2seq.measure import Written
-from calib.seq2seq.verdict import assess, check_texts
 
 TEXT = "a b c d e f g h i j k l"
 

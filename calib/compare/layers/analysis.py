@@ -32,7 +32,7 @@ from calib.prepare.noise import all_seeded
 from calib.prepare.normalize import forget_inner_shapes, normalize
 from calib.progress import Progress
 from calib.runtime.machine import Machine
-from calib.runtime.memory import LARGE_BYTES, release_memory
+from calib.runtime.memory import LARGE_BYTES
 from calib.runtime.session import RuntimeRefusal, pack, unpack
 from calib.runtime.stages import Values
 from calib.runtime.workers import map_threads
@@ -76,7 +76,6 @@ def analyse_layers(
     if weight_bytes(before) > LARGE_BYTES and not candidate.frugal and options.layers != "off":
         # Sessions borrow weights that are arrays. Those in a parsed file they would copy, and the file would stay.
         before, after = unpack(pack(before)), unpack(pack(after))
-        release_memory()
     matches = match_layers(before.graph, after.graph)
     rows = describe_layers(matches, kernels, written_names)
     if options.layers == "off":

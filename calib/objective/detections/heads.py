@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calib.objective.clues import LARGEST_FRACTION, Clues
 from calib.objective.decisions import softmax
 from calib.objective.detections.picked import nearly_all, sigmoid
 from calib.objective.detections.rows import Rows, corners, suppressed
 from calib.objective.expected import Array, Outputs, real
+from calib.objective.output_info import LARGEST_FRACTION, OutputInfo
 
 # Ultralytics validates with these.
 _LEAST_SCORE, _OVERLAP, _MOST_BOXES = 0.001, 0.7, 300
@@ -39,19 +39,19 @@ class Queries:
         return tuple(dict.fromkeys((self.scores, self.boxes)))
 
     @classmethod
-    def find(cls, clues: Clues) -> "Queries | None":
-        if not clues.is_real or len(clues.shape) != 3 or "NonMaxSuppression" in clues.selected.get(clues.name, ()):
+    def find(cls, info: OutputInfo) -> "Queries | None":
+        if not info.is_real or len(info.shape) != 3 or "NonMaxSuppression" in info.selected.get(info.name, ()):
             return None
-        peers = [clues.of(name) for name in clues.expected[0].outputs]
-        peers = [one for one in peers if one.is_real and len(one.shape) == 3 and one.shape[:2] == clues.shape[:2]]
+        peers = [info.of(name) for name in info.expected[0].outputs]
+        peers = [one for one in peers if one.is_real and len(one.shape) == 3 and one.shape[:2] == info.shape[:2]]
         peers = [one for one in peers if one.is_fixed(1) and one.is_fixed(2)]
         boxes = [one for one in peers if one.shape[2] == 4 and _are_shares(one)]
         box = next((one for one in boxes if one.is_named("box|det")), None)
         others = [one for one in peers if one is not box and one.is_named("logit|label|score|class")]
         if box is None or not others:
-            return cls._in_one_output(clues) if any(one.name == clues.name for one in peers) else None
+            return cls._in_one_output(info) if any(one.name == info.name for one in peers) else None
         scores = min(others, key=lambda one: not one.is_named("logit"))
-        if clues.name not in (box.name, scores.name) or _are_whole(np.concatenate(scores.arrays)):
+        if info.name not in (box.name, scores.name) or _are_whole(np.concatenate(scores.arrays)):
             return None
         last_wins = np.mean([np.mean(array.argmax(2) == array.shape[2] - 1) for array in scores.arrays])
         # Under a sigmoid, a query that finds nothing has no positive logit at all.
@@ -60,15 +60,15 @@ class Queries:
         return cls(scores.name, box.name, not scores.is_fraction, has_no_object, scores.shape[2] - has_no_object)
 
     @classmethod
-    def _in_one_output(cls, clues: Clues) -> "Queries | None":
+    def _in_one_output(cls, info: OutputInfo) -> "Queries | None":
         """Most queries find nothing, and a column of whole numbers would be a class, as in a head without NMS."""
-        if "TopK" not in clues.selected.get(clues.name, ()) or clues.shape[2] < 5 or not _are_shares(clues):
+        if "TopK" not in info.selected.get(info.name, ()) or info.shape[2] < 5 or not _are_shares(info):
             return None
-        scores = np.concatenate(clues.arrays)[..., 4:]
+        scores = np.concatenate(info.arrays)[..., 4:]
         is_scored = scores.min() >= 0 and scores.max() <= LARGEST_FRACTION and not _are_whole(scores[..., -1])
         if not is_scored or scores.max(2).mean() >= _MOST_MEAN_SCORE:
             return None
-        return cls(clues.name, clues.name, False, False, scores.shape[2])
+        return cls(info.name, info.name, False, False, scores.shape[2])
 
     def read(self, outputs: Outputs) -> Rows | None:
         scores, boxes = real(outputs[self.scores]), real(outputs[self.boxes])
@@ -82,9 +82,9 @@ class Queries:
         return Rows.of_boxes(corners(boxes.reshape(-1, 4)), chances.max(1), chances.argmax(1))
 
 
-def _are_shares(clues: Clues) -> bool:
+def _are_shares(info: OutputInfo) -> bool:
     """Whether the first four columns are centres and sizes. Corners would have the last two past the first two."""
-    boxes = np.concatenate([array[..., :4].reshape(-1, 4) for array in clues.arrays])
+    boxes = np.concatenate([array[..., :4].reshape(-1, 4) for array in info.arrays])
     return nearly_all((boxes >= 0) & (boxes <= LARGEST_FRACTION)) and not nearly_all(boxes[:, 2:] > boxes[:, :2])
 
 
@@ -106,24 +106,20 @@ class Anchors:
         return (self.output,)
 
     @classmethod
-    def find(cls, clues: Clues) -> "Anchors | None":
-        if not clues.is_real or len(clues.shape) != 3 or clues.name in clues.selected:
+    def find(cls, info: OutputInfo) -> "Anchors | None":
+        if not info.is_real or len(info.shape) != 3 or info.name in info.selected:
             return None
-        anchors_last = clues.shape[2] > clues.shape[1]
-        head = cls(clues.name, anchors_last, max(min(clues.shape[1:]) - (4 if anchors_last else 5), 1))
-        if (
-            min(clues.shape[1:]) < 5
-            or max(clues.shape[1:]) < _LEAST_ANCHORS
-            or not clues.is_fixed(2 - head.anchors_last)
-        ):
+        anchors_last = info.shape[2] > info.shape[1]
+        head = cls(info.name, anchors_last, max(min(info.shape[1:]) - (4 if anchors_last else 5), 1))
+        if min(info.shape[1:]) < 5 or max(info.shape[1:]) < _LEAST_ANCHORS or not info.is_fixed(2 - head.anchors_last):
             return None
-        for table in map(head._table, clues.arrays):
+        for table in map(head._table, info.arrays):
             scores = table[:, 4:]
             is_scored = scores.min() >= 0 and scores.max() <= LARGEST_FRACTION
             # Centres in pixels follow the grid.
             if not is_scored or not nearly_all(table[:, 2:4] >= 0) or table[:, :2].max() <= 2 * LARGEST_FRACTION:
                 return None
-        background = np.mean([head._chances(head._table(array)).max(1).mean() for array in clues.arrays])
+        background = np.mean([head._chances(head._table(array)).max(1).mean() for array in info.arrays])
         return head if background < _MOST_MEAN_SCORE else None
 
     def read(self, outputs: Outputs, *, every_class: bool = False) -> Rows | None:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calib.objective.clues import LARGEST_FRACTION, Clues
 from calib.objective.detections.rows import Rows, corners
 from calib.objective.expected import Array, Outputs, real
+from calib.objective.output_info import LARGEST_FRACTION, OutputInfo
 
 _BOX = 4
 # A share of the picture: three pixels in 640.
@@ -18,13 +18,13 @@ _STRAY_SHARE = 0.05
 
 
 class PickedRows:
-    def __init__(self, clues: Clues) -> None:
-        self._depth, self._tabled, self.carried = _layout(clues)
+    def __init__(self, info: OutputInfo) -> None:
+        self._depth, self._tabled, self.carried = _layout(info)
         self.row_outputs = [*self._tabled, *self.carried]
-        self.outputs = (*self.row_outputs, *(name for name in clues.selected if is_count(clues, name)))
-        first = clues.expected[0].outputs
+        self.outputs = (*self.row_outputs, *(name for name in info.selected if is_count(info, name)))
+        first = info.expected[0].outputs
         self.widths = [int(np.prod(real(first[name]).shape[self._depth :])) for name in self._tabled]
-        table = np.concatenate([self._table(one.outputs) for one in clues.expected])
+        table = np.concatenate([self._table(one.outputs) for one in info.expected])
         self._find_columns(table[(table > 0).any(1)])
 
     def _find_columns(self, table: Array) -> None:
@@ -88,32 +88,32 @@ def sigmoid(logits: Array) -> Array:
     return np.asarray((1 + np.tanh(logits / 2)) / 2)
 
 
-def is_count(clues: Clues, name: str) -> bool:
+def is_count(info: OutputInfo, name: str) -> bool:
     """Whether an output is the number of rows that are not padding."""
-    arrays = [np.asarray(one.outputs[name]) for one in clues.expected]
-    if len(clues.selected) < 2 or any(array.dtype.kind not in "iu" or array.size != 1 for array in arrays):
+    arrays = [np.asarray(one.outputs[name]) for one in info.expected]
+    if len(info.selected) < 2 or any(array.dtype.kind not in "iu" or array.size != 1 for array in arrays):
         return False
-    return any(np.size(one.outputs[other]) > _BOX for one in clues.expected for other in clues.selected)
+    return any(np.size(one.outputs[other]) > _BOX for one in info.expected for other in info.selected)
 
 
-def _shapes(clues: Clues, name: str) -> list[tuple[int, ...]]:
-    return [value.shape if isinstance(value := one.outputs[name], np.ndarray) else () for one in clues.expected]
+def _shapes(info: OutputInfo, name: str) -> list[tuple[int, ...]]:
+    return [value.shape if isinstance(value := one.outputs[name], np.ndarray) else () for one in info.expected]
 
 
-def _layout(clues: Clues) -> tuple[int, list[str], Sequence[str]]:
+def _layout(info: OutputInfo) -> tuple[int, list[str], Sequence[str]]:
     """How many axes count the rows; the outputs that are their columns; and those, such as masks, that go along."""
-    first = clues.expected[0].outputs
-    arrays = [name for name in dict.fromkeys([*clues.selected, clues.name]) if all(_shapes(clues, name))]
-    names = [n for n in arrays if n == clues.name or (first[n].dtype.kind in "fiu" and not is_count(clues, n))]
-    lead = next((name for name in names if first[name].ndim > 1 and first[name].shape[-1] == _BOX), clues.name)
-    for main in (lead, clues.name):
+    first = info.expected[0].outputs
+    arrays = [name for name in dict.fromkeys([*info.selected, info.name]) if all(_shapes(info, name))]
+    names = [n for n in arrays if n == info.name or (first[n].dtype.kind in "fiu" and not is_count(info, n))]
+    lead = next((name for name in names if first[name].ndim > 1 and first[name].shape[-1] == _BOX), info.name)
+    for main in (lead, info.name):
         depth = row_axes(first[main].ndim)
-        rows = [shape[:depth] for shape in _shapes(clues, main)]
-        members = [name for name in names if [shape[:depth] for shape in _shapes(clues, name)] == rows]
-        if clues.name in members:
+        rows = [shape[:depth] for shape in _shapes(info, main)]
+        members = [name for name in names if [shape[:depth] for shape in _shapes(info, name)] == rows]
+        if info.name in members:
             break
-    even = [name for name in members if len({shape[depth:] for shape in _shapes(clues, name)}) == 1]
-    tabled = [name for name in even if first[name].ndim <= depth + 1] or [clues.name]
+    even = [name for name in members if len({shape[depth:] for shape in _shapes(info, name)}) == 1]
+    tabled = [name for name in even if first[name].ndim <= depth + 1] or [info.name]
     return depth, tabled, [name for name in members if name not in tabled]
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from calib.objective.check import Limit
-from calib.objective.clues import Clues
 from calib.objective.expected import Array, Expected, Outputs, energy, error_in, plain, real
 from calib.objective.intervals import DECIBELS, SHARE, Scale, decibels, estimate, exact
+from calib.objective.output_info import OutputInfo
 from calib.objective.results import TaskFigure
 from calib.objective.slices import DROWNED_DB
 from calib.objective.tasks.task import Readings, Task
@@ -38,18 +38,18 @@ class Audio(Task):
         CORRECTION_LIMIT,
     )
 
-    def __init__(self, clues: Clues, reason: str) -> None:
-        super().__init__(clues, reason)
-        self._shortcut = Shortcut.find(clues, Level.of(clues.arrays))
+    def __init__(self, info: OutputInfo, reason: str) -> None:
+        super().__init__(info, reason)
+        self._shortcut = Shortcut.find(info, Level.of(info.arrays))
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
-        lengths = [max(array.shape) for array in clues.arrays]
-        if max(lengths) < _LEAST_LENGTH or clues.arrays[0].size > 2 * lengths[0]:
+    def recognize(info: OutputInfo) -> str | None:
+        lengths = [max(array.shape) for array in info.arrays]
+        if max(lengths) < _LEAST_LENGTH or info.arrays[0].size > 2 * lengths[0]:
             return None
-        if clues.is_named("audio|wav|speech"):
+        if info.is_named("audio|wav|speech"):
             return "its name says so"
-        is_sound = -1 <= clues.bounds[0] < 0 < clues.bounds[1] <= 1 and (len(clues.shape) > 2 or len(set(lengths)) > 1)
+        is_sound = -1 <= info.bounds[0] < 0 < info.bounds[1] <= 1 and (len(info.shape) > 2 or len(set(lengths)) > 1)
         return "it is one long row from -1 to 1" if is_sound else None
 
     @property

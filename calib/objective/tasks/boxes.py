@@ -11,7 +11,6 @@ from calib.data.dataset import Objects, Picture
 from calib.data.signature import is_from_ultralytics
 from calib.errors import InputError
 from calib.objective.check import Limit, count_limit
-from calib.objective.clues import Clues, class_names
 from calib.objective.detections.drawing import box_example
 from calib.objective.detections.picked import PickedRows, is_count, row_axes
 from calib.objective.detections.precision import AveragePrecision
@@ -19,6 +18,7 @@ from calib.objective.detections.rows import Indices, Rows, match
 from calib.objective.detections.ultralytics_precision import UltralyticsPrecision
 from calib.objective.expected import Array, Expected, Outputs
 from calib.objective.intervals import AMPLITUDE, KEPT, SHARE, estimate, exact, jackknife
+from calib.objective.output_info import OutputInfo, class_names
 from calib.objective.results import POINTS_LOST, SKILL, Example, TaskFigure
 from calib.objective.tasks.task import Readings, Task
 
@@ -78,23 +78,23 @@ class Boxes(Task):
         Limit("other columns", OTHERS, 14.1),
     )
 
-    def __init__(self, clues: Clues, reason: str) -> None:
-        super().__init__(clues, reason)
-        self._set_up(clues)
-        found = [rows for one in clues.expected if (rows := self.read(one.outputs))]
+    def __init__(self, info: OutputInfo, reason: str) -> None:
+        super().__init__(info, reason)
+        self._set_up(info)
+        found = [rows for one in info.expected if (rows := self.read(one.outputs))]
         scores = np.concatenate([rows.scores for rows in found])
-        self._confidence = clues.options.confidence
+        self._confidence = info.options.confidence
         # Rows count for less the closer they are to being dropped.
         self._cut_off = max(self._confidence, min(float(scores[scores > 0].min(initial=1)), _HIGHEST_CUT_OFF))
         self._in_pixels = any(rows.boxes is not None and rows.boxes.max(initial=0) > _LARGEST_SHARE for rows in found)
         self._has_classes = len(np.unique(np.concatenate([rows.class_indices for rows in found]))) > 1
         shown = np.concatenate([rows.class_indices[rows.scores >= self._confidence] for rows in found])
         self._kinds = np.unique(shown).tolist() if self._has_classes else []
-        self._is_ultralytics = is_from_ultralytics(clues.metadata)
-        self._names = class_names(clues.config, clues.metadata)
+        self._is_ultralytics = is_from_ultralytics(info.metadata)
+        self._names = class_names(info.config, info.metadata)
 
-    def _set_up(self, clues: Clues) -> None:
-        self._picked = PickedRows(clues)
+    def _set_up(self, info: OutputInfo) -> None:
+        self._picked = PickedRows(info)
         self.outputs = tuple(dict.fromkeys(self._picked.outputs))
 
     @property
@@ -109,29 +109,29 @@ class Boxes(Task):
         return self.read(outputs)
 
     @staticmethod
-    def fits(clues: Clues) -> bool:
-        arrays = [one.outputs[clues.name] for one in clues.expected]
+    def fits(info: OutputInfo) -> bool:
+        arrays = [one.outputs[info.name] for one in info.expected]
         if not all(isinstance(array, np.ndarray) and array.dtype.kind in "fiu" and array.ndim for array in arrays):
             return False
         return len({array.shape[row_axes(array.ndim) :] for array in arrays}) == 1
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
-        choosers = clues.selected.get(clues.name, frozenset())
-        if not choosers or is_count(clues, clues.name):
+    def recognize(info: OutputInfo) -> str | None:
+        choosers = info.selected.get(info.name, frozenset())
+        if not choosers or is_count(info, info.name):
             return None
         if "NonMaxSuppression" in choosers:
             return "NonMaxSuppression picks its rows"
-        feeds = {tuple(array.shape for array in one.sample.feed.values()) for one in clues.expected}
-        if len({one.outputs[clues.name].shape for one in clues.expected}) > len(feeds):
+        feeds = {tuple(array.shape for array in one.sample.feed.values()) for one in info.expected}
+        if len({one.outputs[info.name].shape for one in info.expected}) > len(feeds):
             return "the number of its rows depends on what the model finds"
-        picked = PickedRows(clues)
+        picked = PickedRows(info)
         is_detector = picked.box and picked.scores and (4 in picked.widths or picked.widths[0] <= _WIDEST)
         is_detector = (
             is_detector
-            and clues.op != "TopK"
+            and info.op != "TopK"
             and any(
-                np.ndim(clues.expected[0].outputs[name]) == 3 or len(clues.expected[0].outputs[name]) > 1
+                np.ndim(info.expected[0].outputs[name]) == 3 or len(info.expected[0].outputs[name]) > 1
                 for name in picked.row_outputs
             )
         )

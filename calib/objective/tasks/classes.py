@@ -6,11 +6,11 @@ from typing import ClassVar
 import numpy as np
 
 from calib.objective.check import Limit
-from calib.objective.clues import Clues
 from calib.objective.decisions import LOGITS, PROBABILITIES, Choice, centred, leads, softmax
 from calib.objective.expected import Array, Expected, Outputs, energy, error_in, real
 from calib.objective.intervals import PLAIN, estimate
 from calib.objective.margins import MARGIN_LIMITS, Margins
+from calib.objective.output_info import OutputInfo
 from calib.objective.results import KL, TaskFigure
 from calib.objective.tasks.task import AIM_DB, Readings, Task
 from calib.objective.variation import Level
@@ -32,50 +32,50 @@ KL_LIMIT, _AIM_KL = Limit("kl", KL, 0.1), 0.02
 _CLASSIFIERS = r"For\w*Classification|ForMultipleChoice|ForCausalLM|LMHead|ForMaskedLM|ForCTC|ForConditionalGeneration"
 
 
-def sampled_rows(clues: Clues, choice: Choice) -> Array:
+def sampled_rows(info: OutputInfo, choice: Choice) -> Array:
     """Some rows from each sample, masks and all."""
-    each = (choice.rows(real(one.outputs[clues.name])) for one in clues.expected)
+    each = (choice.rows(real(one.outputs[info.name])) for one in info.expected)
     return np.concatenate([rows[:: -(-len(rows) // _SAMPLED_ROWS)] for rows in each if rows is not None and len(rows)])
 
 
-def choice_on(clues: Clues, axis: int) -> Choice:
-    rows = sampled_rows(clues, Choice(axis))
-    adds_to_one = clues.is_fraction and np.abs(rows.sum(1) - 1).max() < 0.01 and not clues.options.argmin
-    return Choice(axis, clues.options.argmin, PROBABILITIES if adds_to_one else LOGITS)
+def choice_on(info: OutputInfo, axis: int) -> Choice:
+    rows = sampled_rows(info, Choice(axis))
+    adds_to_one = info.is_fraction and np.abs(rows.sum(1) - 1).max() < 0.01 and not info.options.argmin
+    return Choice(axis, info.options.argmin, PROBABILITIES if adds_to_one else LOGITS)
 
 
-def _choice(clues: Clues) -> Choice | None:
-    axis, shape = clues.options.argmax_axis, clues.shape
-    if not clues.is_real or not -len(shape) <= axis < len(shape):
+def _choice(info: OutputInfo) -> Choice | None:
+    axis, shape = info.options.argmax_axis, info.shape
+    if not info.is_real or not -len(shape) <= axis < len(shape):
         return None
-    if axis == -1 and len(shape) > 2 and clues.row_width > 1:
+    if axis == -1 and len(shape) > 2 and info.row_width > 1:
         axis = int(np.argmax(shape[1:])) + 1  # as in [N, classes, 1, 1]
-    return choice_on(clues, axis) if clues.is_fixed(axis) and shape[axis] > 1 else None
+    return choice_on(info, axis) if info.is_fixed(axis) and shape[axis] > 1 else None
 
 
-def _decides_once(clues: Clues) -> bool:
-    return len(clues.shape) == 1 or clues.row_width > 1
+def _decides_once(info: OutputInfo) -> bool:
+    return len(info.shape) == 1 or info.row_width > 1
 
 
-def sign_of_scores(clues: Clues) -> str | None:
-    choice, labels = _choice(clues), clues.labels
-    if choice is None or clues.op == "TopK":
+def sign_of_scores(info: OutputInfo) -> str | None:
+    choice, labels = _choice(info), info.labels
+    if choice is None or info.op == "TopK":
         return None
     if choice.scores == PROBABILITIES:
         return "its rows add up to 1"
-    if clues.op == "LogSoftmax":
+    if info.op == "LogSoftmax":
         return "a LogSoftmax makes it"
-    if clues.config.get("problem_type") == "regression":
+    if info.config.get("problem_type") == "regression":
         return None
     if labels and not any(isinstance(label, int) for label in labels):
         return None
-    if clues.is_named("logit"):
-        return "config.json names a classifier" if clues.is_architecture(_CLASSIFIERS) else "its name says logits"
-    if clues.options.argmin or clues.options.argmax_axis != -1:
+    if info.is_named("logit"):
+        return "config.json names a classifier" if info.is_architecture(_CLASSIFIERS) else "its name says logits"
+    if info.options.argmin or info.options.argmax_axis != -1:
         return "--argmin or --argmax-axis was given"
-    if labels and _decides_once(clues) and all(isinstance(label, int) for label in labels):
+    if labels and _decides_once(info) and all(isinstance(label, int) for label in labels):
         return "the samples have classes as labels"
-    return "its values look like logits" if _look_like_logits(sampled_rows(clues, choice)) else None
+    return "its values look like logits" if _look_like_logits(sampled_rows(info, choice)) else None
 
 
 def _look_like_logits(rows: Array) -> bool:
@@ -95,22 +95,22 @@ class Classes(Task):
     takes_classes: ClassVar[bool] = True
     choice: Choice
 
-    def __init__(self, clues: Clues, reason: str) -> None:
-        super().__init__(clues, reason)
-        choice = _choice(clues)
+    def __init__(self, info: OutputInfo, reason: str) -> None:
+        super().__init__(info, reason)
+        choice = _choice(info)
         assert choice is not None
         self.choice = choice
-        self._level = Level.of([centred(self._rows(array)) for array in clues.arrays])
-        samples = [self._chosen_rows(one, one.outputs) for one in clues.expected]
+        self._level = Level.of([centred(self._rows(array)) for array in info.arrays])
+        samples = [self._chosen_rows(one, one.outputs) for one in info.expected]
         self._margins = Margins.of(choice, samples, has_background=not self.takes_classes)
 
     @staticmethod
-    def fits(clues: Clues) -> bool:
-        return _choice(clues) is not None
+    def fits(info: OutputInfo) -> bool:
+        return _choice(info) is not None
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
-        return sign_of_scores(clues) if _decides_once(clues) or clues.options.argmax_axis != -1 else None
+    def recognize(info: OutputInfo) -> str | None:
+        return sign_of_scores(info) if _decides_once(info) or info.options.argmax_axis != -1 else None
 
     def signals(self, expected: Expected) -> Sequence[float]:
         """The scores as they are, and logits without the offsets that a softmax ignores and that all samples share."""
@@ -155,15 +155,15 @@ class Tokens(Classes):
     name = "tokens"
     takes_classes = False
 
-    def __init__(self, clues: Clues, reason: str) -> None:
-        super().__init__(clues, reason)
+    def __init__(self, info: OutputInfo, reason: str) -> None:
+        super().__init__(info, reason)
         # Rounding a probability to zero costs divergence and changes no answer.
         if self.choice.scores == LOGITS:
             self.limits = (*self.limits, KL_LIMIT)
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
-        return sign_of_scores(clues) if len(clues.shape) in (2, 3) and not _decides_once(clues) else None
+    def recognize(info: OutputInfo) -> str | None:
+        return sign_of_scores(info) if len(info.shape) in (2, 3) and not _decides_once(info) else None
 
     def signals(self, expected: Expected) -> Sequence[float]:
         decisions = len(self._rows(real(expected.outputs[self.output])))

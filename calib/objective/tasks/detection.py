@@ -2,22 +2,22 @@
 
 from collections.abc import Sequence
 
-from calib.objective.clues import Clues
 from calib.objective.detections.heads import Anchors, Queries
 from calib.objective.detections.rows import Rows
 from calib.objective.expected import Outputs
+from calib.objective.output_info import OutputInfo
 from calib.objective.tasks.boxes import Boxes
 
 
-def _head(clues: Clues) -> Queries | Anchors | None:
-    return Queries.find(clues) or Anchors.find(clues)
+def _head(info: OutputInfo) -> Queries | Anchors | None:
+    return Queries.find(info) or Anchors.find(info)
 
 
 class Detection(Boxes):
     name = "detection"
 
-    def _set_up(self, clues: Clues) -> None:
-        head = _head(clues)
+    def _set_up(self, info: OutputInfo) -> None:
+        head = _head(info)
         assert head is not None
         self._head, self.outputs, self._classes = head, head.outputs, head.classes
 
@@ -32,12 +32,12 @@ class Detection(Boxes):
         return self._head.read(outputs, every_class=True) if isinstance(self._head, Anchors) else self.read(outputs)
 
     @staticmethod
-    def fits(clues: Clues) -> bool:
-        return _head(clues) is not None
+    def fits(info: OutputInfo) -> bool:
+        return _head(info) is not None
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
-        head = _head(clues)
+    def recognize(info: OutputInfo) -> str | None:
+        head = _head(info)
         return head.reason if head else None
 
     def aligned(self, wanted: Outputs, got: Outputs) -> tuple[Outputs, Outputs]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from calib.objective.check import Limit, count_limit
-from calib.objective.clues import Clues
 from calib.objective.expected import Expected, Outputs
+from calib.objective.output_info import OutputInfo
 from calib.objective.outputs import SQNR
 from calib.objective.results import AGREEMENT, TaskFigure
 from calib.objective.tasks.task import Readings, Task
@@ -29,20 +29,18 @@ class Discrete(Task):
     takes_classes = True
     aim_db = 25.0  # three changed answers in a hundred, where the gate allows five
 
-    def __init__(self, clues: Clues, reason: str) -> None:
-        super().__init__(clues, reason)
+    def __init__(self, info: OutputInfo, reason: str) -> None:
+        super().__init__(info, reason)
         # A class or a token is picked, and is one of few. An amount is a real number that was rounded.
-        is_amount = (
-            clues.kind in "iu" and clues.op in _ARITHMETIC and bool(clues.shape) and clues.bounds[1] > _MOST_CLASSES
-        )
+        is_amount = info.kind in "iu" and info.op in _ARITHMETIC and bool(info.shape) and info.bounds[1] > _MOST_CLASSES
         self.limits = (_AMOUNT_LIMIT if is_amount else AGREEMENT_LIMIT,)
 
     @staticmethod
-    def fits(clues: Clues) -> bool:
-        return clues.kind != "f"
+    def fits(info: OutputInfo) -> bool:
+        return info.kind != "f"
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
+    def recognize(info: OutputInfo) -> str | None:
         return "it holds whole numbers, booleans or text"
 
     def signals(self, expected: Expected) -> Sequence[float]:

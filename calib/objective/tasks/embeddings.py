@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from calib.objective.check import Limit
-from calib.objective.clues import Clues
 from calib.objective.expected import Array, Expected, Outputs, energy, plain, real
 from calib.objective.intervals import KEPT, estimate
+from calib.objective.output_info import OutputInfo
 from calib.objective.pooling import Pooling, read_pooling
 from calib.objective.results import TaskFigure
 from calib.objective.tasks.classes import sign_of_scores
@@ -32,29 +32,29 @@ class Embeddings(Tensor):
     most_notes = 2048  # every pair of them is compared
 
     @staticmethod
-    def fits(clues: Clues) -> bool:
-        return clues.is_real and (clues.row_width > 1 or (len(clues.shape) <= 3 and clues.is_fixed(-1)))
+    def fits(info: OutputInfo) -> bool:
+        return info.is_real and (info.row_width > 1 or (len(info.shape) <= 3 and info.is_fixed(-1)))
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
-        width = clues.row_width or clues.shape[-1]
+    def recognize(info: OutputInfo) -> str | None:
+        width = info.row_width or info.shape[-1]
         if width < _NARROWEST:
             return None
-        if clues.is_named("embed|hidden_state|pooler|pooled"):
+        if info.is_named("embed|hidden_state|pooler|pooled"):
             return "its name says so"
-        if clues.op.endswith("LayerNormalization"):
+        if info.op.endswith("LayerNormalization"):
             return "a LayerNormalization makes it"
-        if "input_ids" in clues.expected[0].sample.feed and not sign_of_scores(clues):
+        if "input_ids" in info.expected[0].sample.feed and not sign_of_scores(info):
             return "it is a long vector for a text, and no score"
-        lengths = np.concatenate([np.linalg.norm(array.reshape(-1, width), axis=1) for array in clues.arrays])
+        lengths = np.concatenate([np.linalg.norm(array.reshape(-1, width), axis=1) for array in info.arrays])
         return "its rows have length 1" if np.abs(lengths - 1).max() < 1e-3 else None
 
-    def __init__(self, clues: Clues, reason: str) -> None:
-        super().__init__(clues, reason)
-        self._width = clues.row_width or clues.shape[-1]
-        has_tokens = len(clues.shape) == 3
-        self._pooling = read_pooling(clues.folder, self._width) if has_tokens else Pooling()
-        vectors = np.concatenate([self._vectors(one, one.outputs) for one in clues.expected])
+    def __init__(self, info: OutputInfo, reason: str) -> None:
+        super().__init__(info, reason)
+        self._width = info.row_width or info.shape[-1]
+        has_tokens = len(info.shape) == 3
+        self._pooling = read_pooling(info.folder, self._width) if has_tokens else Pooling()
+        vectors = np.concatenate([self._vectors(one, one.outputs) for one in info.expected])
         # The direction that all vectors share says nothing of which is near which.
         is_varied = len(vectors) >= _SAMPLES_PER_NEIGHBOUR and np.ptp(vectors, axis=0).any()
         self._shared = vectors.mean(0) if is_varied else 0

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calib.objective.clues import Clues
 from calib.objective.expected import Array, Expected, Outputs, energy, error_in
 from calib.objective.intervals import DECIBELS, estimate
+from calib.objective.output_info import OutputInfo
 from calib.objective.results import TaskFigure
 from calib.objective.tasks.task import Readings
 from calib.objective.tasks.tensor import Tensor
@@ -22,22 +22,22 @@ _PEAKS, _OVERSHOOT = (1.0, 2.0, 255.0), 1.5
 class Picture(Tensor):
     name = "image"
 
-    def __init__(self, clues: Clues, reason: str) -> None:
-        super().__init__(clues, reason)
-        width = clues.bounds[1] - min(clues.bounds[0], 0)
+    def __init__(self, info: OutputInfo, reason: str) -> None:
+        super().__init__(info, reason)
+        width = info.bounds[1] - min(info.bounds[0], 0)
         self._peak = next((peak for peak in _PEAKS if peak / _OVERSHOOT <= width <= peak * _OVERSHOOT), width)
 
     @staticmethod
-    def fits(clues: Clues) -> bool:
-        return clues.kind in "fiu" and len(clues.shape) >= 2
+    def fits(info: OutputInfo) -> bool:
+        return info.kind in "fiu" and len(info.shape) >= 2
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
-        shape = clues.shape
+    def recognize(info: OutputInfo) -> str | None:
+        shape = info.shape
         if len(shape) != 4 or not {shape[1], shape[3]} & {1, 3} or sorted(shape[1:])[1] < LEAST_SIDE:
             return None
-        is_smooth = _roughness(clues.arrays) < _MOST_ROUGHNESS
-        return "it has the shape and the smoothness of a picture" if is_smooth and clues.kind != "i" else None
+        is_smooth = _roughness(info.arrays) < _MOST_ROUGHNESS
+        return "it has the shape and the smoothness of a picture" if is_smooth and info.kind != "i" else None
 
     def tallies(self, expected: Expected, got: Outputs) -> Sequence[float]:
         error = error_in(expected.outputs[self.output], got[self.output])

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from calib.objective.check import Limit, count_limit
-from calib.objective.clues import Clues
 from calib.objective.expected import Array, Expected, Outputs, real
 from calib.objective.intervals import AMPLITUDE, KEPT, estimate, jackknife
+from calib.objective.output_info import OutputInfo
 from calib.objective.results import POINTS_LOST, SKILL, TaskFigure
 from calib.objective.tasks.regression import ERROR, Regression
 from calib.objective.tasks.task import Readings
@@ -23,15 +23,15 @@ class Ranking(Regression):
     limits = count_limit("rank correlation", RANKS, 98.0), Limit("error", ERROR, 20.0)
 
     @staticmethod
-    def fits(clues: Clues) -> bool:
-        return clues.is_real and clues.row_width == 1
+    def fits(info: OutputInfo) -> bool:
+        return info.is_real and info.row_width == 1
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
-        if clues.is_architecture("ForSequenceClassification") and clues.config.get("problem_type") != "regression":
+    def recognize(info: OutputInfo) -> str | None:
+        if info.is_architecture("ForSequenceClassification") and info.config.get("problem_type") != "regression":
             return "config.json names a scorer of texts"
-        takes_text = "input_ids" in clues.expected[0].sample.feed
-        return "it is one score for a text" if takes_text and clues.is_named("logit|score") else None
+        takes_text = "input_ids" in info.expected[0].sample.feed
+        return "it is one score for a text" if takes_text and info.is_named("logit|score") else None
 
     def note(self, expected: Expected, got: Outputs) -> Array | None:
         """For each item: its label or NaN, and both models' scores."""

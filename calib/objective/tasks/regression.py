@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from calib.objective.check import Limit
-from calib.objective.clues import Clues
 from calib.objective.expected import Array, Expected, Outputs, error_in, real
 from calib.objective.intervals import AMPLITUDE, POINTS, estimate, worst_of
 from calib.objective.labels import skill
+from calib.objective.output_info import OutputInfo
 from calib.objective.results import DEFAULT_DROP, POINTS_LOST, TaskFigure
 from calib.objective.tasks.task import Readings, Task
 from calib.objective.variation import Level, Loudness, Shortcut
@@ -25,24 +25,24 @@ class Regression(Task):
     # An error of 14% of the standard deviation costs two points of explained variance.
     limits: tuple[Limit, ...] = (Limit("error", ERROR, round(10 * DEFAULT_DROP**0.5, 1)),)
 
-    def __init__(self, clues: Clues, reason: str) -> None:
-        super().__init__(clues, reason)
-        self._width, self._level = clues.row_width, Level.of(clues.arrays)
-        self._shortcut = Shortcut.find(clues, self._level)
-        rows = np.concatenate([self._rows(array) for array in clues.arrays])
+    def __init__(self, info: OutputInfo, reason: str) -> None:
+        super().__init__(info, reason)
+        self._width, self._level = info.row_width, Level.of(info.arrays)
+        self._shortcut = Shortcut.find(info, self._level)
+        rows = np.concatenate([self._rows(array) for array in info.arrays])
         # A column that mostly rests at one value, as behind a Relu, has too little spread to be judged alone.
         self._varying = np.mean(rows != np.median(rows, axis=0), axis=0) > 1 / 2
-        self._loudness = Loudness.of([self._signal(one) for one in clues.expected])
+        self._loudness = Loudness.of([self._signal(one) for one in info.expected])
 
     @staticmethod
-    def fits(clues: Clues) -> bool:
-        return clues.is_real and clues.row_width > 0
+    def fits(info: OutputInfo) -> bool:
+        return info.is_real and info.row_width > 0
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
-        if clues.row_width > _WIDEST or "TopK" in clues.selected.get(clues.name, ()):
+    def recognize(info: OutputInfo) -> str | None:
+        if info.row_width > _WIDEST or "TopK" in info.selected.get(info.name, ()):
             return None
-        return "it is one number for each sample" if clues.row_width == 1 else "it is a few numbers for each sample"
+        return "it is one number for each sample" if info.row_width == 1 else "it is a few numbers for each sample"
 
     def signals(self, expected: Expected) -> Sequence[float]:
         return self._views(expected, self._signal(expected))

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from calib.objective.check import count_limit
-from calib.objective.clues import Clues
 from calib.objective.decisions import LOGITS, PROBABILITIES, Choice, Threshold, centred, softmax
 from calib.objective.expected import Array, Expected, Outputs, energy, error_in, plain, real
 from calib.objective.intervals import KEPT, SHARE, estimate, worst_of
 from calib.objective.margins import MARGIN_LIMITS, Margins
+from calib.objective.output_info import OutputInfo
 from calib.objective.results import DEFAULT_DROP, TaskFigure
 from calib.objective.tasks.classes import choice_on, sampled_rows
 from calib.objective.tasks.image import LEAST_SIDE
@@ -40,23 +40,23 @@ _DECIDERS = ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqu
 _REGRET_IN_A_MAP = 0.25
 
 
-def _class_axis(clues: Clues) -> int | None:
+def _class_axis(info: OutputInfo) -> int | None:
     """None for a single mask."""
-    shape, given = clues.shape, clues.options.argmax_axis
+    shape, given = info.shape, info.options.argmax_axis
     if given != -1 and -len(shape) <= given < len(shape):
         return given
     if len(shape) < 4 or 1 in (shape[1], shape[-1]):
         return None
-    fixed = [axis for axis in (1, -1) if clues.is_fixed(axis)]
+    fixed = [axis for axis in (1, -1) if info.is_fixed(axis)]
     # The sides of a map tend to be alike, and the odd one out holds the classes.
     return min(fixed, key=lambda axis: (shape[axis] == shape[2], shape[axis]), default=None)
 
 
-def _choice(clues: Clues) -> Choice:
-    axis = _class_axis(clues)
-    choice = None if axis is None else choice_on(clues, axis)
-    if choice is None or (choice.scores == LOGITS and clues.is_fraction):
-        return Threshold(-1 if axis is None else axis, scores=PROBABILITIES if clues.is_fraction else LOGITS)
+def _choice(info: OutputInfo) -> Choice:
+    axis = _class_axis(info)
+    choice = None if axis is None else choice_on(info, axis)
+    if choice is None or (choice.scores == LOGITS and info.is_fraction):
+        return Threshold(-1 if axis is None else axis, scores=PROBABILITIES if info.is_fraction else LOGITS)
     return choice
 
 
@@ -65,48 +65,48 @@ class Segmentation(Task):
     limits = (count_limit("estimated IoU drop", DROP, DEFAULT_DROP), *MARGIN_LIMITS)
     choice: Choice
 
-    def __init__(self, clues: Clues, reason: str) -> None:
-        super().__init__(clues, reason)
-        self.is_smooth = clues.is_real
-        if clues.is_real:
-            self.choice, axis = _choice(clues), _class_axis(clues)
-            self._classes = 1 if axis is None else clues.shape[axis]
+    def __init__(self, info: OutputInfo, reason: str) -> None:
+        super().__init__(info, reason)
+        self.is_smooth = info.is_real
+        if info.is_real:
+            self.choice, axis = _choice(info), _class_axis(info)
+            self._classes = 1 if axis is None else info.shape[axis]
         else:
-            self.choice, self._classes = Choice(-1, scores=PROBABILITIES), max(int(clues.bounds[1]) + 1, 2)
-        self._level = Level.of(clues.arrays if self.choice.scores == LOGITS else [])
-        rows = [self._rows(self._scores(one.outputs))[::_STRIDE] for one in clues.expected]
+            self.choice, self._classes = Choice(-1, scores=PROBABILITIES), max(int(info.bounds[1]) + 1, 2)
+        self._level = Level.of(info.arrays if self.choice.scores == LOGITS else [])
+        rows = [self._rows(self._scores(one.outputs))[::_STRIDE] for one in info.expected]
         self._margins = Margins.of(self.choice, rows, has_background=True)
 
     @staticmethod
-    def fits(clues: Clues) -> bool:
-        return len(clues.shape) >= 3 and (clues.is_real or (clues.bounds[0] >= 0 and clues.bounds[1] < _MOST_CLASSES))
+    def fits(info: OutputInfo) -> bool:
+        return len(info.shape) >= 3 and (info.is_real or (info.bounds[0] >= 0 and info.bounds[1] < _MOST_CLASSES))
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
-        if not clues.is_real:
-            is_map = sum(size >= LEAST_SIDE for size in clues.shape[1:]) > 1 and clues.op in _DECIDERS
-            return f"{clues.op} gives each pixel a class" if is_map else None
-        shape, axis = clues.shape, _class_axis(clues)
+    def recognize(info: OutputInfo) -> str | None:
+        if not info.is_real:
+            is_map = sum(size >= LEAST_SIDE for size in info.shape[1:]) > 1 and info.op in _DECIDERS
+            return f"{info.op} gives each pixel a class" if is_map else None
+        shape, axis = info.shape, _class_axis(info)
         sides = [size for index, size in enumerate(shape) if index and (axis is None or index != axis % len(shape))]
         if sum(size >= LEAST_SIDE for size in sides) < 2 or (axis is not None and shape[axis] > _MOST_CLASSES):
             return None
         if axis is None and len(shape) > 3 and 1 not in (shape[1], shape[-1]):
             return None
-        choice = _choice(clues)
-        if _coherence(clues.arrays, choice) < _LEAST_COHERENCE or (len(shape) == 3 and not clues.is_named("mask")):
+        choice = _choice(info)
+        if _coherence(info.arrays, choice) < _LEAST_COHERENCE or (len(shape) == 3 and not info.is_named("mask")):
             return None
-        if clues.is_named(_NAMES) or clues.is_architecture("Segmentation"):
+        if info.is_named(_NAMES) or info.is_architecture("Segmentation"):
             return "it is a map of regions, and is named as one"
         if choice.scores == PROBABILITIES and not isinstance(choice, Threshold):
             return "each pixel's values add up to 1"
-        rows = sampled_rows(clues, choice)
+        rows = sampled_rows(info, choice)
         if choice.scores == PROBABILITIES:
-            is_mask = rows.max(1).mean() > (1 + _LEAST_CONFIDENCE) / 2 and clues.op == "Sigmoid"
+            is_mask = rows.max(1).mean() > (1 + _LEAST_CONFIDENCE) / 2 and info.op == "Sigmoid"
             return "a Sigmoid makes it, and most pixels are near 0 or 1" if is_mask else None
-        is_sure = softmax(rows).max(1).mean() >= _LEAST_CONFIDENCE and -_LARGEST_LOGIT < clues.bounds[0] < -1
+        is_sure = softmax(rows).max(1).mean() >= _LEAST_CONFIDENCE and -_LARGEST_LOGIT < info.bounds[0] < -1
         varied = rows - rows.mean(0)
         are_rivals = isinstance(choice, Threshold) or energy(centred(varied)) > _LEAST_RIVALRY * energy(varied)
-        is_sure = is_sure and clues.bounds[1] < _LARGEST_LOGIT and (axis is not None or np.abs(rows).mean() > 1)
+        is_sure = is_sure and info.bounds[1] < _LARGEST_LOGIT and (axis is not None or np.abs(rows).mean() > 1)
         return "it holds regions, in each of which one class wins" if is_sure and are_rivals else None
 
     def signals(self, expected: Expected) -> Sequence[float]:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from calib.objective.check import count_limit
-from calib.objective.clues import Clues
 from calib.objective.expected import Expected, Outputs
 from calib.objective.intervals import KEPT, estimate
+from calib.objective.output_info import OutputInfo
 from calib.objective.results import TaskFigure
 from calib.objective.tasks.task import Readings, Task
 
@@ -23,12 +23,12 @@ class Shortlist(Task):
     limits = count_limit("first kept", FIRST, 90.0), count_limit("entries kept", ENTRIES, 80.0)
 
     @staticmethod
-    def fits(clues: Clues) -> bool:
-        return clues.kind in "iu" and bool(clues.shape) and clues.shape[-1] > 1
+    def fits(info: OutputInfo) -> bool:
+        return info.kind in "iu" and bool(info.shape) and info.shape[-1] > 1
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
-        is_picked = clues.op == "TopK" or (clues.op == "Gather" and "TopK" in clues.selected.get(clues.name, ()))
+    def recognize(info: OutputInfo) -> str | None:
+        is_picked = info.op == "TopK" or (info.op == "Gather" and "TopK" in info.selected.get(info.name, ()))
         return "TopK picks its entries" if is_picked else None
 
     def signals(self, expected: Expected) -> Sequence[float]:

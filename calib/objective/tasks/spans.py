@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from calib.errors import import_extra
-from calib.objective.clues import Clues
 from calib.objective.decisions import LOGITS, MASKED, Choice, centred
 from calib.objective.expected import Array, Expected, Outputs, energy, error_in, real
 from calib.objective.intervals import KEPT, POINTS, estimate
 from calib.objective.labels import skill
 from calib.objective.margins import MARGIN_LIMITS, Margins
+from calib.objective.output_info import OutputInfo
 from calib.objective.results import AGREEMENT, POINTS_LOST, TaskFigure
 from calib.objective.tasks.task import Readings, Task
 from calib.objective.tasks.words import words
@@ -26,14 +26,14 @@ _ARTICLES = {"a", "an", "the"}
 _BEST = Choice(-1, scores=LOGITS)
 
 
-def _pair(clues: Clues) -> tuple[str, str] | None:
-    peers = [clues.of(name) for name in clues.expected[0].outputs]
-    peers = [one for one in peers if one.is_real and len(one.shape) == 2 and one.shape == clues.shape]
+def _pair(info: OutputInfo) -> tuple[str, str] | None:
+    peers = [info.of(name) for name in info.expected[0].outputs]
+    peers = [one for one in peers if one.is_real and len(one.shape) == 2 and one.shape == info.shape]
     names = [next((one.name for one in peers if one.is_named(rf"(^|[^a-z]){end}")), None) for end in ("start", "end")]
-    if None in names and len(peers) == 2 and clues.is_architecture("ForQuestionAnswering"):
+    if None in names and len(peers) == 2 and info.is_architecture("ForQuestionAnswering"):
         names = [one.name for one in peers]
     start, end = names
-    return (start, end) if start and end and start != end and clues.name in names else None
+    return (start, end) if start and end and start != end and info.name in names else None
 
 
 class Spans(Task):
@@ -41,22 +41,22 @@ class Spans(Task):
     limits = MARGIN_LIMITS
     has_score = True
 
-    def __init__(self, clues: Clues, reason: str) -> None:
-        super().__init__(clues, reason)
-        pair = _pair(clues)
+    def __init__(self, info: OutputInfo, reason: str) -> None:
+        super().__init__(info, reason)
+        pair = _pair(info)
         assert pair is not None
         self.outputs = self._ends = pair
-        tokenizer = clues.folder / "tokenizer.json" if clues.folder else None
+        tokenizer = info.folder / "tokenizer.json" if info.folder else None
         self._tokenizer = tokenizer if tokenizer and tokenizer.is_file() else None
-        self._margins = Margins.of(_BEST, [self._spans(one, one.outputs) for one in clues.expected])
+        self._margins = Margins.of(_BEST, [self._spans(one, one.outputs) for one in info.expected])
 
     @staticmethod
-    def fits(clues: Clues) -> bool:
-        return _pair(clues) is not None
+    def fits(info: OutputInfo) -> bool:
+        return _pair(info) is not None
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
-        is_reader = "input_ids" in clues.expected[0].sample.feed or clues.is_named("logit")
+    def recognize(info: OutputInfo) -> str | None:
+        is_reader = "input_ids" in info.expected[0].sample.feed or info.is_named("logit")
         return "they score each token as an answer's start and as its end" if is_reader else None
 
     def signals(self, expected: Expected) -> Sequence[float]:

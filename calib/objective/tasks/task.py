@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from calib.objective.check import Limit
-from calib.objective.clues import Clues
 from calib.objective.decisions import Choice
 from calib.objective.expected import Array, Expected, Outputs
 from calib.objective.intervals import DECIBELS, Scale, estimate
+from calib.objective.output_info import OutputInfo
 from calib.objective.quantities import Quantity
 from calib.objective.results import DEFAULT_DROP, Example, TaskFigure
 from calib.objective.units import Units
@@ -56,17 +56,17 @@ class Task:
     is_smooth: bool = True
     most_notes: ClassVar[float] = math.inf
 
-    def __init__(self, clues: Clues, reason: str) -> None:
-        self.output, self.reason = clues.name, reason
-        self.outputs: tuple[str, ...] = (clues.name,)
+    def __init__(self, info: OutputInfo, reason: str) -> None:
+        self.output, self.reason = info.name, reason
+        self.outputs: tuple[str, ...] = (info.name,)
 
     @staticmethod
-    def fits(clues: Clues) -> bool:
+    def fits(info: OutputInfo) -> bool:
         """Whether the output could be measured this way, if the user says that it should."""
-        return clues.is_real
+        return info.is_real
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
+    def recognize(info: OutputInfo) -> str | None:
         """For an output that fits: the reason to take it for this task, if there is one."""
         raise NotImplementedError
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from calib.objective.check import Limit
-from calib.objective.clues import Clues
 from calib.objective.expected import Array, Expected, Outputs, energy, error_in
+from calib.objective.output_info import OutputInfo
 from calib.objective.quantities import find_quantities
 from calib.objective.results import TaskFigure
 from calib.objective.tasks.task import Readings, Task
@@ -23,19 +23,19 @@ class Tensor(Task):
     name = "tensor"
     limits: tuple[Limit, ...] = VARIATION_LIMIT, CORRECTION_LIMIT
 
-    def __init__(self, clues: Clues, reason: str) -> None:
-        super().__init__(clues, reason)
-        self.level = Level.of(clues.arrays)
-        self.shortcut = Shortcut.find(clues, self.level) if clues.shape else None
-        self.quantities = find_quantities(clues.arrays) if clues.shape else ()
-        self._loudness = Loudness.of([self.level.removed(array) for array in clues.arrays])
+    def __init__(self, info: OutputInfo, reason: str) -> None:
+        super().__init__(info, reason)
+        self.level = Level.of(info.arrays)
+        self.shortcut = Shortcut.find(info, self.level) if info.shape else None
+        self.quantities = find_quantities(info.arrays) if info.shape else ()
+        self._loudness = Loudness.of([self.level.removed(array) for array in info.arrays])
 
     @staticmethod
-    def fits(clues: Clues) -> bool:
-        return clues.kind in "fiu"
+    def fits(info: OutputInfo) -> bool:
+        return info.kind in "fiu"
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
+    def recognize(info: OutputInfo) -> str | None:
         return "nothing points to a particular use"
 
     def signals(self, expected: Expected) -> Sequence[float]:

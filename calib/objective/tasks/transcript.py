@@ -1,17 +1,17 @@
 """Scores of letters for each frame of a recording, which spell a text."""
 
-from calib.objective.clues import Clues
 from calib.objective.ctc import VOCABULARY, Alphabet, read_alphabet
 from calib.objective.expected import Expected, Outputs, real
+from calib.objective.output_info import OutputInfo
 from calib.objective.results import Example, TaskFigure
 from calib.objective.tasks.classes import Tokens
 from calib.objective.tasks.task import Readings
 from calib.objective.tasks.words import FRAME_LIMITS, Texts, check_can_count, text_examples, text_figures
 
 
-def _alphabet(clues: Clues) -> Alphabet:
-    assert clues.folder is not None
-    return read_alphabet(clues.folder, clues.config)
+def _alphabet(info: OutputInfo) -> Alphabet:
+    assert info.folder is not None
+    return read_alphabet(info.folder, info.config)
 
 
 class Transcript(Tokens):
@@ -20,20 +20,20 @@ class Transcript(Tokens):
     name = "transcript"
     has_score = True
 
-    def __init__(self, clues: Clues, reason: str) -> None:
-        super().__init__(clues, reason)
+    def __init__(self, info: OutputInfo, reason: str) -> None:
+        super().__init__(info, reason)
         check_can_count()
-        self._alphabet = _alphabet(clues)
+        self._alphabet = _alphabet(info)
         self.limits = (*FRAME_LIMITS, *self.limits)
 
     @staticmethod
-    def fits(clues: Clues) -> bool:
-        has_letters = clues.folder is not None and (clues.folder / VOCABULARY).is_file()
-        return has_letters and len(clues.shape) == 3 and clues.options.argmax_axis in (-1, 2) and Tokens.fits(clues)
+    def fits(info: OutputInfo) -> bool:
+        has_letters = info.folder is not None and (info.folder / VOCABULARY).is_file()
+        return has_letters and len(info.shape) == 3 and info.options.argmax_axis in (-1, 2) and Tokens.fits(info)
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
-        if not clues.is_architecture("ForCTC") or clues.shape[-1] != clues.config.get("vocab_size", clues.shape[-1]):
+    def recognize(info: OutputInfo) -> str | None:
+        if not info.is_architecture("ForCTC") or info.shape[-1] != info.config.get("vocab_size", info.shape[-1]):
             return None
         return f"config.json names a CTC model, and {VOCABULARY} has its letters"
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from calib.objective.check import Limit
-from calib.objective.clues import Clues
 from calib.objective.decisions import LOGITS, PROBABILITIES, SUREST, Threshold
 from calib.objective.expected import Array, Expected, Outputs, energy, error_in, real
 from calib.objective.intervals import PLAIN, estimate
 from calib.objective.margins import MARGIN_LIMITS, Margins
+from calib.objective.output_info import OutputInfo
 from calib.objective.results import KL, TaskFigure
 from calib.objective.tasks.task import Readings, Task
 from calib.objective.tasks.tensor import VARIATION
@@ -28,29 +28,27 @@ class YesNo(Task):
     limits = (*MARGIN_LIMITS, Limit("variation", VARIATION, 14.0))
     takes_classes = True
 
-    def __init__(self, clues: Clues, reason: str) -> None:
-        super().__init__(clues, reason)
-        self.choice = Threshold(scores=PROBABILITIES if clues.is_fraction else LOGITS)
-        self._level = Level.of([self._logits(array) for array in clues.arrays])
+    def __init__(self, info: OutputInfo, reason: str) -> None:
+        super().__init__(info, reason)
+        self.choice = Threshold(scores=PROBABILITIES if info.is_fraction else LOGITS)
+        self._level = Level.of([self._logits(array) for array in info.arrays])
         # Among many labels, most are a no for any sample.
-        rows = [self.choice.rows(array) for array in clues.arrays]
-        self._margins = Margins.of(self.choice, rows, has_background=clues.row_width > 1)
+        rows = [self.choice.rows(array) for array in info.arrays]
+        self._margins = Margins.of(self.choice, rows, has_background=info.row_width > 1)
 
     @staticmethod
-    def recognize(clues: Clues) -> str | None:
-        if not clues.row_width:
+    def recognize(info: OutputInfo) -> str | None:
+        if not info.row_width:
             return None
-        if clues.config.get("problem_type") == "multi_label_classification" and clues.is_named("logit"):
+        if info.config.get("problem_type") == "multi_label_classification" and info.is_named("logit"):
             return "config.json names a classifier of several labels"
-        if clues.row_width > 1 and clues.labels and isinstance(clues.labels[0], int):
+        if info.row_width > 1 and info.labels and isinstance(info.labels[0], int):
             return None  # one class for each sample
-        if clues.op == "Sigmoid" and not clues.is_named("box|coord|point|landmark"):
+        if info.op == "Sigmoid" and not info.is_named("box|coord|point|landmark"):
             return "a Sigmoid makes it"
-        if clues.row_width == 1 and clues.labels and set(clues.labels) <= {0, 1}:
+        if info.row_width == 1 and info.labels and set(info.labels) <= {0, 1}:
             return "the samples are labelled 0 or 1"
-        return (
-            "it is one probability" if clues.row_width == 1 and clues.is_fraction and clues.is_named("prob") else None
-        )
+        return "it is one probability" if info.row_width == 1 and info.is_fraction and info.is_named("prob") else None
 
     def signals(self, expected: Expected) -> Sequence[float]:
         logits = self._logits(expected.numbers(self.output))

@@ -1,0 +1,87 @@
+"""A graph's recorded calls, as samples for the usual stages."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from calib.compare.batches import form_batches
+from calib.compare.reference import Reference
+from calib.data.dataset import Dataset, Sample
+from calib.errors import InputError
+from calib.families.program.recording import Recording, read_feed
+
+# Files are the samples, so more calls of each add little. A call at start-up may hold any number of rows.
+_CALLS_PER_FILE, _MOST_ROWS = 16, 64
+
+
+def calls_of(recordings: Sequence[Recording], graph: str, *, by_file: bool, called: str = "") -> Dataset:
+    """Each feed once, `called` by its file or else so. With `by_file`, the calls of one file count as one sample."""
+    found: dict[str, tuple[str, Path, object]] = {}
+    for recording in recordings:
+        of_file: dict[int, list[tuple[str, Path]]] = {}
+        for call, file in recording.kept(graph):
+            of_file.setdefault(call.file, []).append((call.digest, file))
+        for index, kept in of_file.items():
+            owner, count = recording.files[index], min(len(kept), _CALLS_PER_FILE) if by_file else len(kept)
+            for place in (step * len(kept) // count for step in range(count)):
+                name = (called or owner.name) + f" (call {place + 1})" * (len(kept) > 1)
+                found.setdefault(kept[place][0], (name, kept[place][1], owner.stretch if by_file else None))
+    calls = list(found.values())
+
+    def read(index: int) -> Sample:
+        name, file, stretch = calls[index]
+        return Sample(name, read_feed(file), stretch=stretch)
+
+    return Dataset([name for name, *_ in calls], read)
+
+
+def in_rows(calls: Dataset, reference: Reference, most: int = _MOST_ROWS) -> tuple[Dataset, int] | None:
+    """Some rows of the calls, each as a sample, and how many there are. None unless the graph takes rows apart."""
+    inputs = reference.batched_inputs
+    sizes = [_rows(sample, inputs) for sample in calls]
+    if max(sizes, default=0) < 2 or 0 in sizes:
+        return None
+    places = [(index, row) for index, size in enumerate(sizes) for row in range(size)]
+    whole = lru_cache(1)(calls.read)
+
+    def read(place: int) -> Sample:
+        index, row = places[place]
+        call = whole(index)
+        assert call is not None
+        part = {name: np.array(call.feed[name][row : row + 1]) for name in inputs}
+        return replace(call, name=rows.names[place], feed=call.feed | part)
+
+    rows = Dataset([f"{calls.names[index]}[{row}]" for index, row in places], read)
+    first = next(place for place, (_, row) in enumerate(places) if row == 1)
+    try:
+        is_rowwise = len(form_batches(reference, [reference(read(place)) for place in (first - 1, first)])) == 1
+    except InputError:
+        return None
+    return (rows.spread(most), len(rows)) if is_rowwise else None
+
+
+def _rows(sample: Sample, inputs: Collection[str]) -> int:
+    sizes = {len(array) if (array := sample.feed.get(name)) is not None and array.ndim else 0 for name in inputs}
+    return sizes.pop() if len(sizes) == 1 else 0
+
+
+def start_up_graphs(recordings: Sequence[Recording]) -> set[str]:
+    """Those that are fed the same before the first answer, whichever file comes first, while others' feeds vary."""
+    runs = [(one.files[run.files[0]].stretch, run) for one in recordings for run in one.runs]
+    graphs = {call.graph for _, run in runs for call in run.calls}
+
+    def is_fixed(graph: str) -> bool:
+        own = [[call for call in run.calls if call.graph == graph] for _, run in runs]
+        is_early = all(call.digest and call.is_early for calls in own for call in calls)
+        return is_early and len({frozenset(call.digest for call in calls) for calls in own}) == 1
+
+    fixed = set(filter(is_fixed, graphs)) if len({first for first, _ in runs}) > 1 else set()
+    return fixed if fixed != graphs else set()
+
+
+def tells_files_apart(recording: Recording) -> bool:
+    """False for a program that batches its files, or holds its answers back, so that a call may be for any."""
+    return len({call.file for call in recording.calls()}) >= 0.75 * len(recording.files)

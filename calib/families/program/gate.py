@@ -1,0 +1,375 @@
+"""From a program, its float and quantized graphs and some files to a report with a verdict."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from calib.compare.layers.forms import recorded_layers
+from calib.compare.results import Comparison, ModelSummary, WeightCount
+from calib.compare.timing import kernel_uses
+from calib.data.dataset import Dataset, Sample
+from calib.errors import InputError, suggest
+from calib.families.program.answers import Answer, Media
+from calib.families.program.calls import start_up_graphs, tells_files_apart
+from calib.families.program.errors import ProgramError
+from calib.families.program.fields import ANSWER, Field, Splitter, without_names
+from calib.families.program.files import path_of
+from calib.families.program.judged import Judged, qualified
+from calib.families.program.recording import Recorder, Recording
+from calib.families.program.replay import Replayed, replay, weights_of
+from calib.families.program.timing import Timing
+from calib.families.program.verdict import CHARACTER_LIMIT, AnswerJudge, varying
+from calib.files import sha256, total_size
+from calib.folders.earlier import is_copy
+from calib.graph.files import load_model, model_files
+from calib.jobs.verify import check_gate, judged
+from calib.objective.check import LEAST_SAMPLES, Check, finding, needs_more_samples, uncomputable
+from calib.objective.checks import check_metric
+from calib.objective.metric import Metric, Prediction
+from calib.objective.options import CompareOptions
+from calib.objective.resolve import by_name
+from calib.objective.results import Example, MetricResult, TaskFigure, TaskResult
+from calib.objective.thresholds import Thresholds
+from calib.record import QuantizationRecord
+from calib.report.report import Report
+from calib.report.wording import some_of
+from calib.runtime.machine import Machine, usable_cores
+
+PROGRAM = "program"
+"""The kind of the check that it runs with the quantized graphs, and the name of the task that holds its speed."""
+# Enough for a time or a sampled word to differ in one of them.
+_REPEATED_FILES = 4
+# As many as the search judges a slow graph on.
+_REHEARSED_FILES = 16
+# Each costs the program's start-up.
+_MOST_ONE_BY_ONE = 32
+
+
+@dataclass
+class _Passes:
+    """What the program did on the gate's files."""
+
+    floats: list[Recording] = field(default_factory=list)
+    by_file: list[Recording] = field(default_factory=list)
+    """The float passes again, with each call known to be for one file."""
+    quantized: list[Recording] = field(default_factory=list)
+    repeated: list[Recording] = field(default_factory=list)
+
+    @property
+    def files(self) -> list[Sample]:
+        return [file for recording in self.floats for file in recording.files]
+
+    @property
+    def called(self) -> list[str]:
+        return list(dict.fromkeys(graph for recording in self.floats for graph in recording.called))
+
+
+class ProgramGate:
+    def __init__(
+        self, recorder: Recorder, files: Dataset, thresholds: Thresholds, options: CompareOptions, machine: Machine
+    ) -> None:
+        """It runs the float program at once, so that what cannot be gated is refused before any long work."""
+        usual = {name: one for name, one in thresholds.limits.items() if not name.startswith(CHARACTER_LIMIT.kind)}
+        check_gate(files, replace(thresholds, limits=usual), options)
+        self._recorder, self._files, self._machine = recorder, files, machine
+        self._thresholds, self._options, self._passes = thresholds, options, _Passes()
+        self._unsteady: list[str] | None = None
+        self._record(list(files))
+        self.first = self._passes.floats[0]
+        recorder.check_called(self.first)
+        answers = _answers([self.first])
+        fields = Splitter(answers).fields(answers, answers)
+        self._check_names(fields)
+        self._judge_answers(fields, [])
+        if options.metric:
+            self._metric([self.first])
+
+    def _record(self, files: list[Sample]) -> None:
+        recording = self._recorder.record(files, "Running the program in float")
+        self._passes.floats.append(recording)
+        if recording.called and not tells_files_apart(recording):
+            some = [files[step * len(files) // _MOST_ONE_BY_ONE] for step in range(_MOST_ONE_BY_ONE)]
+            some = some if len(files) > _MOST_ONE_BY_ONE else files
+            if len(recording.runs) < len(files):
+                recording = self._recorder.record(some, "Running it on one file at a time", one_by_one=True)
+        self._passes.by_file.append(recording)
+
+    def _check_names(self, fields: Mapping[str, Field]) -> None:
+        outputs = [qualified(graph, name) for graph, names in self.first.outputs.items() for name in sorted(names)]
+        by_name({**self._thresholds.outputs, **self._options.tasks}, [*fields, *outputs])
+        if (name := self._options.label_output) is not None and name not in fields:
+            raise InputError("--label-output", f"the answers have no field {name!r}", suggest(name, fields))
+
+    def rehearse(self, recording: Recording, swaps: Mapping[str, Path], *, decodes: bool) -> list[str]:
+        """For the search: the checks whose limits the answers miss on some of the files that it recorded."""
+        files = recording.files[:_REHEARSED_FILES]
+        before = _answers([recording], len(files))
+        try:
+            after = _answers([self._recorder.rerun(files, "Trying the program on calibration files", swaps)])
+        except ProgramError:
+            return []  # the gate will say so
+        splitter = Splitter(before)
+        fields = splitter.fields(before, after)
+
+        def missed() -> list[str]:
+            asked = replace(self._thresholds, max_drop=None)
+            options = replace(self._options, label_output=None)
+            judge = AnswerJudge([replace(file, label=None) for file in files], asked, options, decodes, is_backed=True)
+            steady = {name: one for name, one in fields.items() if name not in (self._unsteady or ())}
+            return [check.name for check in judge.judge(steady).checks if _needs_less_error(check, len(files))]
+
+        if self._unsteady is None and missed():
+            again = _answers([self._repeat(recording)], len(files))
+            self._unsteady = varying(splitter.fields(before[: len(again)], again))
+        return missed()
+
+    def verify(
+        self,
+        quantized: Mapping[str, Path],
+        shown_path: Path,
+        record: QuantizationRecord | None,
+        measured_on: str,
+        notes: Sequence[str],
+        calibrated: Sequence[Recording] = (),
+    ) -> Report:
+        """`quantized` are the graphs to open in the float ones' places. `calibrated` are passes over other files."""
+        passes, paths = self._passes, self._recorder.graphs.paths
+        sizes = {name: (model_files(paths[name]), model_files(path)) for name, path in quantized.items()}
+        swaps = {name: path for name, path in quantized.items() if not _are_same(*sizes[name])}
+        found, replayed, start_up = Judged(), dict[str, Replayed](), set[str]()
+        for draw, more in enumerate(self._files.draws()):
+            if draw:
+                self._record(list(more))
+            failure = self._rerun(swaps)
+            if failure:
+                found = failure
+                break
+            start_up = self._start_up(calibrated)
+            ran = {*passes.called, *(graph for recording in calibrated for graph in recording.called)}
+            for graph in (graph for graph in paths if graph in ran and graph in quantized):
+                if graph in swaps and not (graph in start_up and graph in replayed):
+                    job = self._thresholds, self._options, self._machine, self._recorder.progress
+                    replayed[graph] = replay(
+                        graph,
+                        swaps[graph],
+                        passes.by_file,
+                        *job,
+                        at_start_up=graph in start_up,
+                        planned=record.layers if record else None,
+                    )
+            found = self._judge(replayed)
+            if not needs_more_samples(found.checks):
+                break
+        is_whole = len(passes.quantized) == len(passes.floats)
+        metric = self._metric(passes.floats, passes.quantized) if self._options.metric and is_whole else None
+        checks = [*found.checks, *(check_metric(metric, self._thresholds) if metric else ())]
+        comparison = self._comparison(found, replayed, swaps, sizes, shown_path, start_up, record)
+        warnings = (*comparison.warnings, *self._graph_notes(quantized, swaps, is_own=record is not None))
+        return judged(
+            replace(comparison, metric=metric, warnings=warnings),
+            checks,
+            self._thresholds,
+            self._options,
+            machine=self._machine,
+            record=record,
+            measured_on=measured_on,
+            settings={},
+            warnings=[*comparison.warnings, *notes, *self._files.warnings],
+        )
+
+    def _rerun(self, swaps: Mapping[str, Path]) -> Judged | None:
+        """What went wrong with the quantized graphs. The second float run comes last, to show what time changes."""
+        passes, failure = self._passes, None
+        files = passes.floats[-1].files
+        try:
+            recording = self._recorder.rerun(files, "Running it with the quantized graphs", swaps)
+        except ProgramError as error:
+            failure = _failure(f"only with the quantized graphs, {error.cause}", error.error_output)
+        else:
+            passes.quantized.append(recording)
+            if unopened := sorted(swaps.keys() & passes.floats[-1].opened - recording.opened):
+                cause = f"it did not open {some_of(unopened)} again. If it keeps a cache, turn that off"
+                failure = _failure(cause, recording.error_output)
+            elif passes.floats[-1].called and not recording.called:
+                failure = _failure("it ran no graph the second time. If it keeps a cache, turn that off", "")
+        if not passes.repeated:
+            passes.repeated.append(self._repeat(self.first))
+        return failure
+
+    def _repeat(self, recording: Recording) -> Recording:
+        """An answer may depend on the files before it, through a seed or a state, and on those in its batch."""
+        is_batched = len(recording.runs) < len(recording.files) and not tells_files_apart(recording)
+        count = len(recording.runs[0].files) if is_batched else _REPEATED_FILES
+        return self._recorder.repeat(recording.files[:count], "Running it in float again")
+
+    def _start_up(self, calibrated: Sequence[Recording]) -> set[str]:
+        """A graph that only the first file needs looks the same, until the program starts on another."""
+        passes, calibrated = self._passes, [one for one in calibrated if one is not self.first]
+        runs = [run for one in (*passes.by_file, *calibrated) for run in one.runs]
+        late = {call.graph for run in runs for call in run.calls if not call.is_early}
+        if len(runs) == 1 and len(self.first.files) > 1 and not late.issuperset(self.first.called):
+            calibrated = [self._recorder.repeat(self.first.files[-1:], "Running it on another file")]
+        return start_up_graphs([*passes.by_file, *calibrated])
+
+    def _judge(self, replayed: Mapping[str, Replayed]) -> Judged:
+        passes = self._passes
+        before, after, again = map(_answers, (passes.floats, passes.quantized, passes.repeated))
+        splitter = Splitter(before)
+        unsteady = varying(splitter.fields(before[: len(again)], again))
+        fields = {name: one for name, one in splitter.fields(before, after).items() if name not in unsteady}
+        answers = self._judge_answers(fields, list(replayed.values()))
+        whole = sum((one.judged for one in replayed.values()), answers)
+        runs = finding(PROGRAM, None, True, "it runs with the quantized graphs")
+        checks = (runs, *whole.checks, *self._unshown(whole, answers, replayed, bool(unsteady)))
+        notes = [f"Two float runs differ in {some_of(unsteady)}, so the gate leaves that out."] * bool(unsteady)
+        if len(before) > 1 and not varying(splitter.fields(before[:1] * len(before), before)):
+            notes.append("The program gives the same answer for every file, so only the replayed calls say much.")
+        if unsteady and not answers.checks:
+            notes.append("Only replayed calls were judged, which miss errors that build up. Fix the program's seed.")
+        return replace(whole, checks=checks, notes=(*notes, *whole.notes))
+
+    def _judge_answers(self, fields: Mapping[str, Field], replayed: Sequence[Replayed]) -> Judged:
+        decodes, is_backed = any(one.is_decoder for one in replayed), all(one.is_smooth for one in replayed)
+        return AnswerJudge(self._passes.files, self._thresholds, self._options, decodes, is_backed).judge(fields)
+
+    def _unshown(
+        self, whole: Judged, answers: Judged, replayed: Mapping[str, Replayed], varies: bool
+    ) -> Iterator[Check]:
+        """What the user asked for, or any pass needs, and no part of the program has a figure for."""
+        asked, count = self._thresholds, len(self._passes.files)
+        is_left_out = varies or any(one.ignore for one in asked.outputs.values())
+        if not answers.checks and not (is_left_out and replayed and all(one.is_smooth for one in replayed.values())):
+            why = f"under {LEAST_SAMPLES} files have an answer with anything in it that can be compared"
+            yield replace(uncomputable("answers", None, None, why), samples_needed=max(LEAST_SAMPLES, 2 * count))
+        known = {word for check in whole.checks for word in (check.kind, check.name)}
+        for name in (name for name in asked.limits if name not in known):
+            yield uncomputable(name, None, asked.limits[name], "this program has no such check")
+        wanted = {"kl": asked.max_kl, "agreement": asked.min_agreement, "sqnr": asked.min_sqnr}
+        wanted |= {"cosine": asked.min_cosine, "top-1 drop" if "top-1 drop" in known else "score drop": asked.max_drop}
+        for kind in (kind for kind, limit in wanted.items() if limit is not None and kind not in known):
+            yield uncomputable(kind, None, wanted[kind], "no answer and no graph's output has such a figure")
+        if self._files.labelled and known.isdisjoint(("top-1 drop", "score drop")) and asked.max_drop is None:
+            yield uncomputable("score drop", None, None, "the labels fit no field of the answers; see --label-output")
+
+    def _metric(self, floats: Sequence[Recording], quantized: Sequence[Recording] | None = None) -> MetricResult:
+        assert self._options.metric is not None
+        metric, files = Metric(self._options.metric), self._passes.files
+
+        def score(recordings: Sequence[Recording]) -> float | None:
+            before, after = ([read for one in side for read in one.answers] for side in (floats, recordings))
+            triples = zip(files, before, after, strict=True)
+            return metric.score(
+                Prediction.of(file, _outputs(got), partial(_outputs, one)) for file, one, got in triples
+            )
+
+        return MetricResult(metric.name, score(floats), score(quantized) if quantized else None)
+
+    def _comparison(
+        self,
+        found: Judged,
+        replayed: Mapping[str, Replayed],
+        swaps: Mapping[str, Path],
+        files: Mapping[str, tuple[list[Path], list[Path]]],
+        shown_path: Path,
+        start_up: set[str],
+        record: QuantizationRecord | None,
+    ) -> Comparison:
+        passes, each_time = self._passes, self._recorder.program.starts_for_each_file
+        is_timed = len(passes.quantized) == len(passes.floats) and passes.quantized[0].called
+        sides = passes.floats, passes.quantized if is_timed else passes.floats
+        timed = partial(Timing.of, start_up=start_up, starts_each_time=each_time)
+        turns = [sides, *(self._more_turns(swaps) if is_timed and self._thresholds.min_speedup is not None else ())]
+        pairs = sorted(([*map(timed, turn)] for turn in turns), key=lambda pair: pair[0].per_file / pair[1].per_file)
+        before, after = pairs[len(pairs) // 2]
+        ours, theirs = ([*dict.fromkeys(file for pair in files.values() for file in pair[at])] for at in (0, 1))
+        counts = [one.weights for one in replayed.values() if one.weights]
+        for graph in (graph for graph in files if graph not in replayed):
+            counts.append(weights_of(graph, *(load_model(side[0]) for side in files[graph])))
+        in_float = sorted((held for count in counts for held in count.in_float), key=lambda held: -held.count)
+        layers = {one.name: one for one in recorded_layers(record.layers if record else (), {}, ())}
+        layers |= {layer.name: layer for one in replayed.values() for layer in one.layers}
+        timing = _timing(before, after, start_up) if is_timed else Judged(notes=("No quantized run could be timed.",))
+        return Comparison(
+            float_model=_summary(self._recorder.graphs.given, ours, before),
+            quantized_model=_summary(shown_path, theirs, after),
+            speedup=before.per_file / after.per_file,
+            samples=len(passes.files),
+            samples_sha256=hashlib.sha256("".join(str(file.stretch) for file in passes.files).encode()).hexdigest(),
+            outputs=found.outputs,
+            accuracy=None,
+            metric=None,
+            ports=(),
+            kernels=kernel_uses([run for one in replayed.values() for run in one.kernels]),
+            layers=tuple(layers.values()),
+            layers_note="A program is judged by its answers and its graphs' outputs, so layers' errors are not traced.",
+            warnings=(*found.notes, *timing.notes),
+            tasks=(*found.tasks, *timing.tasks),
+            weights=WeightCount(sum(count.total for count in counts), tuple(in_float)) if counts else None,
+            timed_work="file",
+            timed_threads=max((count or usable_cores() for count in passes.floats[0].threads), default=1),
+        )
+
+    def _more_turns(self, swaps: Mapping[str, Path]) -> Iterator[tuple[list[Recording], list[Recording]]]:
+        """A speed that decides the verdict is the median of three turns."""
+        files, stage = self.first.files[:_REHEARSED_FILES], "Timing the program"
+        for _ in range(2):
+            yield [self._recorder.repeat(files, stage)], [self._recorder.rerun(files, stage, swaps)]
+
+    def _graph_notes(self, quantized: Mapping[str, Path], swaps: Mapping[str, Path], *, is_own: bool) -> Iterator[str]:
+        if is_own:
+            return
+        called = self._passes.called
+        if same := [name for name in called if name in quantized and name not in swaps]:
+            yield f"The same in both folders, so nothing quantized was measured in them: {some_of(same)}."
+        if idle := [name for name in self._recorder.graphs.paths if name not in called]:
+            yield f"The program never ran {some_of(idle)}, so the verdict says nothing of that."
+
+
+def _needs_less_error(check: Check, files: int) -> bool:
+    """A count that is within its limit, and undecided, lacks only files. So does any figure of a very few."""
+    is_count = check.kind in ("agreement", "entries kept", "characters changed", "words changed", "broken texts")
+    lacks_files = not check.misses and (is_count or files < 2 * LEAST_SAMPLES)
+    return not (check.passed or check.is_uncomputable or lacks_files)
+
+
+def _answers(recordings: Sequence[Recording], most: int | None = None) -> list[Answer]:
+    pairs = (pair for recording in recordings for pair in zip(recording.answers, recording.files, strict=True))
+    return [without_names(read(), path_of(file)) for read, file in islice(pairs, most)]
+
+
+def _outputs(read: Callable[[], Answer]) -> dict[str, Answer]:
+    """As a metric sees an answer."""
+    fields = answer if isinstance(answer := read(), dict) else {ANSWER: answer}
+    return {name: value.values if isinstance(value, Media) else value for name, value in fields.items()}
+
+
+def _are_same(ours: Sequence[Path], theirs: Sequence[Path]) -> bool:
+    pairs = zip(ours, theirs, strict=False)
+    return len(ours) == len(theirs) and all(one.samefile(other) or is_copy(other, one) for one, other in pairs)
+
+
+def _failure(cause: str, error_output: str) -> Judged:
+    """The error output may hold the user's data, so it goes where reports that are shared leave it out."""
+    examples = (Example("The end of its error output", "", error_output),) * bool(error_output)
+    task = TaskResult(PROGRAM, (ANSWER,), "it gave none to compare", (), examples)
+    return Judged((finding(PROGRAM, None, False, cause),), (task,))
+
+
+def _timing(before: Timing, after: Timing, start_up: set[str]) -> Judged:
+    graphs = sorted(before.shares, key=lambda graph: -before.shares[graph])
+    shares = [(graph, 100 * before.shares[graph], 100 * after.shares.get(graph, 0)) for graph in graphs]
+    figures = [TaskFigure("With start-up", before.whole / after.whole, "x faster")]
+    for graph, was, now in shares:
+        figures += [TaskFigure(f"Time in {graph}", now, "%"), TaskFigure(f"Time in float {graph}", was, "%")]
+    parts = [f"{graph} {was:.0f}% then {now:.0f}%" for graph, was, now in shares]
+    note = f"Share of a file's time, in float and then quantized: {', '.join(parts)}."
+    note += f" With start-up, the run took {before.whole:.1f} s and then {after.whole:.1f} s."
+    note += f" Only at start-up: {some_of(sorted(start_up))}." * bool(start_up)
+    return Judged(tasks=(TaskResult(PROGRAM, ("time",), "it was timed as it ran", tuple(figures)),), notes=(note,))
+
+
+def _summary(path: Path, files: list[Path], timing: Timing) -> ModelSummary:
+    return ModelSummary(str(path), sha256(files), total_size(files), 1000 * timing.per_file)

@@ -1,0 +1,129 @@
+"""A graph's recorded calls, fed to its float and its quantized form. These give the gate its smooth figures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from calib.compare.accuracy import measure_accuracy
+from calib.compare.interface import match_interfaces
+from calib.compare.layers.forms import kernels_as_layers, layer_owners, recorded_layers
+from calib.compare.results import LayerComparison, WeightCount
+from calib.compare.runner import Runner
+from calib.compare.timing import KernelRun, profile_kernels
+from calib.compare.weights import count_weights
+from calib.data.dataset import Sample
+from calib.decoding.interface import has_cache
+from calib.families.program.calls import calls_of, in_rows
+from calib.families.program.judged import Judged, of_graph, qualified, without_strays
+from calib.families.program.recording import Recording
+from calib.families.program.request import LOGITS, graph_request, reference_for
+from calib.graph.files import load_model, weight_bytes
+from calib.objective.check import LEAST_SAMPLES, Check, Outcome, finding, uncomputable
+from calib.objective.options import CompareOptions
+from calib.objective.thresholds import Thresholds
+from calib.progress import Progress
+from calib.record import LayerRecord
+from calib.runtime.machine import Machine
+
+
+@dataclass(frozen=True)
+class Replayed:
+    judged: Judged
+    is_smooth: bool
+    is_decoder: bool = False
+    kernels: Sequence[KernelRun] = ()
+    weights: WeightCount | None = None
+    layers: Sequence[LayerComparison] = ()
+
+
+class _NextToken(Runner):
+    """Of a prompt's logits, a program reads only the last."""
+
+    def __call__(self, sample: Sample) -> dict[str, Any]:
+        outputs = super().__call__(sample)
+        if LOGITS in outputs and outputs[LOGITS].ndim == 3:
+            outputs[LOGITS] = outputs[LOGITS][:, -1:]
+        return outputs
+
+
+def replay(
+    graph: str,
+    quantized: Path,
+    recordings: Sequence[Recording],
+    thresholds: Thresholds,
+    options: CompareOptions,
+    machine: Machine,
+    progress: Progress,
+    *,
+    at_start_up: bool,
+    planned: Sequence[LayerRecord] | None,
+) -> Replayed:
+    """`planned` are the layers of all graphs, if calib quantized them."""
+    path = recordings[0].graphs.paths[graph]
+    calls = calls_of(recordings, graph, by_file=not at_start_up, called="start-up" * at_start_up)
+    before, after = load_model(path), load_model(quantized)
+    ports, weights = match_interfaces(before.graph, after.graph, quantized), weights_of(graph, before, after)
+    # The user's limits on agreement and on labels are for the program's answers.
+    thresholds = replace(thresholds, min_agreement=None, max_drop=None)
+    request, is_decoder = graph_request(graph, before, recordings, thresholds, options), has_cache(before.graph)
+    if request is None:
+        return Replayed(Judged(), False, is_decoder, weights=weights)
+    if not calls:
+        return Replayed(Judged((_unreplayed(graph, recordings),)), False, is_decoder, weights=weights)
+    kind = _NextToken if is_decoder else Runner
+    reference = reference_for(kind(path, path, machine.provider), before)
+    candidate = reference.matched(kind(quantized, quantized, machine.provider, ports), after)
+    _size, is_whole = weight_bytes(before), len(calls) == len({call.digest for call in recordings[0].calls(graph)})
+    prefix = qualified(graph, "")
+    own_layers = [layer for layer in planned or () if layer.name.startswith(prefix)]
+    owners = layer_owners(after.graph, {layer.name.removeprefix(prefix) for layer in own_layers})
+    del before, after
+    if at_start_up and (rows := in_rows(calls, reference)):
+        calls, is_whole = rows[0], is_whole and len(rows[0]) == rows[1]
+        request = replace(request, options=replace(request.options, batches=True))
+    kernels = profile_kernels(candidate, next(iter(calls)))
+
+    if planned is None:
+        layers = [replace(layer, name=prefix + layer.name) for layer in kernels_as_layers(kernels)]
+    else:
+        layers = recorded_layers(own_layers, {name: prefix + owner for name, owner in owners.items()}, kernels)
+
+    def told(stage: str, done: int, total: int | None) -> None:
+        progress(f"Replaying the calls of {graph}", done, total)
+
+    found = measure_accuracy(request, reference, candidate, calls, machine, told, shares_ranges=True)
+    reference.close()
+    candidate.close()
+    objective, assessment = found.objective, found.assessment
+    checks = without_strays(objective.checks(assessment), {*request.thresholds.limits, "kl"})
+    checks = tuple(map(_as_exact, checks)) if at_start_up and is_whole else checks
+    if found.batches and found.batches.failures:
+        checks += (finding("batches", None, False, "; ".join(found.batches.failures)),)
+    gated = {name for task in assessment.tasks for name in task.outputs}
+    judged = Judged(checks, assessment.tasks, tuple(one for one in assessment.outputs if one.name in gated))
+    is_smooth = any(task.is_smooth for task in objective.tasks)
+    return Replayed(of_graph(judged, graph), is_smooth, is_decoder, kernels, weights, layers)
+
+
+def weights_of(graph: str, before: ir.Model, after: ir.Model) -> WeightCount:
+    count = count_weights(before, after)
+    return replace(count, in_float=tuple(replace(one, node=qualified(graph, one.node)) for one in count.in_float))
+
+
+def _unreplayed(graph: str, recordings: Sequence[Recording]) -> Check:
+    if why := next((one.unrecorded[graph] for one in recordings if graph in one.unrecorded), None):
+        return uncomputable("replay", graph, None, why)
+    check = uncomputable("replay", graph, None, "the program did not run it on any of these files")
+    return replace(check, samples_needed=LEAST_SAMPLES * sum(len(recording.files) for recording in recordings))
+
+
+def _as_exact(check: Check) -> Check:
+    """All that the program ever feeds the graph was replayed, so nothing is left to chance."""
+    if check.outcome is not Outcome.UNDECIDED or check.measured is None:
+        return check
+    outcome = Outcome.FAILED if check.misses else Outcome.PASSED
+    detail = check.detail.partition(" (95% interval")[0]
+    return replace(check, outcome=outcome, detail=detail, caveat=None, samples_needed=None, bound=None)
