@@ -29,8 +29,8 @@ from calib.collect.observer import Observer
 from calib.data.dataset import Dataset
 from calib.data.open import open_dataset
 from calib.graph.topology import Topology
-from calib.jobs.float_model import FloatModel
 from calib.runtime.machine import CPU_PROVIDER, Machine
+from calib.strategies.float_model import FloatModel
 
 TURNS = 5
 

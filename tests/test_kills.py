@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only there can 
 # One process imports calib, and forks a run for each line that it reads. The run is killed at the given step.
 SERVER = """
 import json, os, signal, sys
-import calib.jobs.api, calib.jobs.folder, calib.landing as landing
+import calib.jobs.api, calib.families.encoder_decoder.family, calib.landing as landing
 
 def deadly(step):
     def wrapped(*args, **kwargs):

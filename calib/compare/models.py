@@ -93,8 +93,8 @@ def compare_models(
     study = reference, candidate, probed, gated, kernels, found.loss, request.options, machine, progress
     layers, note = analyse_layers(float_model, quantized, *study, keeps_ranges=is_own)
     comparison = Comparison(
-        float_model=_summary(float_model, float_files, float_ms),
-        quantized_model=_summary(shown_path, quantized_files, float_ms / times_faster),
+        float_model=summary_of(float_model, float_files, float_ms),
+        quantized_model=summary_of(shown_path, quantized_files, float_ms / times_faster),
         speedup=times_faster,
         samples=found.samples,
         samples_sha256=found.samples_sha256,
@@ -159,5 +159,5 @@ def _lost_first(samples: Dataset, outputs: Iterable[OutputComparison], count: in
     return samples.subset(list(dict.fromkeys([*chosen, *spread_order(len(samples))[:count]]))[:count])
 
 
-def _summary(path: Path, files: list[Path], latency_ms: float) -> ModelSummary:
+def summary_of(path: Path, files: list[Path], latency_ms: float) -> ModelSummary:
     return ModelSummary(str(path), sha256(files), total_size(files), latency_ms)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from calib.data.dataset import Dataset, Sample
 from calib.data.options import DataOptions
 from calib.data.readers.folders import natural
 from calib.data.source import counted, read_text
@@ -30,13 +31,19 @@ _FORMATS = 'Give running text (.txt), or JSON Lines (.jsonl) with {"messages": [
 
 
 @dataclass(frozen=True, eq=False)
-class Passage:
+class Passage(Sample):
     """At most a context's length of tokens: a chunk of running text, or a conversation."""
 
-    name: str
-    tokens: Tokens
-    prompt: int
+    prompt: int = 0
     """How many tokens lead up to a good place for the model to go on from."""
+
+    @classmethod
+    def of(cls, name: str, tokens: Tokens, prompt: int) -> "Passage":
+        return cls(name, {"input_ids": tokens}, prompt=prompt)
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.feed["input_ids"]
 
     @property
     def first_scored(self) -> int:
@@ -83,6 +90,9 @@ class PassageReader:
             raise self._too_short(root, passages, max(len(tokens) for _, tokens in running), least)
         return passages
 
+    def dataset(self, passages: list[Passage]) -> Dataset:
+        return Dataset([passage.name for passage in passages], passages.__getitem__, warnings=self.warnings)
+
     def _encoded(self, name: str, text: str) -> Tokens:
         wanted = self._options.limit
         most = len(text) if wanted == 0 else max(_MOST_CHARACTERS, 16 * (wanted or 0) * self.context)
@@ -97,7 +107,7 @@ class PassageReader:
         start = self.tokenizer.start
         for number, first in enumerate(range(0, len(tokens) - self.context + 1, self.context), 1):
             chunk = np.concatenate([start, tokens[first + len(start) : first + self.context]])
-            yield Passage(f"{name}, chunk {number}", chunk, min(48, self.context // 2))
+            yield Passage.of(f"{name}, chunk {number}", chunk, min(48, self.context // 2))
 
     def _lines(self, file: Path, name: str) -> tuple[str, list[Passage]]:
         """The running text and the conversations in a JSON Lines file."""
@@ -142,7 +152,7 @@ class PassageReader:
         if len(tokens) < LEAST_TOKENS:
             raise InputError(subject, f"has only {counted(len(tokens), 'token')}", "Remove it, or pass --skip-bad.")
         tokens = tokens[: self.context]
-        return Passage(name, tokens, max(1, min(len(question), len(tokens), 3 * self.context // 4)))
+        return Passage.of(name, tokens, max(1, min(len(question), len(tokens), 3 * self.context // 4)))
 
     @cached_property
     def _template(self) -> ChatTemplate:
@@ -154,6 +164,10 @@ class PassageReader:
         needed = f"{counted(least, 'chunk')} of {self.context:,}"
         cause = f"the text is too short: it has {counted(tokens, 'token')}, and calib needs at least {needed}"
         return InputError(root, cause, "Give more text, or a smaller --max-length.")
+
+
+def passages_of(samples: Dataset) -> list[Passage]:
+    return [sample for sample in samples if isinstance(sample, Passage)]
 
 
 def within(passages: list[Passage], tokens: int, limit: int | None) -> list[Passage]:

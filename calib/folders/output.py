@@ -20,7 +20,6 @@ from calib.graph.files import INLINE_LIMIT, save_sealed, weight_bytes
 _GRAPH_SUFFIXES = (".onnx", ".ort")
 _MOST_LISTED = 30
 _CARD = Path("README.md")
-_VARIANTS = {8: "q8", 4: "q4"}
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ class FolderWriter:
 
     def _names(self) -> set[Path]:
         """Of all that may be written, whatever the plan."""
-        sizes = [(bits, weights) for bits in ENDINGS for weights in (0, INLINE_LIMIT + 1)]
+        sizes = [(variant, weights) for variant in ENDINGS for weights in (0, INLINE_LIMIT + 1)]
         places = (self.place(graph, *size) for graph in self._graphs for size in sizes)
         return {MANIFEST, *self._side_files, *(file for place in places for file in place.files)}
 
@@ -123,16 +122,14 @@ class FolderWriter:
         is_copied = name in self._side_files and not (self._rewrites_config and name == Path(CONFIG))
         return is_copied and is_held(self.path, name) and is_copy(self.path / name, self._source.root / name)
 
-    def place(self, graph: Path, bits: int | str, weights: int = 0) -> GraphFile:
+    def place(self, graph: Path, variant: str, weights: int = 0) -> GraphFile:
         """For the graph that replaces `graph`, whose weights take so many bytes.
 
-        `bits` are those of its narrowest weights, or its dtype in transformers.js.
+        `variant` is its dtype in transformers.js.
         """
         path, data = graph.relative_to(self._source.root), self._graphs[graph][1:]
         if self._renames:
-            path = Path(
-                WEB_GRAPHS, f"{part_of(graph)}{ENDINGS[_VARIANTS[bits] if isinstance(bits, int) else bits]}.onnx"
-            )
+            path = Path(WEB_GRAPHS, f"{part_of(graph)}{ENDINGS[variant]}.onnx")
         if self._renames or self._source.layout is Layout.WEB:
             is_apart = weights > INLINE_LIMIT or (bool(data) and not self._renames)
             return GraphFile(path, f"{path.name}_data" if is_apart else None)
@@ -140,8 +137,8 @@ class FolderWriter:
             return GraphFile(path, data[0].name)
         return GraphFile(path, f"{path.name}.data" if data or weights > INLINE_LIMIT else None)
 
-    def write_graph(self, model: ir.Model, graph: Path, bits: int | str, draft: Path) -> GraphFile:
-        place = self.place(graph, bits, weight_bytes(model))
+    def write_graph(self, model: ir.Model, graph: Path, variant: str, draft: Path) -> GraphFile:
+        place = self.place(graph, variant, weight_bytes(model))
         file = draft / place.path
         file.parent.mkdir(parents=True, exist_ok=True)
         if place.data_name is None:
@@ -149,7 +146,7 @@ class FolderWriter:
         save_sealed(model, file, external=place.data_name is not None, data_name=place.data_name)
         return place
 
-    def write_rest(self, places: list[GraphFile], bits: int | str, draft: Path) -> None:
+    def write_rest(self, places: list[GraphFile], draft: Path) -> None:
         """The tokenizer, the configs and the other files that go with the graphs."""
         for name in self._side_files:
             file, copy = self._source.root / name, draft / name

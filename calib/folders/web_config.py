@@ -22,7 +22,8 @@ def variant_of(model: ir.Model) -> str:
     types = {tensor.dtype for tensor, _ in stored_tensors(model)}
     packed = (attribute(node, "bits", 4) for node in model.graph.all_nodes() if node.op_type == "MatMulNBits")
     if types & {ir.DataType.INT4, ir.DataType.UINT4} or 4 in packed:
-        return "q4f16" if ir.DataType.FLOAT16 in types else "q4"
+        casts = (attribute(node, "to") for node in model.graph.all_nodes() if node.op_type == "Cast")
+        return "q4f16" if ir.DataType.FLOAT16 in casts else "q4"
     return "fp16" if ir.DataType.FLOAT16 in types and not types & {ir.DataType.INT8, ir.DataType.UINT8} else "q8"
 
 

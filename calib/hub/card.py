@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import PurePath
 
-from calib.hub.name import HubName
+from calib.hub_name import HubName
 from calib.report.invocation import Invocation
 from calib.report.report import Report
 

@@ -13,7 +13,7 @@ from calib.folders.layout import CONFIG, GENAI_CONFIG, WEB_GRAPHS, graphs_among,
 from calib.folders.side_files import MODULES, may_be_side_file
 from calib.graph.external import stored_tensors
 from calib.hub.export import WEIGHTS, check_exporter, export, export_command, has_weights
-from calib.hub.name import HubName
+from calib.hub_name import HubName
 from calib.progress import Progress
 
 # A larger graph holds its own weights, and reading it only to learn that takes seconds.

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
 from calib.errors import InputError
+from calib.families.family import Family
+from calib.families.table import open_family
 from calib.graph.files import save_model
 from calib.graph.map_types import hide_map_types
-from calib.hub.name import HubName, check_not_meant_for_hub, hub_name
+from calib.hub_name import HubName, check_not_meant_for_hub, hub_name
+from calib.job import Job, given_paths
 from calib.progress import Progress, silent
 from calib.scratch import Scratch
 
@@ -28,24 +31,48 @@ class Given:
     """With the commit."""
     notes: tuple[str, ...] = ()
 
-    def output(self, asked: str | Path | None) -> str | Path | None:
+    def output(self, asked: Path | None) -> Path | None:
         if self.stands_for is None:
             return asked
         if asked is None:
             is_folder = self.path.is_dir()
             return self.stands_for.with_name(self.stands_for.name + ("-int8" if is_folder else ".int8.onnx"))
-        if self.origin is None and Path(asked).resolve().is_relative_to(self.stands_for.resolve()):
+        if self.origin is None and asked.resolve().is_relative_to(self.stands_for.resolve()):
             raise InputError(asked, "this is in the float model's folder", "Choose a folder outside it.")
         return asked
 
 
 @contextmanager
-def opened(model: ModelSource, progress: Progress = silent, *, is_float: bool = True) -> Iterator[Given]:
+def family_of(model: ModelSource, job: Job, against: Given | None = None) -> Iterator[Family]:
+    """`against` is the model that it is compared with."""
+    check_before_download(model, job)
+    with opened(model, job) as given:
+        notes = (*job.notes, *given.notes, *(against.notes if against else ()))
+        job = replace(job, output=given.output(job.output), origin=given.origin, notes=notes)
+        with open_family(given.path, job, against.path if against else None) as family:
+            yield family
+
+
+def check_before_download(model: ModelSource, job: Job) -> None:
+    if hub_name(model) and not job.data_options.loader:
+        for path in (path for path in given_paths(job.data, job.evaluation) if not path.exists()):
+            raise InputError(path, "no such file or folder", "Check the path.")
+
+
+@contextmanager
+def opened(model: ModelSource, job: Job, *, is_float: bool = True) -> Iterator[Given]:
     """A model in memory is written to a temporary file, since the gate believes only what a runtime loads.
 
     Only the float model is ever exported: as the quantized one, an export would pass any gate.
     """
-    if isinstance(model, onnx.ModelProto | ir.Model | bytes):
+    progress = job.progress
+    if job.program is not None:
+        if not isinstance(model, str | Path) or hub_name(model):
+            raise InputError(
+                "MODEL", "a program opens its graphs from files", "Give the folder in which it finds them."
+            )
+        yield Given(Path(model))
+    elif isinstance(model, onnx.ModelProto | ir.Model | bytes):
         with Scratch() as folder:
             file = folder / ("model.onnx" if is_float else "quantized.onnx")
             if isinstance(model, bytes):

@@ -18,13 +18,14 @@ from calib.errors import InputError, suggest
 from calib.files import check_outputs, staged
 from calib.graph.topology import Topology
 from calib.graph.walk import all_values, name_of
-from calib.jobs.float_model import FloatModel, given_paths
+from calib.job import given_paths
 from calib.numerics.fixed_range import histogram
 from calib.numerics.schemes import SCHEMES, Range
 from calib.plan.account import batch_parameters
 from calib.runtime.machine import Machine
 from calib.runtime.session import RuntimeRefusal
 from calib.runtime.stages import StagedModel
+from calib.strategies.float_model import FloatModel
 
 _BINS, _SHOWN_BATCHES = 20, 24
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

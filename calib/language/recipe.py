@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from calib.errors import InputError, suggest
-from calib.folders.honoured import Honoured
 from calib.language.experts import is_router
 from calib.language.matrices import Matrix
 from calib.language.rounding import Format
@@ -19,25 +18,6 @@ USUAL_BLOCK = 32
 _MIXED_BLOCKS = (64, USUAL_BLOCK)
 _WIDE_BLOCK = 128
 _TARGETS = ("cpu", "arm", "web", "webgpu")
-_HONOURED = Honoured(
-    "a language model",
-    {
-        "Options": ("exclude", "effort", "weights", "block_size", "target", "rules", "file_names", "serve_threads"),
-        "Rule": ("match", "exclude", "weights", "block_size"),
-        "Thresholds": (
-            "max_kl",
-            "max_perplexity_rise",
-            "min_agreement",
-            "min_speedup",
-            "max_size",
-            "baseline",
-            "limits",
-        ),
-        "CompareOptions": ("layers", "serve_threads"),
-        "DataOptions": ("limit", "skip_bad", "tokenizer", "max_length"),
-    },
-    {"Thresholds": "Gate it with --max-kl, --max-perplexity-rise or --min-agreement."},
-)
 
 
 @dataclass(frozen=True)
@@ -62,14 +42,12 @@ class Recipe:
         return {name: ladder[-1] for name, ladder in self.ladders.items()}
 
 
-def check_honoured(*settings: Any) -> None:
-    _HONOURED.check(*settings)
-    for options in (given for given in settings if isinstance(given, Options)):
-        for weights in {options.weights, *(rule.weights for rule in options.rules)} - {None, *_BITS}:
-            raise InputError("--weights", f"a language model cannot have {weights}", "Choose int8 or int4.")
-        if options.target not in _TARGETS:
-            cause = f"language models are written with ONNX Runtime's own ops, which {options.target} lacks"
-            raise InputError("--target", cause, f"Choose from {', '.join(_TARGETS)}.")
+def check_honoured(options: Options) -> None:
+    for weights in {options.weights, *(rule.weights for rule in options.rules)} - {None, *_BITS}:
+        raise InputError("--weights", f"a language model cannot have {weights}", "Choose int8 or int4.")
+    if options.target not in _TARGETS:
+        cause = f"language models are written with ONNX Runtime's own ops, which {options.target} lacks"
+        raise InputError("--target", cause, f"Choose from {', '.join(_TARGETS)}.")
 
 
 def recipe_for(matrices: list[Matrix], options: Options, *, mixed: bool) -> Recipe:

@@ -45,8 +45,8 @@ def matches(pattern: str, node: ir.Node) -> bool:
 
 
 def check_for_target(options: Options) -> None:
-    """Refuse what the target does not accept, and what has a meaning only for a model folder."""
-    _check_for_one_file(options)
+    """Refuse what the target does not accept, and options that contradict each other."""
+    _check_blocks(options)
     Server(options)
     target = TARGETS[options.target]
     for asked in (options, *options.rules):
@@ -74,9 +74,7 @@ def check_for_target(options: Options) -> None:
         raise InputError("--scheme", cause, "Leave it out, or use --activations static.")
 
 
-def _check_for_one_file(options: Options) -> None:
-    if options.file_names != Options.file_names:
-        raise InputError("--file-names", "only a model folder has file names to choose", "Leave it out, and use -o.")
+def _check_blocks(options: Options) -> None:
     asked = (options.weights, *(rule.weights for rule in options.rules))
     if options.block_size and not any(name and WEIGHT_FORMATS[name].is_blocked for name in asked):
         raise InputError("--block-size", "only int4 weights have blocks", "Add --weights int4, or leave it out.")

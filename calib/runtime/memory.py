@@ -6,6 +6,7 @@ Memory is given back at two moments: before a large model is loaded, and when a 
 import ctypes
 import gc
 import sys
+from collections.abc import Callable
 
 from calib.progress import Progress
 
@@ -22,14 +23,14 @@ def release_memory(model_bytes: int) -> None:
         trim(0)
 
 
-def releasing(progress: Progress, model_bytes: int) -> Progress:
+def releasing(progress: Progress, model_bytes: Callable[[], int]) -> Progress:
     """A step is a new stage, or a round of one whose end is not known, such as a candidate of the search."""
     latest = None
 
     def told(stage: str, done: int, total: int | None) -> None:
         nonlocal latest
         if stage != latest or total is None:
-            release_memory(model_bytes)
+            release_memory(model_bytes())
         latest = stage
         progress(stage, done, total)
 

@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.table import Table
 
 from calib.data.options import PRESETS, DataOptions
-from calib.hub.name import hub_name
+from calib.hub_name import hub_name
 from calib.report.wording import size
 from calib_cli.terminal import plain
 
 if TYPE_CHECKING:
-    from calib.jobs.overview import DataOverview, Overview
+    from calib.overview.model import DataOverview, Overview
 
 _SHOWN_LAYERS = 100
 

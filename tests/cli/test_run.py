@@ -80,7 +80,7 @@ def test_a_failed_gate_exits_1_and_still_writes(here):
 
 
 def test_a_fault_exits_3(here, monkeypatch):
-    monkeypatch.setattr("calib.jobs.output.write_graph", lambda *_: 1 / 0)
+    monkeypatch.setattr("calib.output.file.write_graph", lambda *_: 1 / 0)
     before = listing(here)
 
     result = calib_cli("run model.onnx --data data")

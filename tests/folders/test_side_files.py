@@ -21,7 +21,7 @@ def writer(root):
 
 def copied(root, tmp_path):
     (draft := tmp_path / "draft").mkdir()
-    writer(root).write_rest([], 8, draft)
+    writer(root).write_rest([], draft)
     assert not any(path.is_symlink() for path in draft.rglob("*"))
     return {path.relative_to(draft).as_posix() for path in draft.rglob("[!.]*") if path.is_file()}
 

@@ -11,7 +11,8 @@ import yaml
 from click.testing import CliRunner
 
 import calib
-from calib.hub.name import HubName, hub_name
+from calib.hub_name import HubName, hub_name
+from calib.job import Job
 from calib.jobs.given_model import opened
 from calib_cli.group import cli
 from decoders import decoder, write_folder, write_text
@@ -154,10 +155,10 @@ def test_a_name_becomes_a_folder_that_is_ready_to_publish(hub, tmp_path):
 def test_without_a_network_the_cache_serves(hub):
     write_folder(hub.repository)
     hub.is_online = False
-    with pytest.raises(calib.InputError, match=r"cannot be downloaded \(no route\)"), opened("hf://me/tiny"):
+    with pytest.raises(calib.InputError, match=r"cannot be downloaded \(no route\)"), opened("hf://me/tiny", Job()):
         pass
     for hub.is_online in (True, False):
-        with opened("hf://me/tiny") as given:
+        with opened("hf://me/tiny", Job()) as given:
             assert (given.path, len(given.notes)) == (hub.snapshot, 1 if hub.is_online else 2)
 
 
@@ -184,7 +185,7 @@ def test_without_the_exporter_its_command_is_given_before_any_weights_are_fetche
 
 def test_safetensors_of_the_hub_are_exported_once(weights_only, hub, exports):
     for _ in range(2):
-        with opened("hf://me/tiny") as given:
+        with opened("hf://me/tiny", Job()) as given:
             assert {"model.onnx", "tokenizer.json"} <= {file.name for file in given.path.iterdir()}
 
     assert exports() == [[None, "--task", "text-generation-with-past", "--library-name", "transformers"]]

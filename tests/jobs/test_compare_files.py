@@ -230,7 +230,7 @@ def test_a_huge_model_is_run_in_turns_with_the_same_result(tmp_path, rng, monkey
     loaded_together, original = [], pair.ModelPair.result
 
     def watch(self, *arguments):
-        loaded_together.append(self.reference.runner._session is not None)
+        loaded_together.append(self.reference.runner._session.loaded is not None)
         return original(self, *arguments)
 
     monkeypatch.setattr(pair.ModelPair, "result", watch)

@@ -8,7 +8,7 @@ import pytest
 import calib
 from calib.data.options import DataOptions
 from calib.jobs.inspect_any import overview_of
-from calib.jobs.overview import Port, overview
+from calib.overview.model import Port, overview
 from decoders import write_folder, write_text
 
 CNN = Path(__file__).parents[2] / "sample_models" / "cnn"

@@ -9,9 +9,11 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import calib
+from calib.families.decoder.family import DecoderFamily
+from calib.families.table import open_family
 from calib.folders.layout import open_folder
-from calib.jobs.folder import folder_overview
-from calib.jobs.folder_model import FolderModel
+from calib.job import Job
+from calib.jobs.inspect_any import overview_of
 from decoders import WORDS, decoder, words, write_folder, write_tokenizer
 
 
@@ -86,7 +88,7 @@ def test_an_encoder_is_read_with_its_tokenizer_and_comes_out_as_a_folder(graph, 
     assert stored["path"] == str(output / graph)
     assert ort.InferenceSession(output / graph).run(None, {"input_ids": np.array([[5, 6]])})[0].shape == (1, 2, 64)
     assert calib.compare_files(source, output, text).passed
-    assert "--tokenizer" not in folder_overview(source, text, calib.DataOptions()).command
+    assert "--tokenizer" not in overview_of(source, text, calib.DataOptions()).command
 
 
 @pytest.mark.parametrize(
@@ -103,4 +105,4 @@ def test_a_cache_does_not_make_a_language_model(architecture, output, decodes, t
     root = write_folder(tmp_path / "model", model=model)
     (root / "config.json").write_text(json.dumps({"architectures": [architecture]}))
 
-    assert FolderModel(root).is_decoder == decodes
+    assert isinstance(open_family(root, Job()), DecoderFamily) == decodes

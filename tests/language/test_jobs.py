@@ -13,7 +13,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import calib
 from calib import DataOptions, InputError, Options, Rule, Thresholds
-from calib.jobs.folder_model import FolderModel
+from calib.families.table import open_family
+from calib.job import Job
 from calib.language import prepared
 from calib.runtime.machine import usable_cores
 from calib_cli.group import cli
@@ -287,7 +288,7 @@ def test_weights_that_wait_on_disk_give_the_same_folder(layout, text, tmp_path, 
 
     calib.run(source, text, tmp_path / "on disk", **settings)
 
-    assert FolderModel(source).prepared().weights_folder is not None
+    assert open_family(source, Job()).strategy().prepared().weights_folder is not None
     assert files(tmp_path / "on disk") == files(tmp_path / "in memory")
 
 
@@ -379,7 +380,7 @@ def test_bad_input_is_named_and_nothing_is_written(spoil, message, model, text, 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"options": Options(method="mse")}, "--method: it has no meaning"),
+        ({"options": Options(method="mse")}, "--method: each token gets its range"),
         ({"options": Options(rules=[Rule("head", per_tensor=True)])}, "per_tensor in the rule"),
         ({"options": Options(target="tensorrt")}, "--target"),
         ({"options": Options(exclude="heda")}, "Did you mean 'head'"),

@@ -5,7 +5,9 @@ import onnx
 import pytest
 
 from calib.decoding.passages import Passage
-from calib.jobs.folder_model import FolderModel
+from calib.families.table import open_family
+from calib.graph.files import load_model
+from calib.job import Job
 from calib.language.hessians import text_hessians
 from calib.progress import silent
 from calib.runtime.machine import Machine
@@ -17,6 +19,10 @@ def ops(model):
     return Counter(node.op_type for node in model.graph)
 
 
+def prepared_from(folder):
+    return open_family(folder, Job()).strategy().prepared()
+
+
 def feed_of(interface, rng, batch, count, before):
     feed = interface.feed(rng.integers(len(WORDS), size=(batch, count)), before)
     feed["attention_mask"][0, : before // 2] = 0
@@ -25,13 +31,13 @@ def feed_of(interface, rng, batch, count, before):
 
 @pytest.mark.parametrize("sizes", [(1, 1, 0), (4, 6, 3), (2, 1, 300)], ids=str)
 def test_a_trace_loses_its_repeated_work_and_computes_the_same(sizes, tmp_path, rng):
-    source = FolderModel(write_folder(tmp_path / "model"))
-    prepared, feed = source.prepared(), feed_of(source.interface, rng, *sizes)
+    prepared = prepared_from(write_folder(tmp_path / "model"))
+    feed = feed_of(prepared.interface, rng, *sizes)
 
-    expected, actual = Session(source.path).run(feed), Session(prepared.model).run(feed)
+    expected, actual = Session(prepared.path).run(feed), Session(prepared.model).run(feed)
 
     left = ops(prepared.model)
-    assert left["Shape"] <= 4 < 20 <= ops(source.take())["Shape"] and left["Expand"] == left["Neg"] == 0
+    assert left["Shape"] <= 4 < 20 <= ops(load_model(prepared.path))["Shape"] and left["Expand"] == left["Neg"] == 0
     assert all(np.allclose(actual[name], expected[name], atol=1e-4) for name in expected)
 
 
@@ -44,15 +50,15 @@ def test_a_sliding_window_is_not_taken_for_the_whole_cache(tmp_path, rng):
     window = onnx.helper.make_node("Slice", ["whole", "from", "to", "axis"], ["present.1.key"])
     model.graph.node.insert(list(model.graph.node).index(cache) + 1, window)
 
-    source = FolderModel(write_folder(tmp_path / "model", model=model))
+    prepared = prepared_from(write_folder(tmp_path / "model", model=model))
 
-    assert ops(source.prepared().model)["Shape"] == ops(source.take())["Shape"]
+    assert ops(prepared.model)["Shape"] == ops(load_model(prepared.path))["Shape"]
 
 
 @pytest.mark.parametrize("layout", ["optimum", "genai"])
 def test_moments_over_a_prompt_and_steps_are_those_of_the_whole_passage(layout, tmp_path, rng):
-    fused, passages = layout == "genai", [Passage("", rng.integers(len(WORDS), size=count), 1) for count in (9, 20)]
-    prepared = FolderModel(write_folder(tmp_path / "model", layout, decoder(fused=fused, last_only=True))).prepared()
+    fused, passages = layout == "genai", [Passage.of("", rng.integers(len(WORDS), size=count), 1) for count in (9, 20)]
+    prepared = prepared_from(write_folder(tmp_path / "model", layout, decoder(fused=fused, last_only=True)))
 
     moments = dict(text_hessians(prepared, passages, Machine(1), silent))
 

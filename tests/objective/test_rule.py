@@ -61,7 +61,7 @@ def test_neither_end_falls_when_any_loss_grows(rng):
         assert after.low >= before.low - 1e-9 and after.high >= before.high - 1e-9
 
 
-@pytest.mark.parametrize(("make", "clues", "task"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize(("make", "info", "task"), CASES.values(), ids=CASES)
 def test_more_damage_never_turns_a_verdict_towards_passing(rng, make, info, task):
     wanted = list(make(rng))
     verdicts = [verdict(wanted, list(damaged(wanted, level)), info=info) for level in (0, 0.002, 0.03, 0.1, 0.3, 2)]

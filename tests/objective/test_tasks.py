@@ -17,7 +17,7 @@ def test_the_flag_offers_every_task():
     assert set(TASK_NAMES) == set(TASKS)
 
 
-@pytest.mark.parametrize(("make", "clues", "task"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize(("make", "info", "task"), CASES.values(), ids=CASES)
 def test_a_task_is_recognized_and_a_faithful_copy_passes(rng, make, info, task):
     wanted = list(make(rng))
     got = [a if a.dtype.kind != "f" else np.where(a == np.rint(a), a, a * (1 + 1e-6)) for a in wanted]
@@ -32,7 +32,7 @@ def test_a_task_is_recognized_and_a_faithful_copy_passes(rng, make, info, task):
     )
 
 
-@pytest.mark.parametrize(("make", "clues", "task"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize(("make", "info", "task"), CASES.values(), ids=CASES)
 def test_an_output_that_belongs_to_another_sample_fails(rng, make, info, task):
     wanted = list(make(rng))
     assert failures(wanted, [*wanted[1:], wanted[0]], info=info)

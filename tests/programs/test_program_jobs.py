@@ -339,7 +339,7 @@ def test_inspect_tells_how_often_each_graph_runs(app):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"options": calib.Options(io="quantized")}, "no meaning for a program"),
+        ({"options": calib.Options(io="quantized")}, "the program feeds its graphs"),
         ({"data_options": calib.DataOptions(preprocess="imagenet")}, "reads the files itself"),
         ({"options": calib.Options(exclude=["nothing"])}, "no graph that ran has a layer"),
         ({"thresholds": calib.Thresholds(outputs={"lable": calib.OutputThresholds(ignore=True)})}, "'label'"),

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from calib.data.dataset import Dataset, Sample
-from calib.graph.files import load_model
+from calib.families.table import open_family
+from calib.job import Job
 from calib.jobs.verify import verify
-from calib.objective.options import CompareOptions
-from calib.objective.resolve import Request
 from calib.objective.thresholds import Thresholds
+from calib.output.destination import QuantizedModel
 from calib.record import BatchParameters, LayerRecord, QuantizationRecord, TensorRecord
 from calib.runtime.machine import Machine
 from compare.pairs import CNN_TENSORS, cnn, qdq, run, save
@@ -66,14 +66,15 @@ def example_report(*, broken=True):
     )
     with tempfile.TemporaryDirectory() as folder:
         paths = save(Path(folder), model, quantized)[:2]
+        job = Job(thresholds=Thresholds() if broken else LENIENT, machine=Machine(threads=1))
+        family = open_family(paths[0], job)
+        family.preflight(gated := Dataset([sample.name for sample in samples], samples.__getitem__, labelled=True))
         return verify(
-            *paths,
-            Dataset([sample.name for sample in samples], samples.__getitem__, labelled=True),
-            Request.of(paths[0], load_model(paths[0]), Thresholds() if broken else LENIENT, CompareOptions()),
-            machine=Machine(threads=1),
+            family,
+            QuantizedModel({paths[0]: paths[1]}, Path("model.int8.onnx")),
+            gated,
             record=record,
             measured_on="held-back",
             settings={"method": "percentile"},
             warnings=["Two samples are identical."],
-            shown_path=Path("model.int8.onnx"),
         )

@@ -271,7 +271,7 @@ def test_quiet_rows_get_a_range_of_their_own(tmp_path, rng):
 
 
 def test_a_slow_model_is_calibrated_on_fewer_samples_unless_told_otherwise(tmp_path, rng, monkeypatch):
-    monkeypatch.setattr("calib.jobs.calibration.sample_seconds", lambda observed: 0.2)
+    monkeypatch.setattr("calib.strategies.calibration.sample_seconds", lambda observed: 0.2)
     model, feeds = mlp(rng), noise(rng, 1, 4, 32, count=50)
 
     def record(**run_options):

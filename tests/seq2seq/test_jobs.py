@@ -12,7 +12,7 @@ from PIL import Image
 
 import calib
 import translators
-from calib.jobs.folder import folder_overview
+from calib.jobs.inspect_any import overview_of
 from calib.plan.file import load_plan
 from decoders import WORDS
 from translators import END, LONGEST, START
@@ -201,8 +201,8 @@ def test_a_size_is_that_of_the_written_graphs(model, prompts, tmp_path):
 
 
 def test_inspect_prints_the_command_for_the_folder(model, prompts):
-    assert folder_overview(model, None, calib.DataOptions()).command.endswith(f"{model} --data PROMPTS.txt")
-    words = shlex.split(folder_overview(model, prompts, calib.DataOptions()).command)
+    assert overview_of(model, None, calib.DataOptions()).command.endswith(f"{model} --data PROMPTS.txt")
+    words = shlex.split(overview_of(model, prompts, calib.DataOptions()).command)
 
     assert words == ["calib", "run", str(model), "--data", str(prompts)]
 

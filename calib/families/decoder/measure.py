@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.data.dataset import Sample
 from calib.decoding.driver import Decoder
 from calib.decoding.passages import Passage
 from calib.errors import InputError
@@ -80,7 +79,7 @@ class Pair:
         float_loss, loss, divergence, same_top = _compared(expected, actual, tokens[first + 1 :])
         del expected, actual
         stepped, texts = self._continued(prompt) if len(prompt) else (np.zeros(0), None)
-        unit = unit_of(Sample(passage.name, {"input_ids": tokens}))
+        unit = unit_of(passage)
         return Scores(passage.name, unit, float_loss, loss, divergence, same_top, stepped, prompt, texts)
 
     def _continued(self, prompt: Tokens) -> tuple[Series, tuple[list[int], list[int]]]:

@@ -63,22 +63,22 @@ class Joined:
     inputs: Mapping[str, str]
     """The names here of the decoder's own inputs."""
 
-    def sample(self, sample: Sample, script: ForcedTokens) -> Sample:
+    def sample(self, sample: Sample, forced: ForcedTokens) -> Sample:
         interface = self.wiring.interface
-        own = interface.feed(np.array([script.read])) | interface.blank_caches()
+        own = interface.feed(np.array([forced.read])) | interface.blank_caches()
         feed = {joined: own[name] for name, joined in self.inputs.items()}
-        return Sample(sample.name, sample.feed | feed | {RIVALS: script.rivals[None]})
+        return Sample(sample.name, sample.feed | feed | {RIVALS: forced.rivals[None]})
 
-    def check(self, sample: Sample, script: ForcedTokens) -> None:
+    def check(self, sample: Sample, forced: ForcedTokens) -> None:
         """Refuse a decoder that gives other logits for a whole text than it gave step by step."""
         path, options = self.prepared.path, session_options(optimize=False)
         options.add_session_config_entry("session.disable_prepacking", "1")
         try:
-            scores = Session(self.prepared.model, options).run(self.sample(sample, script).feed)[SCORES][0]
+            scores = Session(self.prepared.model, options).run(self.sample(sample, forced).feed)[SCORES][0]
         except RuntimeRefusal as refusal:
             raise InputError(path, f"its decoder cannot read several tokens at once ({refusal})", EXPORT) from refusal
-        spread = np.linalg.norm(script.scores - script.scores.mean(1, keepdims=True))
-        if not np.linalg.norm(scores - script.scores) <= _SAME_SCORES * spread:
+        spread = np.linalg.norm(forced.scores - forced.scores.mean(1, keepdims=True))
+        if not np.linalg.norm(scores - forced.scores) <= _SAME_SCORES * spread:
             raise InputError(path, "its decoder gives other logits with its cache than without it", EXPORT)
 
 

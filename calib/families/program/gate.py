@@ -1,4 +1,4 @@
-"""From a program, its float and quantized graphs and some files to a report with a verdict."""
+"""Measuring a program with its float and its quantized graphs."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,10 +8,12 @@ from itertools import islice
 from pathlib import Path
 
 from calib.compare.layers.forms import recorded_layers
-from calib.compare.results import Comparison, ModelSummary, WeightCount
+from calib.compare.models import summary_of
+from calib.compare.results import Comparison, WeightCount
 from calib.compare.timing import kernel_uses
 from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError, suggest
+from calib.families.family import Measured
 from calib.families.program.answers import Answer, Media
 from calib.families.program.calls import start_up_graphs, tells_files_apart
 from calib.families.program.errors import ProgramError
@@ -22,10 +24,9 @@ from calib.families.program.recording import Recorder, Recording
 from calib.families.program.replay import Replayed, replay, weights_of
 from calib.families.program.timing import Timing
 from calib.families.program.verdict import CHARACTER_LIMIT, AnswerJudge, varying
-from calib.files import sha256, total_size
 from calib.folders.earlier import is_copy
+from calib.gate.preflight import check_gate
 from calib.graph.files import load_model, model_files
-from calib.jobs.verify import check_gate, judged
 from calib.objective.check import LEAST_SAMPLES, Check, finding, needs_more_samples, uncomputable
 from calib.objective.checks import check_metric
 from calib.objective.metric import Metric, Prediction
@@ -34,7 +35,6 @@ from calib.objective.resolve import by_name
 from calib.objective.results import Example, MetricResult, TaskFigure, TaskResult
 from calib.objective.thresholds import Thresholds
 from calib.record import QuantizationRecord
-from calib.report.report import Report
 from calib.report.wording import some_of
 from calib.runtime.machine import Machine, usable_cores
 
@@ -126,15 +126,13 @@ class ProgramGate:
             self._unsteady = varying(splitter.fields(before[: len(again)], again))
         return missed()
 
-    def verify(
+    def measure(
         self,
         quantized: Mapping[str, Path],
         shown_path: Path,
         record: QuantizationRecord | None,
-        measured_on: str,
-        notes: Sequence[str],
         calibrated: Sequence[Recording] = (),
-    ) -> Report:
+    ) -> Measured:
         """`quantized` are the graphs to open in the float ones' places. `calibrated` are passes over other files."""
         passes, paths = self._passes, self._recorder.graphs.paths
         sizes = {name: (model_files(paths[name]), model_files(path)) for name, path in quantized.items()}
@@ -168,17 +166,7 @@ class ProgramGate:
         checks = [*found.checks, *(check_metric(metric, self._thresholds) if metric else ())]
         comparison = self._comparison(found, replayed, swaps, sizes, shown_path, start_up, record)
         warnings = (*comparison.warnings, *self._graph_notes(quantized, swaps, is_own=record is not None))
-        return judged(
-            replace(comparison, metric=metric, warnings=warnings),
-            checks,
-            self._thresholds,
-            self._options,
-            machine=self._machine,
-            record=record,
-            measured_on=measured_on,
-            settings={},
-            warnings=[*comparison.warnings, *notes, *self._files.warnings],
-        )
+        return Measured(replace(comparison, metric=metric, warnings=warnings), checks)
 
     def _rerun(self, swaps: Mapping[str, Path]) -> Judged | None:
         """What went wrong with the quantized graphs. The second float run comes last, to show what time changes."""
@@ -293,8 +281,8 @@ class ProgramGate:
         layers |= {layer.name: layer for one in replayed.values() for layer in one.layers}
         timing = _timing(before, after, start_up) if is_timed else Judged(notes=("No quantized run could be timed.",))
         return Comparison(
-            float_model=_summary(self._recorder.graphs.given, ours, before),
-            quantized_model=_summary(shown_path, theirs, after),
+            float_model=summary_of(self._recorder.graphs.given, ours, 1000 * before.per_file),
+            quantized_model=summary_of(shown_path, theirs, 1000 * after.per_file),
             speedup=before.per_file / after.per_file,
             samples=len(passes.files),
             samples_sha256=hashlib.sha256("".join(str(file.stretch) for file in passes.files).encode()).hexdigest(),
@@ -369,7 +357,3 @@ def _timing(before: Timing, after: Timing, start_up: set[str]) -> Judged:
     note += f" With start-up, the run took {before.whole:.1f} s and then {after.whole:.1f} s."
     note += f" Only at start-up: {some_of(sorted(start_up))}." * bool(start_up)
     return Judged(tasks=(TaskResult(PROGRAM, ("time",), "it was timed as it ran", tuple(figures)),), notes=(note,))
-
-
-def _summary(path: Path, files: list[Path], timing: Timing) -> ModelSummary:
-    return ModelSummary(str(path), sha256(files), total_size(files), 1000 * timing.per_file)

@@ -5,24 +5,24 @@ from pathlib import Path
 
 from calib.errors import InputError
 from calib.families.program.graphs import Graphs
-from calib.families.program.quantizer import QuantizedGraph
-from calib.files import Outputs, check_outputs
+from calib.files import Outputs, check_outputs, not_ours
 from calib.folders.layout import Layout, ModelFolder
 from calib.folders.output import FolderWriter, GraphFile, draft_of, is_in_new
 from calib.graph.files import model_files
-from calib.jobs.float_model import FloatModel
-from calib.jobs.graph_output import write_graph
-from calib.jobs.output import ModelOutput
+from calib.job import Job
+from calib.output.destination import QuantizedModel, foreign_rounding
+from calib.report.report import Report
+from calib.strategies.strategy import Planned
 
 # Only the transformers.js layout names a file by its bits.
-_ANY_BITS = 8
+_ANY_VARIANT = "q8"
 
 
-class FolderOutput:
+class TwinFolder:
     """The float folder's twin. calib cannot know which files the program reads, so it gets all but `private` ones."""
 
-    def __init__(self, graphs: Graphs, output: str | Path | None, private: Sequence[Path]) -> None:
-        self._graphs, self._output = graphs, output
+    def __init__(self, graphs: Graphs, job: Job, private: Sequence[Path]) -> None:
+        self._graphs, self._job = graphs, job
         self._files = graphs.files(
             [path for path in private if not graphs.given.resolve().is_relative_to(path.resolve())]
         )
@@ -38,61 +38,35 @@ class FolderOutput:
         counts = [file for files in self._owned.values() for file in files]
         graphs = {paths[name]: [file for file in self._owned[name] if counts.count(file) == 1] for name in replaced}
         copied = [file.relative_to(root) for file in self._files if file not in gone]
-        return FolderWriter(ModelFolder(root, Layout.OPTIMUM, {}, {}, {}), graphs, self._output, "same", copied)
+        return FolderWriter(ModelFolder(root, Layout.OPTIMUM, {}, {}, {}), graphs, self._job.output, "same", copied)
 
-    def check(self, inputs: list[Path], reports: Sequence[Path]) -> None:
-        self._writer(self._graphs.paths).check(inputs, reports)
-        check_outputs([file for file in reports if not is_in_new(file, self.path)], [*self._files, *inputs])
+    def check(self) -> None:
+        job = self._job
+        self._writer(self._graphs.paths).check(job.inputs, job.side_outputs)
+        check_outputs(
+            [file for file in job.side_outputs if not is_in_new(file, self.path)], [*self._files, *job.inputs]
+        )
+        if foreign := foreign_rounding(job.save_plan):
+            raise not_ours(foreign)
 
-    def begin(self, outputs: Outputs) -> None:
+    def write(self, planned: Planned, outputs: Outputs) -> QuantizedModel:
         self._outputs, self._draft = outputs, outputs.folder(self.path)
+        names = {path: name for name, path in self._graphs.paths.items()}
+        for path, model in planned.build().items():
+            self._places[names[path]] = self._writer([names[path]]).write_graph(model, path, _ANY_VARIANT, self._draft)
+        self._writer(self._places).write_rest(list(self._places.values()), self._draft)
+        graphs = {self._graphs.paths[name]: self._draft / place.path for name, place in self._places.items()}
+        return QuantizedModel(graphs, self.path)
 
-    def write(self, graph: str, result: QuantizedGraph) -> Path:
-        path = self._graphs.paths[graph]
-        self._places[graph] = self._writer([graph]).write_graph(result.model, path, _ANY_BITS, self._draft)
-        return self._draft / self._places[graph].path
+    def draft_of(self, file: Path) -> Path:
+        return draft_of(file, self.path, self._draft, self._outputs)
 
-    def finish(self, kept: Collection[str]) -> dict[str, Path]:
-        """Copy the rest. The result has the copies of the `kept` graphs."""
-        self._writer(self._places).write_rest(list(self._places.values()), _ANY_BITS, self._draft)
-        return {name: self._draft / name for name in kept}
+    def describe(self, report: Report) -> Report:
+        return report
 
-    def draft_of(self, report: Path) -> Path:
-        return draft_of(report, self.path, self._draft, self._outputs)
-
-    def close(self) -> None:
+    def close(self) -> list[str]:
         self._writer(self._places).supersede(self._outputs)
-
-
-class FileOutput:
-    """For a program of which only one graph was named."""
-
-    def __init__(self, graphs: Graphs, output: str | Path | None) -> None:
-        source = FloatModel(graphs.given)
-        self._files, self._target = source.files, ModelOutput(source, output, None, None)
-        self.path = self._target.path
-
-    def check(self, inputs: list[Path], reports: Sequence[Path]) -> None:
-        self._target.check([*self._files, *inputs], reports)
-
-    def begin(self, outputs: Outputs) -> None:
-        self._outputs = outputs
-
-    def write(self, graph: str, result: QuantizedGraph) -> Path:
-        return write_graph(result.model, self.path, self._outputs, external=result.has_external_data)
-
-    def finish(self, kept: Collection[str]) -> dict[str, Path]:
-        return {}
-
-    def draft_of(self, report: Path) -> Path:
-        return self._outputs.file(report)
-
-    def close(self) -> None:
-        self._target.check_owners()
-
-
-def open_output(graphs: Graphs, output: str | Path | None, private: Sequence[Path]) -> FolderOutput | FileOutput:
-    return FolderOutput(graphs, output, private) if graphs.given.is_dir() else FileOutput(graphs, output)
+        return []
 
 
 def _own_files(graph: Path) -> list[Path]:

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from calib.data.open import DataSource
+from calib.families.program.family import ProgramFamily
 from calib.families.program.fields import Field, Splitter, without_names
 from calib.families.program.files import path_of
-from calib.families.program.job import ProgramJob
 from calib.families.program.recording import read_feed
 from calib.families.program.timing import Timing
 from calib.files import total_size
@@ -39,19 +38,19 @@ class ProgramOverview:
     """The kind of each field of its answers."""
 
 
-def program_overview(job: ProgramJob, data: DataSource) -> ProgramOverview:
+def program_overview(family: ProgramFamily) -> ProgramOverview:
+    job, recorder = family.job, family.recorder
     limit = _INSPECTED_FILES if job.data_options.limit is None else job.data_options.limit
-    files, uses = list(job.files(data, [], labelled=True, limit=limit)), []
-    with job.recorder() as recorder:
-        recording = recorder.record(files, "Running the program in float")
-        recorder.check_called(recording)
-        answers = [without_names(read(), path_of(file)) for read, file in zip(recording.answers, files, strict=True)]
-        for name, path in job.graphs.paths.items():
-            calls, feed = recording.calls(name), next((read_feed(file) for _, file in recording.kept(name)), {})
-            size = total_size(model_files(path) if calls else [path])
-            inputs = tuple(f"{key} {array.dtype} {list(array.shape)}" for key, array in feed.items())
-            outputs, seconds = tuple(sorted(recording.outputs.get(name, ()))), sum(call.seconds for call in calls)
-            uses.append(GraphUse(name, size, len(calls), seconds, inputs, outputs, recording.unrecorded.get(name)))
+    files, uses = list(family.open(job.data, labelled=True, limit=limit)), []
+    recording = recorder.record(files, "Running the program in float")
+    recorder.check_called(recording)
+    answers = [without_names(read(), path_of(file)) for read, file in zip(recording.answers, files, strict=True)]
+    for name, path in family.graphs.paths.items():
+        calls, feed = recording.calls(name), next((read_feed(file) for _, file in recording.kept(name)), {})
+        size = total_size(model_files(path) if calls else [path])
+        inputs = tuple(f"{key} {array.dtype} {list(array.shape)}" for key, array in feed.items())
+        outputs, seconds = tuple(sorted(recording.outputs.get(name, ()))), sum(call.seconds for call in calls)
+        uses.append(GraphUse(name, size, len(calls), seconds, inputs, outputs, recording.unrecorded.get(name)))
     fields = {name: _kind(field) for name, field in Splitter(answers).fields(answers, answers).items()}
     return ProgramOverview(len(files), Timing.of([recording], (), starts_each_time=True).whole, tuple(uses), fields)
 

@@ -21,13 +21,7 @@ from calib.families.program.request import graph_request, reference_for
 from calib.files import total_size
 from calib.graph.files import load_model, weight_bytes
 from calib.graph.walk import name_of, stored
-from calib.jobs.calibration import Calibration
-from calib.jobs.float_model import FloatModel
-from calib.jobs.language import layer_records
-from calib.jobs.output import check_quantizes
-from calib.jobs.samples import Samples
 from calib.language import plan as language_plan
-from calib.language.recorded import Matrices, honoured
 from calib.language.rewrite import rewrite
 from calib.objective.intervals import decibels
 from calib.objective.options import CompareOptions
@@ -44,6 +38,11 @@ from calib.runtime.machine import Machine
 from calib.runtime.session import pack
 from calib.runtime.workers import map_threads
 from calib.search.evaluator import Evaluator, Verdict
+from calib.strategies.calibration import Calibration
+from calib.strategies.float_model import FloatModel, check_quantizes
+from calib.strategies.recorded import Matrices, honoured
+from calib.strategies.samples import Samples
+from calib.strategies.stagewise import layer_records
 
 logger = logging.getLogger(__name__)
 # With fewer calls than the search takes samples, each row of a call is a sample.

@@ -1,8 +1,9 @@
 """The float model that a job starts from."""
 
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+
+import onnx_ir as ir
 
 from calib.collect.statistics import Origin
 from calib.data.dataset import Dataset
@@ -10,15 +11,30 @@ from calib.errors import InputError
 from calib.files import sha256
 from calib.graph.files import load_model, model_files
 from calib.graph.topology import Topology
+from calib.plan.model import Plan
 from calib.prepare.prepared import Prepared, prepare, prepare_checked
 from calib.runtime.workers import start
+from calib.targets.forms import Form
 
 
 class FloatModel:
     def __init__(self, path: Path, threads: int = 1) -> None:
-        self.path, self.graph = path, load_model(path)
+        self.path, self._threads = path, threads
+        self._loaded: ir.Model | None = None
         self.files = model_files(path, self.graph)
-        self._threads = threads
+
+    @property
+    def graph(self) -> ir.Model:
+        self._loaded = self._loaded or load_model(self.path)
+        return self._loaded
+
+    def take(self) -> ir.Model:
+        """The graph, which this then no longer keeps in memory."""
+        graph, self._loaded = self.graph, None
+        return graph
+
+    def unload(self) -> None:
+        self._loaded = None
 
     def prepared_for(self, samples: Dataset) -> tuple[Prepared, Origin]:
         first = next(iter(samples), None)
@@ -31,9 +47,7 @@ class FloatModel:
 
     def prepared_as(self, origin: Origin, stored_in: Path) -> Prepared:
         """In the form that a statistics file or a plan was made for."""
-        if sha256(self.files) != origin.sha256:
-            cause = f"it was made for another model ({origin.file}), or another version of {self.path.name}"
-            raise InputError(stored_in, cause, "Make it again from this model.")
+        check_origin(origin, Origin(self.path.name, sha256(self.files), True), stored_in)
         return prepare(
             self.path,
             self.graph,
@@ -44,6 +58,20 @@ class FloatModel:
         )
 
 
+def check_origin(stored: Origin, own: Origin, path: Path) -> None:
+    if stored.sha256 != own.sha256:
+        cause = f"it was made for another model ({stored.file}), or another version of {own.file}"
+        raise InputError(path, cause, "Make it again from this model.")
+
+
+def check_quantizes(path: Path, plan: Plan) -> None:
+    """A float model is never passed off as a result."""
+    if all(layer.form is Form.FLOAT for layer in plan.layers.values()):
+        name, layer = next(iter(plan.layers.items()))
+        cause = f"every layer would stay in float (for {name}, {layer.reason or 'the plan says so'})"
+        raise InputError(path, cause, "Exclude fewer layers, or use --optimize coverage.")
+
+
 def check_has_layers(path: Path, topology: Topology) -> None:
     if any(layer.obstacle is None for layer in topology.layers):
         return
@@ -51,7 +79,3 @@ def check_has_layers(path: Path, topology: Topology) -> None:
     if topology.layers:
         cause = f"none of its layers can be quantized (for {topology.layers[0].name}, {topology.layers[0].obstacle})"
     raise InputError(path, cause, "Give a float model with such layers, or ship this one as it is.")
-
-
-def given_paths(*candidates: object) -> Iterable[Path]:
-    return (Path(item) for item in candidates if isinstance(item, str | Path))

@@ -17,7 +17,7 @@ from calib.data.options import DataOptions
 from calib.data.signature import describe, fed_inputs, tensor_spec
 from calib.files import total_size
 from calib.graph.files import load_model, model_files
-from calib.jobs.first_command import first_command
+from calib.overview.command import first_command
 
 SHOWN_SAMPLES = 3
 _SHOWN_VALUES = 6

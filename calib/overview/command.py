@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from calib.data.options import DataOptions
 from calib.data.preprocess.config_file import config_in
-from calib.data.preprocess.image_config import from_config
 from calib.data.preprocess.sound import find_extractor
 from calib.data.preprocess.tokens import text_role
 from calib.data.signature import (
@@ -76,6 +75,8 @@ def _likely_flags(model: Path, graph: ir.Model) -> list[str]:
 
 
 def _is_followed(config: Path, *, is_audio: bool) -> bool:
+    from calib.data.preprocess.image_config import from_config  # Pillow is slow to import
+
     try:
         return bool(find_extractor(DataOptions(preprocess=config)) if is_audio else from_config(config))
     except InputError:

@@ -15,7 +15,7 @@ from calib.folders.layout import Layout, ModelFolder
 from calib.graph.edit import Editor
 from calib.graph.files import weight_bytes
 from calib.graph.walk import name_of, operand
-from calib.jobs.float_model import FloatModel
+from calib.job import Job
 from calib.language.encode import worth_rotating
 from calib.language.hessians import recorded_hessians
 from calib.language.matrices import find_matrices
@@ -31,6 +31,8 @@ from calib.progress import Progress
 from calib.runtime.machine import Machine
 from calib.runtime.session import RuntimeRefusal, Session, session_options
 from calib.scratch import Scratch
+from calib.strategies.float_model import FloatModel
+from calib.strategies.stagewise import REFUSALS
 
 # All other weights stay in float, and with more of them the graph would not shrink to a third.
 _LEAST_SHARE = 0.88
@@ -74,7 +76,8 @@ class Matrices:
 
 def honoured(options: Options) -> Options:
     """It raises InputError for options that only the usual search can follow."""
-    check_honoured(options := replace(options, cache=None, aim=None))
+    Job(options=(options := replace(options, cache=None, aim=None))).refuse(REFUSALS)
+    check_honoured(options)
     return options
 
 

@@ -11,10 +11,10 @@ from calib.data.checks import likely_mistakes
 from calib.data.dataset import Dataset, Sample
 from calib.data.open import DataSource, open_dataset, split_source
 from calib.data.options import DataOptions
-from calib.jobs.float_model import FloatModel
+from calib.job import Job
 from calib.options import DEFAULT_LIMIT
 from calib.plan.observed import ObservedTensors
-from calib.progress import Progress
+from calib.strategies.float_model import FloatModel
 
 LEAST_SAMPLES = 16
 """With fewer, all are needed for calibration."""
@@ -73,11 +73,9 @@ class Samples:
         return replace(self, gated=replace(self.gated + split_off(loud, self.gated.names)[1], spare=spare))
 
 
-def open_samples(
-    source: FloatModel, data: DataSource, evaluation: DataSource, options: DataOptions, progress: Progress
-) -> Samples:
-    data, set_aside = split_source(data)
-    evaluation = set_aside if evaluation is None else gated_part(evaluation)
+def open_samples(source: FloatModel, job: Job, options: DataOptions) -> Samples:
+    (data, set_aside), progress = split_source(job.data), job.progress
+    evaluation = set_aside if job.evaluation is None else gated_part(job.evaluation)
     limited = replace(options, limit=DEFAULT_LIMIT if options.limit is None else options.limit)
     samples = open_dataset(data, source.path, limited, graph=source.graph, labels=evaluation is None, progress=progress)
     if evaluation is not None:

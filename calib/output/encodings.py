@@ -2,7 +2,6 @@
 
 import json
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,9 @@ from calib.errors import InputError
 from calib.files import Outputs, is_plain_file, sha256
 from calib.graph.files import load_model, model_files
 from calib.graph.walk import all_values, constant, name_of
-from calib.jobs.graph_output import data_path, write_graph
-from calib.plan.model import Plan
-from calib.prepare.prepared import Prepared
+from calib.output.graph import data_path, write_graph
 from calib.rewrite.aimet import in_layout_1, in_layout_2, strip_quantizers
 from calib.rewrite.authorship import is_own, own_files, unsealed_model
-from calib.rewrite.build import build
 from calib.targets.target import METADATA_KEY
 
 _OLDER_DIGEST = "calib.encodings"
@@ -31,17 +27,13 @@ def companions(path: Path) -> tuple[Path, Path]:
     return path.parent / f"{path.stem}.1.0.0{path.suffix}", path.parent / f"{path.stem}.float.onnx"
 
 
-def write_encodings(prepared: Prepared, plan: Plan, path: Path, outputs: Outputs) -> None:
-    if any(layer.form.finds_ranges for layer in plan.layers.values()):
-        cause = "the plan finds some ranges at run time, and encodings hold only fixed ones"
-        raise InputError("--export-encodings", cause, "Add --target qnn, or --activations static.")
-    model = build(prepared.path, prepared.model, replace(plan, quantized_io=False, float_type=Plan.float_type)).model
+def write_encodings(model: ir.Model, path: Path, outputs: Outputs, *, external: bool) -> None:
     model.metadata_props.pop(METADATA_KEY, None)
     quantizers, (older, graph) = strip_quantizers(model), companions(path)
     for file, layout in ((path, in_layout_2), (older, in_layout_1)):
         (draft := outputs.file(file)).write_text(json.dumps(layout(quantizers)) + "\n", encoding="utf-8")
     model.metadata_props[_OLDER_DIGEST] = sha256([draft])
-    write_graph(model, graph, outputs, external=prepared.has_external_data)
+    write_graph(model, graph, outputs, external=external)
 
 
 def own_companions(path: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""From two encoder-decoders and samples to a report with a verdict."""
+"""Measuring two encoder-decoders by the texts that they write."""
 
 import hashlib
 import statistics
@@ -11,7 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.compare.layers.forms import kernels_as_layers, layer_owners, recorded_layers
-from calib.compare.results import Comparison, LayerComparison, ModelSummary, WeightCount
+from calib.compare.models import summary_of
+from calib.compare.results import Comparison, LayerComparison, WeightCount
 from calib.compare.serving import serving_notes, timed_threads
 from calib.compare.timing import BusyWatch, KernelRun, kernel_uses, speedup
 from calib.compare.weights import count_weights
@@ -19,13 +20,14 @@ from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError
 from calib.families.encoder_decoder.generation import Generation
 from calib.families.encoder_decoder.measure import SystemPair, Written, check_takes_batches, profile
+from calib.families.encoder_decoder.model import Seq2SeqModel
 from calib.families.encoder_decoder.system import System
 from calib.families.encoder_decoder.verdict import TEXT, assess, check_texts
+from calib.families.family import Measured
 from calib.files import sha256, total_size
 from calib.folders.tokenizer import Tokenizer
+from calib.gate.preflight import check_gate
 from calib.graph.files import load_model
-from calib.jobs.seq2seq_model import Seq2SeqModel
-from calib.jobs.verify import check_gate, judged
 from calib.objective.check import needs_more_samples
 from calib.objective.checks import check_metric
 from calib.objective.metric import Metric, Prediction
@@ -35,10 +37,9 @@ from calib.objective.tasks.words import Texts, check_can_count
 from calib.objective.thresholds import Thresholds
 from calib.progress import Progress
 from calib.record import LayerRecord, QuantizationRecord
-from calib.report.report import Report
-from calib.runtime.cluster import check_reachable, map_job
+from calib.runtime.cluster import map_job
 from calib.runtime.machine import CPU_PROVIDER, Machine
-from calib.runtime.providers import EXTRAS, resolve_provider
+from calib.runtime.providers import resolve_provider
 from calib.runtime.session import pack
 
 # Each takes dozens of steps, over which the noise of timing evens out.
@@ -60,24 +61,13 @@ class TextGate:
         """Refuse, before any long work, a gate that could not be applied."""
         check_can_count()
         check_gate(samples, self.thresholds, self.options)
-        if resolve_provider(self.machine.provider) in EXTRAS:
-            cause = "an encoder-decoder runs only on ONNX Runtime's own providers"
-            raise InputError("--provider", cause, "Leave it out.")
-        check_reachable(self.machine)
         for sample in samples.spread(1) if self.options.serve_batch > 1 else ():
             system = self.source.system(self.generation, self.machine.provider)
             check_takes_batches(system, sample, self.options.serve_batch)
 
-    def verify(
-        self,
-        quantized: Seq2SeqModel,
-        samples: Dataset,
-        record: QuantizationRecord | None,
-        measured_on: str,
-        notes: Sequence[str],
-        shown_path: Path,
-    ) -> Report:
-        """Load both folders as their user would, measure and judge."""
+    def measure(
+        self, quantized: Seq2SeqModel, samples: Dataset, record: QuantizationRecord | None, shown_path: Path
+    ) -> Measured:
         self.progress("Timing both models", 0, None)
         graphs = quantized.take()
         weights, parts = _count_weights(self.source.take(), graphs), _parts(quantized, graphs, record)
@@ -103,9 +93,9 @@ class TextGate:
                 break
         metric = self._metric(samples, texts)
         checks += check_metric(metric, self.thresholds) if metric else []
-        written_model = _summary(shown_path, quantized.files, float_ms / times_faster)
+        written_model = summary_of(shown_path, quantized.files, float_ms / times_faster)
         comparison = Comparison(
-            float_model=_summary(self.source.folder.root, self.source.files, float_ms),
+            float_model=summary_of(self.source.folder.root, self.source.files, float_ms),
             quantized_model=replace(written_model, folder=str(shown_path)),
             speedup=times_faster,
             samples=len(written),
@@ -126,17 +116,7 @@ class TextGate:
             timed_batch=self.options.serve_batch,
             profile=pair.predicted(timed[0], self.options),
         )
-        return judged(
-            comparison,
-            checks,
-            self.thresholds,
-            self.options,
-            machine=self.machine,
-            record=record,
-            measured_on=measured_on,
-            settings={},
-            warnings=[*notes, *samples.warnings],
-        )
+        return Measured(comparison, checks)
 
     def _written(self, pair: SystemPair, samples: Dataset, quantized: Seq2SeqModel) -> Iterator[Written]:
         if self.machine.scheduler is not None:
@@ -217,7 +197,3 @@ def _count_weights(before: dict[Path, ir.Model], after: dict[Path, ir.Model]) ->
     counts = list(map(count_weights, before.values(), after.values()))
     in_float = sorted((held for count in counts for held in count.in_float), key=lambda held: -held.count)
     return replace(counts[0], total=sum(count.total for count in counts), in_float=tuple(in_float))
-
-
-def _summary(path: Path, files: list[Path], latency_ms: float) -> ModelSummary:
-    return ModelSummary(str(path), sha256(files), total_size(files), latency_ms)

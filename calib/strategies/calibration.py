@@ -15,9 +15,6 @@ from calib.collect.statistics import Origin, Statistics
 from calib.compare.reference import Reference
 from calib.data.dataset import Dataset
 from calib.graph.topology import Topology
-from calib.jobs.float_model import check_has_layers
-from calib.jobs.output import PLAN_WINS, check_quantizes
-from calib.jobs.samples import Samples, split_off
 from calib.objective.resolve import Request
 from calib.options import Options
 from calib.plan.account import account
@@ -34,6 +31,8 @@ from calib.runtime.machine import Machine
 from calib.search.evaluator import Evaluator
 from calib.search.search import Found, Search
 from calib.search.trials import Trials
+from calib.strategies.float_model import check_has_layers, check_quantizes
+from calib.strategies.samples import Samples, split_off
 
 # Predicted seconds on one core, which keeps calibration about as long as the search.
 _CALIBRATION_SECONDS = 8.0
@@ -103,8 +102,7 @@ class Calibration:
     def follow(self, plan: Plan, path: Path) -> tuple[Plan, QuantizationRecord]:
         check_plan(path, plan, self._topology)
         check_quantizes(path, plan)
-        is_plain = self._options == Options(**self._options.stated(), cache=self._options.cache)  # these still apply
-        return plan, self._account(self._collect(), Found(plan), [] if is_plain else [PLAN_WINS])
+        return plan, self._account(self._collect(), Found(plan), [])
 
     def _collect(self) -> ObservedTensors:
         observer = Observer(self._topology, self._origin, self._machine.provider)

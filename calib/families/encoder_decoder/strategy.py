@@ -1,0 +1,136 @@
+"""The usual search, on the encoder and the decoder joined into one graph."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from pathlib import Path
+
+import onnx_ir as ir
+
+from calib.collect.statistics import Origin
+from calib.compare.reference import Reference
+from calib.compare.runner import Runner
+from calib.compare.timing import speedup
+from calib.data.dataset import Dataset, Sample
+from calib.errors import InputError
+from calib.families.encoder_decoder.gate import TIMED_SAMPLES
+from calib.families.encoder_decoder.generation import read_generation
+from calib.families.encoder_decoder.joined import ForcedTokens, Joined, force_tokens
+from calib.families.encoder_decoder.loss import TextRequest
+from calib.families.encoder_decoder.measure import SystemPair
+from calib.families.encoder_decoder.model import Seq2SeqModel
+from calib.families.encoder_decoder.search import SystemEvaluator, SystemPlanner
+from calib.families.encoder_decoder.system import System
+from calib.folders.layout import part_of
+from calib.job import Job
+from calib.objective.resolve import Request
+from calib.plan.model import Plan
+from calib.plan.observed import ObservedTensors
+from calib.plan.planner import Planner
+from calib.plan.settings import Settings
+from calib.prepare.prepared import Prepared
+from calib.runtime.session import pack
+from calib.runtime.workers import map_threads
+from calib.search.evaluator import Evaluator
+from calib.strategies.float_model import FloatModel, check_origin
+from calib.strategies.samples import Samples
+from calib.strategies.searched import Searched
+
+# The others need static shapes, or have no integer form that follows each token's range.
+_TARGETS = ("cpu", "arm", "web", "webgpu")
+
+
+class JoinedSearch(Searched):
+    def __init__(self, model: Seq2SeqModel, encoder: FloatModel, job: Job) -> None:
+        options = job.options
+        _check_target("--target", options.target)
+        if "float16" in (options.float_type, options.weights):
+            flag = "--float-type" if options.float_type == "float16" else "--weights"
+            raise InputError(flag, "calib cannot write an encoder-decoder in float16", "Leave it out.")
+        has_four_bits = "int4" in (options.weights, *(rule.weights for rule in options.rules))
+        if options.standard_ops and has_four_bits and part_of(model.graphs.decoder).endswith("_merged"):
+            cause = "the branches of a merged decoder can share 4-bit weights only in ONNX Runtime's own MatMulNBits"
+            raise InputError("--standard-ops", cause, "Leave it out, or export with --no-post-process.")
+        super().__init__(encoder, job)
+        self._model, self._forced = model, Dataset([], lambda index: None)
+
+    def prepared_for(self, samples: Dataset) -> tuple[Prepared, Origin]:
+        self.source.unload()
+        self._rewriter, origin = self._model.prepared()
+        return self._rewriter.joined.prepared, origin
+
+    def prepared_as(self, origin: Origin, stored_in: Path) -> Prepared:
+        prepared, own = self.prepared_for(self._forced)
+        check_origin(origin, own, stored_in)
+        return prepared
+
+    def request(self, samples: Samples) -> Request:
+        return TextRequest.for_text(self.job.thresholds)
+
+    def reference(self, prepared: Prepared, samples: Dataset) -> Reference:
+        """The float system writes all its texts now, so that it need not stay in memory."""
+        self._forced = forced = self.as_fed(samples)
+        for done, _ in enumerate(map_threads(forced.read, range(len(forced)), self.job.machine.threads), 1):
+            self.job.progress("Running the float model", done, len(forced))
+        self._system.close()
+        return Reference(Runner(pack(prepared.model), prepared.path, self.job.machine.provider), (), ())
+
+    def as_fed(self, samples: Dataset) -> Dataset:
+        places = {name: place for place, name in enumerate(self._forced.names)}
+        if places.keys() >= set(samples.names):
+            return self._forced.subset(places[name] for name in samples.names)
+        return teacher_forced(samples, self._system, self._rewriter.joined)
+
+    def planner(self, settings: Settings, observed: ObservedTensors) -> Planner:
+        return SystemPlanner(self._rewriter, settings, observed)
+
+    def evaluator(self, samples: Dataset) -> Callable[..., Evaluator]:
+        return partial(SystemEvaluator, self._rewriter, partial(self._speedup, samples))
+
+    def check_plan(self, plan: Plan, path: Path) -> None:
+        _check_target(path, plan.target)
+        if plan.quantized_io or plan.integer_only or plan.float_type != Plan.float_type:
+            cause = "an encoder-decoder can have neither integer inputs and outputs nor float16"
+            raise InputError(path, cause, "Undo that change to the plan.")
+
+    def build(self, prepared: Prepared, plan: Plan) -> Mapping[Path, ir.Model]:
+        return self._rewriter.build(plan)
+
+    @property
+    def notes(self) -> list[str]:
+        return self._rewriter.notes
+
+    @cached_property
+    def _system(self) -> System:
+        return self._model.system(read_generation(self._model.folder, self.job.data_options), self.job.machine.provider)
+
+    def _speedup(self, samples: Dataset, graphs: dict[Path, ir.Model]) -> float:
+        system = partial(self._model.system, self._system.generation, self.job.machine.provider)
+        pair = SystemPair(system(), system({path: pack(model) for path, model in graphs.items()}))
+        return speedup(*pair.times(list(samples.spread(TIMED_SAMPLES)), self.job.compare_options))
+
+
+def teacher_forced(samples: Dataset, system: System, joined: Joined) -> Dataset:
+    """The samples as the joined model takes them. The float system writes each one's text once."""
+
+    @cache
+    def forced(index: int) -> ForcedTokens | None:
+        sample = samples.read(index)
+        return force_tokens(system, sample) if sample else None
+
+    def read(index: int) -> Sample | None:
+        sample, written = samples.read(index), forced(index)
+        return joined.sample(sample, written) if sample and written else None
+
+    first = next((index for index in range(len(samples)) if forced(index)), None)
+    if first is None or (sample := samples.read(first)) is None or (written := forced(first)) is None:
+        raise InputError("--data", "no sample could be read", "Run without --skip-bad to see why.")
+    joined.check(sample, written)
+    return replace(samples, read=read, labelled=False)
+
+
+def _check_target(subject: object, target: str) -> None:
+    if target not in _TARGETS:
+        raise InputError(
+            subject, f"calib cannot write an encoder-decoder for {target}", f"Choose from {', '.join(_TARGETS)}."
+        )

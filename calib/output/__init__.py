@@ -1,0 +1,1 @@
+"""Where quantized graphs are written: to a file, or to a folder."""

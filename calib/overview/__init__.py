@@ -1,0 +1,1 @@
+"""What `calib inspect` shows of a model."""

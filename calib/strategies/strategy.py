@@ -1,0 +1,40 @@
+"""What a job asks of a strategy, and what it gets."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import onnx_ir as ir
+
+from calib.collect.summary import Summary
+from calib.data.dataset import Dataset
+from calib.plan.model import LayerPlan
+from calib.record import QuantizationRecord
+from calib.strategies.samples import Samples
+
+
+@dataclass(frozen=True)
+class Planned:
+    build: Callable[[], Mapping[Path, ir.Model]]
+    """From the plan alone, so that a saved plan gives the same bytes. By the float graph that each replaces."""
+    save: Callable[[Path], None]
+    layers: Mapping[str, LayerPlan]
+    notes: tuple[str, ...] = ()
+    """For a plan that was made with no samples. Otherwise they are in the `record`."""
+    record: QuantizationRecord | None = None
+    gated: Dataset | None = None
+    """The gate's samples, with any outliers and any samples that calibration left over."""
+    with_fixed_ranges: Callable[[], ir.Model] | None = None
+    """The graph to read encodings from."""
+
+
+class Strategy(Protocol):
+    def search(self, samples: Samples) -> Planned: ...
+
+    def follow(self, plan: Path, samples: Samples | None) -> Planned:
+        """The samples only serve the report."""
+
+    def from_statistics(self, path: Path) -> Planned: ...
+
+    def collect(self, samples: Dataset, output: Path, shard: tuple[int, int]) -> Summary: ...
