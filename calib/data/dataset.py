@@ -132,6 +132,20 @@ class Dataset:
     def mapped(self, change: Callable[[Sample], Sample]) -> "Dataset":
         return replace(self, read=lambda index: (sample := self.read(index)) and change(sample), spare=None)
 
+    @property
+    def state_outputs(self) -> Sequence[str]:
+        return self.streams.state_outputs if self.streams else ()
+
+    @property
+    def state_inputs(self) -> Sequence[str]:
+        return self.streams.state_inputs if self.streams else ()
+
+    def as_used(self, run: Run) -> "Dataset":
+        """With the state that another model reaches by itself, since errors that build up show in no other way."""
+        if self.streams is None:
+            return self
+        return self.mapped(self.streams.as_used(run, [sample.step for sample in self if sample.step is not None]))
+
     def draws(self) -> Iterator["Dataset"]:
         """These samples, and then more and more of the spare ones."""
         yield self
