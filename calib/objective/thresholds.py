@@ -15,6 +15,7 @@ _BOUNDS = {
     "max_drop": (-100, 100),
     "min_speedup": (0, math.inf),
     "max_size": (0, math.inf),
+    "max_memory": (0, math.inf),
     "metric_bound": (-math.inf, math.inf),
     "max_metric_loss": (-math.inf, math.inf),
     "max_kl": (0, math.inf),
@@ -89,6 +90,8 @@ class Thresholds:
     """In per cent, for a language model."""
     limits: Mapping[str, float] = field(default_factory=dict, hash=False)
     """In place of default ones, by a check's kind, such as "margin shift", or by its whole name."""
+    max_memory: int | None = None
+    """In bytes, of the constants that the runtime holds once it has loaded the model and folded what it can."""
 
     def __post_init__(self) -> None:
         _check_bounds(self)

@@ -21,6 +21,7 @@ _PLAIN = (
     "max_perplexity_rise",
     "min_speedup",
     "max_size",
+    "max_memory",
     "baseline",
     "metric_bound",
     "max_metric_loss",
@@ -86,6 +87,9 @@ _FLAGS = [
     click.option("--min-speedup", type=float, metavar="X", help="Gate and search: how many times faster than float."),
     click.option(
         "--max-size", type=ByteCount(), metavar="SIZE", help="Gate and search: the largest model, as in 12MB."
+    ),
+    click.option(
+        "--max-memory", type=ByteCount(), metavar="SIZE", help="Gate and search: the most that its loaded weights take."
     ),
     click.option("--baseline", type=PATH, metavar="FILE", help="Gate: fail on a regression from this JSON report."),
     click.option("--ignore-output", multiple=True, metavar="PATTERN", help="Keep these outputs out of the gate."),
