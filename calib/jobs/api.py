@@ -156,11 +156,12 @@ def quantize(
     plan: str | Path | None = None,
     save_plan: str | Path | None = None,
     max_size: int | None = None,
+    max_memory: int | None = None,
     export_encodings: str | Path | None = None,
 ) -> quantizing.Quantized:
     """Write the model that a `statistics` file or a `plan` leads to. Nothing is run, so nothing is gated.
 
-    `max_size` is the bytes that a language model may take.
+    `max_size` and `max_memory` are the bytes that a language model may take on disk, and once it is loaded.
     """
     check_has_output(model, output)
     job = Job(
@@ -170,7 +171,7 @@ def quantize(
         save_plan=_path(save_plan),
         export_encodings=_path(export_encodings),
         options=options or Options(),
-        thresholds=Thresholds(max_size=max_size),
+        thresholds=Thresholds(max_size=max_size, max_memory=max_memory),
     )
     with family_of(model, job) as family:
         return quantizing.quantize(family)

@@ -9,6 +9,7 @@ from calib.families.family import Family
 from calib.files import Outputs, total_size
 from calib.graph.files import model_files
 from calib.job import Job
+from calib.objective.thresholds import Thresholds
 from calib.options import Options
 from calib.plan.model import LayerPlan
 
@@ -33,7 +34,7 @@ def quantize(family: Family) -> Quantized:
         planned = strategy.from_statistics(job.statistics)
     else:
         raise InputError("quantize", "it needs statistics or a plan", "Give --stats FILE or --plan FILE.")
-    notes = [PLAN_WINS] if job.plan and job.thresholds.max_size else overruled(job)
+    notes = [PLAN_WINS] if job.plan and job.thresholds != Thresholds() else overruled(job)
     with Outputs() as outputs:
         written = destination.write(planned, outputs)
         size = total_size(file for graph in written.graphs.values() for file in model_files(graph))

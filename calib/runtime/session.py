@@ -3,6 +3,7 @@
 import glob
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -156,7 +157,9 @@ class Session:
                 if values:
                     options.add_external_initializers(list(source.weights), values)
             given = source.graph if isinstance(source, PackedModel) else source
+            start = time.perf_counter()
             self.native = ort.InferenceSession(given, options, providers=provider and [provider], enable_fallback=False)
+            self.load_seconds = time.perf_counter() - start
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise RuntimeRefusal(_plain(error)) from error
         if provider and provider not in self.native.get_providers():

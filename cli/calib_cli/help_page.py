@@ -8,7 +8,7 @@ import click
 _GROUPS = {
     "Start here": "--data --stats --output --eval --target --report --examples",
     "What the model must reach (beside the default checks)": (
-        "--max-drop --min-agreement --min-* --max-size --max-* --set-limit --baseline"
+        "--max-drop --min-agreement --min-* --max-size --max-memory --max-kl --max-perp* --set-limit --baseline"
     ),
     "Images": "--preprocess --size --mean --std --bgr --resize",
     "Text": "--tokenizer --text-column --max-length --*-language",

@@ -17,15 +17,12 @@ from calib_cli.terminal import make_console, plain, show_notes
 @click.command()
 @click.argument("model", type=PATH)
 @click.option("--stats", type=PATH, metavar="FILE", help="Statistics from `calib collect` or `calib merge`.")
-@click.option(
-    "--max-size", type=ByteCount(), metavar="SIZE", help="For a language model: mix 8 and 4 bits to fit this."
-)
+@click.option("--max-size", type=ByteCount(), metavar="SIZE", help="For a language model: mix bit widths to fit this.")
+@click.option("--max-memory", type=ByteCount(), metavar="SIZE", help="The same, for its weights once it is loaded.")
 @plan_flags
 @config_flag
-def quantize(model: Path, stats: Path | None, max_size: int | None, **arguments: Any) -> None:
+def quantize(model: Path, stats: Path | None, **arguments: Any) -> None:
     """Write a quantized model from statistics or a plan, with no data."""
-    if max_size is not None:
-        arguments["max_size"] = max_size
     result = calib.quantize(model, stats, **arguments)
     forms = Counter(layer.form for layer in result.layers.values())
     console = make_console()
