@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 
 WIDTH, QUERY_HEADS, HEADS, HEAD, INNER, LAYERS, CONTEXT = 64, 4, 2, 16, 128, 2, 32
@@ -216,3 +217,13 @@ def words(count, seed=0):
 def write_text(path, count=20 * CONTEXT, seed=0):
     path.write_text(words(count, seed))
     return path
+
+
+def logits(graph, tokens, mask=None):
+    """With nothing of calib's."""
+    session = ort.InferenceSession(graph)
+    feed = {"input_ids": tokens, "attention_mask": np.ones_like(tokens) if mask is None else mask}
+    feed |= {"position_ids": feed["attention_mask"].cumsum(1) - 1, "use_cache_branch": np.array([False])}
+    head = session.get_inputs()[-1].shape[-1]
+    empty = np.zeros((len(tokens), HEADS, 0, head if isinstance(head, int) and head > 1 else HEAD), np.float32)
+    return session.run(["logits"], {found.name: feed.get(found.name, empty) for found in session.get_inputs()})[0]

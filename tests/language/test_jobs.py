@@ -18,7 +18,7 @@ from calib.job import Job
 from calib.language import prepared
 from calib.runtime.machine import usable_cores
 from calib_cli.group import cli
-from decoders import CONTEXT, HEAD, HEADS, WORDS, decoder, merged, words, write_folder, write_text
+from decoders import CONTEXT, WORDS, decoder, logits, merged, words, write_folder, write_text
 
 
 @pytest.fixture
@@ -41,15 +41,6 @@ def figure(report, name="KL divergence"):
 
 def reasons(report):
     return {layer.name: layer.reason for layer in report.quantization.layers}
-
-
-def logits(graph, tokens, mask=None):
-    """With nothing of calib's."""
-    session = ort.InferenceSession(graph)
-    feed = {"input_ids": tokens, "attention_mask": np.ones_like(tokens) if mask is None else mask}
-    feed |= {"position_ids": feed["attention_mask"].cumsum(1) - 1, "use_cache_branch": np.array([False])}
-    empty = np.zeros((len(tokens), HEADS, 0, HEAD), np.float32)
-    return session.run(["logits"], {found.name: feed.get(found.name, empty) for found in session.get_inputs()})[0]
 
 
 def edit(graph, change):
