@@ -71,6 +71,7 @@ class Calibration:
         request: Request,
         make_planner: Callable[[Settings, ObservedTensors], Planner] = Planner,
         make_evaluator: Callable[..., Evaluator] = Evaluator,
+        choose: Callable[[Trials], Found] = lambda trials: Search(trials).run(),
     ) -> tuple[Plan, QuantizationRecord]:
         settings = Settings(self._topology, self._options)
         planner = make_planner(settings, self._collect())
@@ -93,7 +94,7 @@ class Calibration:
                     make_evaluator=make_evaluator,
                     cache=self._cache,
                 )
-                found, notes = Search(trials).run(), trials.evaluator.notes
+                found, notes = choose(trials), trials.evaluator.notes
         record = self._account(planner.observed, found, [*planner.notes, *notes])
         return found.plan, replace(
             record, profile=settings.server.profile.name if settings.target.aims_at_speed else None
@@ -119,8 +120,7 @@ class Calibration:
             # Their share of the channels' totals cannot be taken out again.
             statistics = self._gather(observer, usual)
         del observer
-        streams = self.samples.calibration.streams
-        return ObservedTensors(self._topology, statistics, whole, streams.state_inputs if streams else ())
+        return ObservedTensors(self._topology, statistics, whole, self.samples.calibration.state_inputs)
 
     def _thin(self, observer: Observer) -> None:
         """A slow model has large tensors, whose ranges settle after fewer samples."""
