@@ -138,8 +138,6 @@ class Options(Serving):
             raise InputError("--aim", f"{self.aim} is not a finite number", "Give decibels, as in --aim 30.")
         if self.aim is not None and self.effort == "fast":
             raise InputError("--aim", "--effort fast makes no search that could aim", "Leave one of them out.")
-        if self.standard_ops and self.target == "webgpu" and "int4" in (self.weights, *(r.weights for r in self.rules)):
-            raise InputError("--standard-ops", "on WebGPU, 4-bit weights need MatMulNBits", "Leave it out.")
         if isinstance(self.exclude, str):
             object.__setattr__(self, "exclude", (self.exclude,))
         for name, (low, high) in self.ranges.items():

@@ -127,7 +127,7 @@ def _encode_layer(placement: Placement, layer: Layer, weight: QuantizedWeight | 
     form, bias, input_scale = placement.form(layer), constant(layer.bias), None
     if weight is not None and weight.bias_correction is not None:
         bias = (0 if bias is None else bias) - weight.bias_correction
-    if form is Form.STATIC and bias is not None and placement.target.integer_bias:
+    if form is Form.STATIC and bias is not None and placement.target.accepts.integer_bias:
         input_scale = placement.parameters(operand(layer.node, 0), placement.scheme(layer)).scale
     return EncodedLayer(form, bias, input_scale, _is_unsigned(placement, layer))
 

@@ -95,7 +95,7 @@ def integer_obstacle(layer: Layer, form: Form, target: Target) -> str | None:
     """Why a layer cannot take an integer form, whatever its data."""
     if layer.kind is Kind.TABLE:
         return "a table is only looked up"
-    if op_of(layer.node) == "LSTM" and target.has_runtime_ops:
+    if op_of(layer.node) == "LSTM" and target.has_runtime_ops and Form.DYNAMIC in target.forms:
         return _lstm_obstacle(layer, form)
     if layer.kind not in target.integer_kinds:
         return f"the target has no integer kernel for {layer.node.op_type}"

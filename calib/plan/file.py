@@ -21,7 +21,9 @@ from calib.numerics.schemes import Range
 from calib.options import BLOCK_SIZES, CHOICES
 from calib.plan.model import REVISION, Equalization, Form, LayerPlan, Plan, Rounding, TensorPlan
 from calib.stored import StoredFile
-from calib.targets.cpu import CPU, PAIR_LIMIT
+from calib.targets import cpu, qnn
+from calib.targets.cpu import PAIR_LIMIT
+from calib.targets.passes import Passes
 from calib.targets.target import Target
 
 _INLINE_BYTES = 1 << 18
@@ -29,12 +31,12 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _CHOICES = {key: values for key, values in CHOICES.items() if key != "method"} | {"form": tuple(map(str, Form))}
 """By key. A plan's method is only a record."""
 _REVISION_1: dict[str, dict[str, Any]] = {
-    "cpu": {"multiplies_patches": False, "blocks_channels": False},
+    "cpu": {"multiplies_patches": False, "passes": Passes(on_quantized=cpu.FUSION_PASSES)},
     "web": {"multiplies_patches": False},
     "arm": {"multiplies_patches": False, "pair_limit": PAIR_LIMIT},
-    "openvino": {"knows_pairs": CPU.knows_pairs},
+    "openvino": {"knows_pairs": cpu.TARGET.knows_pairs},
     "tensorrt": {"pair_limit": PAIR_LIMIT},
-    "qnn": {"pair_limit": PAIR_LIMIT, "gate_input_range": None, "has_erf": True},
+    "qnn": {"pair_limit": PAIR_LIMIT, "passes": qnn.FIRST_PASSES},
 }
 """How each target differed for plans of revision 1, which must go on giving the same outputs."""
 

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from calib.collect.statistics import Origin
 from calib.numerics.schemes import Range
 from calib.numerics.weights import INT8, WEIGHT_FORMATS, WeightFormat
-from calib.targets.cpu import CPU, CPU_WITH_VNNI
 from calib.targets.forms import Form as Form
-from calib.targets.table import TARGETS
+from calib.targets.table import target_named
 from calib.targets.target import Target
 
 # A gain is then within 9% of the best one, and fits a byte in the plan file.
@@ -94,6 +93,4 @@ class Plan:
 
     @property
     def rules(self) -> Target:
-        if self.full_range and self.target == CPU.name:
-            return CPU_WITH_VNNI
-        return TARGETS[self.target]
+        return target_named(self.target, has_vnni=self.full_range)

@@ -33,7 +33,7 @@ class Placement:
             (layer.node, index, self.scheme(layer)) for layer in static for index in layer.activations
         ]
         """The inputs of nodes that take integers."""
-        candidates = (node for node in topology.connectors if self.target.joins_regions and self._may_join(node))
+        candidates = (node for node in topology.connectors if self.target.quantized_outputs and self._may_join(node))
         wanted = {value for layer in static for value in layer.inputs}
         self.connectors = {
             node: self._join(node) for node in joining_nodes(candidates, set(self.integer_tensors), wanted)
@@ -68,7 +68,7 @@ class Placement:
             layer for layer in self.topology.layers if layer.kind is Kind.TABLE and self.has_integer_weights(layer)
         )
         integer = {layer.node for layer in tables}
-        if not self.target.half_quantizers:
+        if not self.target.accepts.half_scales:
             integer |= {node for layer in self.integer_layers for node in (layer.node, layer.bias_add) if node}
             integer |= {*self.connectors, *filter(None, (value.producer() for value in self.integer_tensors))}
         nodes = filter(can_be_half, self.topology.model.graph.all_nodes())
@@ -87,20 +87,10 @@ class Placement:
             value = data_inputs(node)[0]
         return value
 
-    def parameters(self, value: ir.Value, scheme: Scheme) -> Parameters:
+    def parameters(self, value: ir.Value, scheme: Scheme, reader: ir.Node | None = None) -> Parameters:
         source = self.source(value)
-        if self.target.sixteen_bit_sigmoid and scheme.bits == 16 and op_of(source.producer()) == "Sigmoid":
-            return Parameters(scheme, 2.0**-16, 0)
-        low, high = (self.equalizations.get(value) or self.plan.tensors[name_of(source)]).range
-        return scheme.parameters(Range(low, max(high, min(low, 0) + self.target.least_range) if high > low else high))
-
-    def input_parameters(self, node: ir.Node, index: int, scheme: Scheme) -> Parameters:
-        value, span = operand(node, index), self.target.gate_input_range
-        if span and scheme.bits == 16 and op_of(node) == "Sigmoid":
-            readers = node.outputs[0].consumers()
-            if any(op_of(reader) == "Mul" and value in reader.inputs for reader in readers):
-                return scheme.parameters(span)
-        return self.parameters(value, scheme)
+        span = (self.equalizations.get(value) or self.plan.tensors[name_of(source)]).range
+        return self.target.passes.parameters(source, reader, span, scheme)
 
     def _may_join(self, node: ir.Node) -> bool:
         has_range = role_of(node) is Role.PASS_THROUGH or name_of(past_clamp(node.outputs[0])) in self.plan.tensors

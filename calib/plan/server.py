@@ -5,8 +5,7 @@ from dataclasses import replace
 from calib.errors import InputError
 from calib.options import Options
 from calib.profile.file import load_profile
-from calib.targets.cpu import CPU, CPU_WITH_VNNI
-from calib.targets.table import TARGETS
+from calib.targets.table import TARGETS, target_named
 
 
 class Server:
@@ -15,8 +14,8 @@ class Server:
         if options.profile is not None:
             self._check_fits(options.profile)
             self.target = replace(self.target, aims_at_speed=True)
-        self.full_range = self.target.name == CPU.name and not (self.profile.saturates or options.portable)
-        self.target = CPU_WITH_VNNI if self.full_range else self.target
+        self.full_range = self.target.is_native and not (self.profile.saturates or options.portable)
+        self.target = target_named(options.target, has_vnni=True) if self.full_range else self.target
         self.rates = self.profile.rates(options.serve_threads).in_batches(options.serve_batch)
         """For one sample."""
         self.notes = self.profile.notes_for(options.serve_threads) if self.target.aims_at_speed else []

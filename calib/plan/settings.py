@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from calib.errors import InputError, suggest
 from calib.graph.layers import Kind, Layer
+from calib.graph.packed import pack_products
 from calib.graph.topology import Topology
 from calib.graph.walk import name_of, subgraphs
 from calib.numerics.schemes import DYNAMIC_SCHEME
@@ -60,6 +61,9 @@ def check_for_target(options: Options) -> None:
             if (value := getattr(asked, key)) is not None and value not in offered:
                 cause = f"the target {target.name} does not accept {value}"
                 raise InputError(where or f"--{key}", cause, f"Choose from {', '.join(offered)}.")
+    packs_blocks = pack_products in target.passes.on_finished
+    if options.standard_ops and packs_blocks and "int4" in (options.weights, *(r.weights for r in options.rules)):
+        raise InputError("--standard-ops", f"on {target.name}, 4-bit weights need MatMulNBits", "Leave it out.")
     if options.integer_only and target.wide_scheme is None:
         raise InputError("--integer-only", f"the target {target.name} has no use for it", "Add --target qnn.")
     excludes = options.exclude or any(rule.exclude for rule in options.rules)

@@ -25,7 +25,7 @@ class ActivationWriter:
         self._editor, self._placement = editor, placement
         self._made = {value: placement.parameters(value, scheme) for value, scheme in placement.integer_tensors.items()}
         self._reads = [
-            (node, index, operand(node, index), placement.input_parameters(node, index, scheme))
+            (node, index, operand(node, index), placement.parameters(operand(node, index), scheme, node))
             for node, index, scheme in placement.integer_inputs
         ]
         dynamic = (layer for layer in placement.topology.multiplying if layer in placement.integer_layers)
@@ -48,6 +48,7 @@ class ActivationWriter:
             key = value, parameters, graph_of(node)
             if key not in self._pairs:
                 self._pairs[key] = self._pair(graph_of(node), self._divided.get(value, value), parameters)
+            self._pairs[key].shape = value.shape  # which a target's passes read
             node.replace_input_with(index, self._pairs[key])
         for node, index, parameters in self._placement.integer_constants:
             codes = self._editor.constant("constant", parameters.quantize(np.asarray(constant(node.inputs[index]))))
@@ -57,8 +58,6 @@ class ActivationWriter:
             node.replace_input_with(0, self._divided.get(value, value))
         for layer in self.output_gains:
             self._rename(layer.node.outputs[0], layer.result)
-        if self._placement.target.quantized_skip:
-            self._quantize_skips()
         if self._ports:
             self._editor.model.metadata_props[IO_METADATA_KEY] = json.dumps(self._ports)
 
@@ -81,7 +80,7 @@ class ActivationWriter:
             restored = editor.op(graph, "DequantizeLinear", value, *self._scale_and_zero(parameters))
             for reader, index in uses:
                 reader.replace_input_with(index, restored)
-            dequantized, integers = restored, value
+            dequantized, integers, restored.shape = restored, value, value.shape
         else:
             quantizer = editor.node(graph, "QuantizeLinear", [value, *self._scale_and_zero(parameters)])
             integers = quantizer.outputs[0]
@@ -154,14 +153,6 @@ class ActivationWriter:
     def _broadcast(self, value: ir.Value, factors: Floats) -> ir.Value:
         rank = self._placement.topology.channels[value].rank
         return self._editor.constant("gains", factors.reshape(-1, *[1] * (rank - 2)) if rank else factors)
-
-    def _quantize_skips(self) -> None:
-        for (value, _, graph), dequantized in self._pairs.items():
-            for reader, index in tuple(value.uses()):
-                if op_of(reader) == "Add" and reader.graph is graph and value not in self._placement.equalizations:
-                    other = operand(reader, 1 - index).producer()
-                    if op_of(other) == "Conv" and other in self._integer_nodes:
-                        reader.replace_input_with(index, dequantized)
 
 
 def _vanishes(node: ir.Node, parameters: Parameters) -> bool:

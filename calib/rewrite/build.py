@@ -9,14 +9,12 @@ from calib.encode.encoding import encode
 from calib.encode.quantizer import QuantizedWeight, WeightQuantizer
 from calib.graph.opset import PER_CHANNEL_OPSET
 from calib.graph.topology import Topology
-from calib.graph.walk import op_of
 from calib.numerics.formats import NumberFormat
 from calib.numerics.schemes import SCHEMES
 from calib.numerics.weights import FLOAT16
 from calib.plan.model import Form, Plan, Rounding
 from calib.plan.placement import Placement
 from calib.prepare.prepared import at_opset
-from calib.rewrite.gelu import GELU_OPSET, join_gelus
 from calib.rewrite.rewriter import apply_plan
 
 _HALF_SCALES_OPSET = 19
@@ -39,10 +37,10 @@ def build(path: Path, prepared: ir.Model, plan: Plan, quantizer: WeightQuantizer
 
     A layer that the plan does not name stays in float.
     """
-    joins = not plan.rules.has_erf and any(op_of(node) == "Erf" for node in prepared.graph.all_nodes())
-    model = at_opset(path, prepared, max(needed_opset(plan), GELU_OPSET * joins)).clone()
-    if joins:
-        join_gelus(model)
+    passes = plan.rules.passes
+    model = at_opset(path, prepared, max(needed_opset(plan), passes.opset(prepared))).clone()
+    for edit in passes.on_float:
+        edit(model)
     placement = Placement(Topology(model), plan)
     encoding = encode(placement, quantizer or WeightQuantizer(roundings=plan.roundings))
     apply_plan(placement, encoding)
@@ -55,5 +53,5 @@ def needed_opset(plan: Plan) -> int:
     formats += [layer.weight_format for layer in layers if layer.form is Form.WEIGHTS]
     formats += [SCHEMES[plan.scheme]] if plan.quantized_io else []
     formats += [SCHEMES[plan.rules.wide_scheme]] if plan.integer_only and plan.rules.wide_scheme else []
-    has_half_scales = plan.float_type == FLOAT16.name and plan.rules.half_quantizers
+    has_half_scales = plan.float_type == FLOAT16.name and plan.rules.accepts.half_scales
     return max([_HALF_SCALES_OPSET if has_half_scales else PER_CHANNEL_OPSET, *(entry.opset for entry in formats)])

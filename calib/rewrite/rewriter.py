@@ -10,11 +10,10 @@ from calib.plan.model import Form
 from calib.plan.placement import Placement
 from calib.prepare.normalize import forget_inner_shapes
 from calib.rewrite.activations import ActivationWriter
-from calib.rewrite.blocked import keep_blocked
 from calib.rewrite.half import to_half
 from calib.rewrite.weights import WeightWriter
-from calib.targets.cpu import CPU
-from calib.targets.ort_fusions import keep_in_float, unshare_weights
+from calib.targets.ort_fusions import unshare_weights
+from calib.targets.passes import Lowering
 from calib.targets.target import METADATA_KEY
 
 
@@ -22,27 +21,22 @@ def apply_plan(placement: Placement, encoding: Encoding) -> None:
     """Edit the model that `placement` was made for."""
     model, layers, target = placement.topology.model, placement.topology.layers, placement.target
     editor = Editor(model)
-    in_float = [layer.node for layer in layers if layer not in placement.integer_layers]
+    float_layers = [layer for layer in layers if layer not in placement.integer_layers]
+    in_float = [layer.node for layer in float_layers]
     for node in model.graph.all_nodes():
         if name_of(node) in placement.plan.excluded or (op_of(node) in OPS and not OPS[op_of(node)].is_safe(node)):
             in_float.append(node)
-    barriers = [
-        target.integer_barrier(layer, placement.scheme(layer))
-        for layer in layers
-        if target.integer_barrier and placement.form(layer) is Form.STATIC
-    ]
-    halves = placement.half_nodes()
+    static = {layer: placement.scheme(layer) for layer in layers if placement.form(layer) is Form.STATIC}
+    lowering = Lowering(editor, static, float_layers, [*dict.fromkeys(in_float)], placement.half_nodes())
     weights, activations = WeightWriter(editor, encoding, target), ActivationWriter(editor, placement)
     activations.write()
     weights.write(activations.output_gains)
-    keep_in_float(editor, dict.fromkeys(in_float), target.float_barrier)
-    for add_barrier in barriers:
-        add_barrier(editor)
-    if target.blocks_channels and not halves:
-        keep_blocked(editor, [layer for layer in layers if layer not in placement.integer_layers])
-    to_half(editor, halves, with_quantizers=target.half_quantizers)
-    target.work_around(model)
-    if target.name != CPU.name:
+    for lower in target.passes.on_quantized:
+        lower(lowering)
+    to_half(editor, lowering.half_nodes, with_quantizers=target.accepts.half_scales)
+    for finish in target.passes.on_finished:
+        finish(model)
+    if not target.is_native:
         model.metadata_props[METADATA_KEY] = target.name
         unshare_weights(model, only_zero_points=True)
     tidy(model)

@@ -24,7 +24,7 @@ class WeightWriter:
     """Reads the graph when it is made, before any edit, and edits in `write`."""
 
     def __init__(self, editor: Editor, encoding: Encoding, target: Target) -> None:
-        self._casts_integers = target.casts_integers
+        self._casts_integers = target.folds_constants
         self._editor, self._layers, self._weights = editor, encoding.layers, encoding.weights
         self._ranges = RuntimeRanges(editor, encoding.layers, target)
         self._floats = encoding.floats

@@ -3,16 +3,17 @@
 from dataclasses import replace
 
 from calib.targets import cpu
+from calib.targets.passes import Passes
 from calib.targets.target import Accepted, types
 
-ARM = replace(
-    cpu.CPU,
+TARGET = replace(
+    cpu.TARGET,
     name="arm",
-    accepts=Accepted(types("uint8 int8"), cpu.CPU.accepts.weights),
+    accepts=Accepted(types("uint8 int8"), cpu.TARGET.accepts.weights),
     schemes=("qasymms8", "qasymmu8", "qsymms8"),
     aims_at_speed=False,
     architecture="arm",
-    blocks_channels=False,
+    passes=Passes(on_quantized=cpu.FUSION_PASSES),
     pair_limit=None,
     cpu_settings=cpu.NO_SATURATION,
 )

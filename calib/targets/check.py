@@ -21,7 +21,7 @@ from calib.graph.walk import (
     stored,
 )
 from calib.targets.forms import Form
-from calib.targets.qdq import dequantizer, has_offset, integer_type, is_op, is_weight
+from calib.targets.qdq import dequantizer, has_offset, integer_type, is_op, is_weight, quantizes_activation
 from calib.targets.target import Target
 
 _KINDS = {"Conv": Kind.CONV, "ConvTranspose": Kind.CONV_TRANSPOSE, "Gemm": Kind.LINEAR, "MatMul": Kind.LINEAR}
@@ -67,9 +67,7 @@ def _broken_rules(node: ir.Node, target: Target) -> Iterator[str]:
     yield from accepts.node_rules(node)
     if node.op_type in accepts.forbidden_ops or (node.domain == "com.microsoft" and not accepts.vendor_ops):
         yield f"{op_of(node)} is not supported"
-    elif (is_op(node, "QuantizeLinear") and not is_weight(operand(node, 0))) or (
-        is_op(node, "DequantizeLinear") and operand(node, 0).is_graph_input()
-    ):
+    elif quantizes_activation(node):
         yield from _activation_rules(node, target)
     elif op_of(node) in _KINDS:
         yield from _layer_rules(node, target)
@@ -85,15 +83,8 @@ def _activation_rules(node: ir.Node, target: Target) -> Iterator[str]:
         yield from [] if Form.DYNAMIC in target.forms else ["the scale must be a constant"]
     elif scale.size > 1 and dtype.is_integer():
         yield "activations must have one scale for the whole tensor"
-    elif scale.size > 1:
-        return
-    elif not 0 < scale.item() < np.inf:
+    elif scale.size == 1 and not 0 < scale.item() < np.inf:
         yield f"the scale must be positive and finite, not {scale.item():g}"
-    elif target.sixteen_bit_sigmoid and dtype == ir.DataType.UINT16 and is_op(operand(node, 0).producer(), "Sigmoid"):
-        if scale.item() != 2.0**-16 or has_offset(node):
-            yield "a 16-bit Sigmoid must have a scale of 1/65536 and a zero point of 0"
-    elif float(scale.item()) * 2**dtype.bitwidth < target.least_range:
-        yield f"a range must be at least {target.least_range:g} wide"
 
 
 def _layer_rules(node: ir.Node, target: Target) -> Iterator[str]:
@@ -102,7 +93,7 @@ def _layer_rules(node: ir.Node, target: Target) -> Iterator[str]:
     if weight is not None and is_weight(operand(weight, 0)):
         yield from _weight_rules(node, weight, target)
     if bias is not None and integer_type(bias) == ir.DataType.INT32:
-        if not target.integer_bias:
+        if not target.accepts.integer_bias:
             yield "the bias must stay in float"
         elif data is not None and weight is not None and not _is_product(bias, data, weight):
             yield "the bias's scale must be the input's scale times the weights'"

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from calib.graph.layers import Kind, Layer
-from calib.numerics.schemes import Scheme
+from calib.graph.layers import Kind
+from calib.targets.blocked_layout import keep_blocked
 from calib.targets.forms import Form
-from calib.targets.ort_fusions import integer_barrier
+from calib.targets.ort_fusions import keep_in_float, keep_integer
+from calib.targets.passes import Passes
 from calib.targets.target import METADATA_KEY, MULTIPLYING, Accepted, Target, types
 
 PAIR_LIMIT = 128
@@ -17,13 +18,7 @@ NO_SATURATION = {"session.x64quantprecision": "1"}
 """Where they would saturate, int8 weights are made uint8 at load. The sums are then exact, and slower."""
 EXACT_ACTIVATIONS = {"session.qdq_matmulnbits_accuracy_level": "1"}
 """Without it, a product that has no integer kernel here still rounds its input to 8 bits."""
-
-
-def takes_unsigned_weights(layer: Layer, form: Form, scheme: Scheme) -> bool:
-    """Where there is a uint8 kernel and no int8 one. Products of two uint8 never saturate."""
-    if form is not Form.STATIC:
-        return form.is_integer and layer.kind is Kind.CONV
-    return layer.kind is Kind.PRODUCT and scheme.lowest == 0
+FUSION_PASSES = keep_in_float, keep_integer
 
 
 def _notes(model: ir.Model) -> Iterator[str]:
@@ -34,7 +29,7 @@ def _notes(model: ir.Model) -> Iterator[str]:
         )
 
 
-CPU = Target(
+TARGET = Target(
     "cpu",
     Accepted(types("uint8 int8 uint16 int16"), types("uint8 int8 uint4 int4"), notes=_notes),
     schemes=("qasymmu8", "qasymms8", "qsymms8", "qsymm16", "qasymmu16"),
@@ -43,16 +38,13 @@ CPU = Target(
     aims_at_speed=True,
     architecture="x86",
     has_runtime_ops=True,
-    multiplies_patches=True,
-    blocks_channels=True,
     integer_kinds=MULTIPLYING - {Kind.CONV_TRANSPOSE},
     pair_limit=PAIR_LIMIT,
-    takes_unsigned_weights=takes_unsigned_weights,
-    integer_barrier=integer_barrier,
+    passes=Passes(on_quantized=(*FUSION_PASSES, keep_blocked)),
 )
 
-CPU_WITH_VNNI = replace(
-    CPU,
+WITH_VNNI = replace(
+    TARGET,
     name="x86 with VNNI",
     pair_limit=None,
     cpu_settings=NO_SATURATION,

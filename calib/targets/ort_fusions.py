@@ -3,8 +3,7 @@
 A Sum of one input is the cheapest no-op that it neither removes nor looks through.
 """
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -13,56 +12,47 @@ from calib.graph.edit import Editor, tidy
 from calib.graph.layers import Kind, Layer
 from calib.graph.ops import Role, data_inputs, role_of
 from calib.graph.walk import constant, graph_of, input_of, name_of, op_of, operand, other_operand, sole_reader, stored
-from calib.numerics.schemes import Scheme
+from calib.targets.passes import Lowering
 from calib.targets.qdq import TURNING, is_weight
 
 
-def one_input_sum(editor: Editor, graph: ir.Graph, value: ir.Value) -> ir.Value:
-    return editor.op(graph, "Sum", value)
+def keep_in_float(lowering: Lowering, barrier: tuple[str, int] = ("Sum", 1)) -> None:
+    """A node between a DequantizeLinear and a QuantizeLinear would be made an integer kernel, with one weight scale.
 
-
-def keep_in_float(
-    editor: Editor, nodes: Iterable[ir.Node], make_barrier: Callable[[Editor, ir.Graph, ir.Value], ir.Value]
-) -> None:
-    """A node between a DequantizeLinear and a QuantizeLinear would be made an integer kernel, with one weight scale."""
-    for node in nodes:
+    `barrier` is the no-op's type and how often it reads its input.
+    """
+    for node in lowering.float_nodes:
         is_layer = role_of(node) is Role.LAYER
         inputs = [value for value in (data_inputs(node) if role_of(node) else node.inputs[:1]) if value is not None]
         dequantized = [value for value in inputs if _is_dequantized(value)]
         if dequantized and (_gets_quantized(node.outputs[0]) or (is_layer and len(dequantized) > 1)):
-            barrier = make_barrier(editor, graph_of(node), dequantized[0])
-            node.replace_input_with(list(node.inputs).index(dequantized[0]), barrier)
+            _part(lowering.editor, dequantized[0], node, *barrier)
 
 
-def integer_barrier(layer: Layer, scheme: Scheme) -> Callable[[Editor], None]:
-    return (
-        partial(_keep_wide, layer) if scheme.bits > 8 else partial(_keep_integer, layer, _would_merge_into_float(layer))
-    )
+def keep_integer(lowering: Lowering) -> None:
+    """Keep static products from being merged into kernels that compute something else."""
+    for layer, scheme in lowering.static_layers.items():
+        reader = sole_reader(layer.result)
+        if scheme.bits > 8 and layer.kind is Kind.LINEAR:
+            _part(lowering.editor, operand(layer.node, 1), layer.node)  # MatMulNBits would round its input to 8 bits
+        if scheme.bits > 8 or reader is None or layer.kind not in (Kind.LINEAR, Kind.PRODUCT):
+            continue
+        if _makes_float_gemm(layer, reader) or (role_of(reader) is Role.CLAMP and not _is_absorbed(reader)):
+            _part(lowering.editor, layer.result, reader)
 
 
-def _would_merge_into_float(layer: Layer) -> bool:
+def _part(editor: Editor, value: ir.Value, reader: ir.Node, op_type: str = "Sum", reads: int = 1) -> None:
+    barrier = editor.op(graph_of(reader), op_type, *[value] * reads)
+    barrier.shape = value.shape
+    reader.replace_input_with(list(reader.inputs).index(value), barrier)
+
+
+def _makes_float_gemm(layer: Layer, reader: ir.Node) -> bool:
     """A MatMul and the Add behind it become a Gemm, which is an integer kernel only if it adds an int32 bias."""
-    result, add = layer.result, sole_reader(layer.result)
-    if op_of(layer.node) != "MatMul" or layer.bias_add is not None or add is None or op_of(add) != "Add":
+    if op_of(layer.node) != "MatMul" or layer.bias_add is not None or op_of(reader) != "Add":
         return False
-    shapes = layer.inputs[0].shape, other_operand(add, result).shape
+    shapes = layer.inputs[0].shape, other_operand(reader, layer.result).shape
     return not all(shape is not None and len(shape) > 2 for shape in shapes)
-
-
-def _keep_integer(layer: Layer, merges: bool, editor: Editor) -> None:
-    """Part a static product from a reader that it would be merged with into a float kernel."""
-    reader = sole_reader(layer.result)
-    if reader is None or layer.kind not in (Kind.LINEAR, Kind.PRODUCT):
-        return
-    if (merges and op_of(reader) == "Add") or (role_of(reader) is Role.CLAMP and not _is_absorbed(reader)):
-        barrier = one_input_sum(editor, graph_of(reader), layer.result)
-        reader.replace_input_with(list(reader.inputs).index(layer.result), barrier)
-
-
-def _keep_wide(layer: Layer, editor: Editor) -> None:
-    """A product of 16-bit activations would become MatMulNBits, which rounds them to 8 bits."""
-    if layer.kind is Kind.LINEAR:
-        layer.node.replace_input_with(1, one_input_sum(editor, graph_of(layer.node), operand(layer.node, 1)))
 
 
 def _is_absorbed(clamp: ir.Node) -> bool:

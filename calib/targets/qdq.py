@@ -25,6 +25,12 @@ def is_weight(value: ir.Value) -> bool:
     return stored(value) is not None
 
 
+def quantizes_activation(node: ir.Node) -> bool:
+    if is_op(node, "QuantizeLinear"):
+        return not is_weight(operand(node, 0))
+    return is_op(node, "DequantizeLinear") and operand(node, 0).is_graph_input()
+
+
 def integer_type(node: ir.Node) -> ir.DataType:
     """Of a QuantizeLinear's output or a DequantizeLinear's input."""
     source = operand(node, 0)

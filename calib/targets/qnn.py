@@ -2,21 +2,50 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import onnx_ir as ir
 
-from calib.graph.edit import Editor
-from calib.graph.layers import Kind
-from calib.graph.walk import attribute, op_of, operand
-from calib.numerics.schemes import Range
+from calib.graph.gelu import gelu_opset, join_gelus
+from calib.graph.walk import attribute, constant, op_of, operand
+from calib.numerics.schemes import Parameters, Range, Scheme
 from calib.targets import cpu
 from calib.targets.forms import Form
-from calib.targets.qdq import dequantizer, float_ops, has_many_scales, integer_type, is_weight, quantized_from
+from calib.targets.ort_fusions import keep_in_float
+from calib.targets.passes import Passes
+from calib.targets.qdq import (
+    dequantizer,
+    float_ops,
+    has_many_scales,
+    has_offset,
+    integer_type,
+    is_op,
+    is_weight,
+    quantized_from,
+    quantizes_activation,
+)
 from calib.targets.target import MULTIPLYING, QLINEAR_OPS, RUNTIME_RANGE_OPS, Accepted, Target, types
 
+# As in ONNX Runtime's own preset for QNN.
+_LEAST_RANGE, _SIGMOID_SCALE = 1e-4, 2.0**-16
+# Beyond this a Sigmoid is within half a 16-bit step of 0 or 1, so clipping there is free.
+_GATE_RANGE = Range(-12, 12)
 
-def _max_with_itself(editor: Editor, graph: ir.Graph, value: ir.Value) -> ir.Value:
-    return editor.op(graph, "Max", value, value)
+
+def _parameters(value: ir.Value, reader: ir.Node | None, span: Range, scheme: Scheme) -> Parameters:
+    if scheme.bits == 16 and reader is not None and _gates_its_input(reader):
+        # Behind a layer, the emulator gets a 16-bit swish wrong for about one shape in five, unless the Sigmoid has
+        # an input of its own.
+        return scheme.parameters(_GATE_RANGE)
+    if scheme.bits == 16 and op_of(value.producer()) == "Sigmoid":
+        return Parameters(scheme, _SIGMOID_SCALE, 0)
+    low, high = span
+    return scheme.parameters(Range(low, max(high, min(low, 0) + _LEAST_RANGE) if high > low else high))
+
+
+def _gates_its_input(node: ir.Node) -> bool:
+    readers = node.outputs[0].consumers() if op_of(node) == "Sigmoid" else ()
+    return any(op_of(reader) == "Mul" and node.inputs[0] in reader.inputs for reader in readers)
 
 
 def _is_misread_hard_swish(node: ir.Node) -> bool:
@@ -48,6 +77,13 @@ def _node_rules(node: ir.Node) -> Iterator[str]:
             yield "weights with a scale for each channel must be signed"
         if data and is_weight(operand(weight, 0)) and dtype.bitwidth > integer_type(data).bitwidth:
             yield "16-bit weights need 16-bit activations"
+    if quantizes_activation(node) and (scale := constant(node.inputs[1])) is not None and scale.size == 1:
+        dtype = integer_type(node)
+        if dtype == ir.DataType.UINT16 and is_op(operand(node, 0).producer(), "Sigmoid"):
+            if scale.item() != _SIGMOID_SCALE or has_offset(node):
+                yield "a 16-bit Sigmoid must have a scale of 1/65536 and a zero point of 0"
+        elif 0 < float(scale.item()) * 2**dtype.bitwidth < _LEAST_RANGE:
+            yield f"a range must be at least {_LEAST_RANGE:g} wide"
 
 
 def _is_wide_swish(node: ir.Node) -> bool:
@@ -68,7 +104,7 @@ def _notes(model: ir.Model) -> Iterator[str]:
         yield f"These nodes stay in float, which needs an NPU with float16: {listed}. --integer-only avoids that."
 
 
-QNN = Target(
+TARGET = Target(
     "qnn",
     Accepted(
         activations=types("uint8 int8 uint16 int16"),
@@ -81,19 +117,22 @@ QNN = Target(
     ),
     schemes=("qasymmu8", "qasymmu16"),
     forms=frozenset({Form.STATIC, Form.WEIGHTS, Form.FLOAT}),
-    stored_kinds=frozenset({Kind.TABLE}),
-    casts_integers=False,
     wide_scheme="qasymmu16",
     quantized_outputs=MULTIPLYING,
-    has_erf=False,
-    least_range=1e-4,  # as in ONNX Runtime's own preset for QNN
-    sixteen_bit_sigmoid=True,
-    # Behind a layer, the emulator gets a 16-bit swish wrong for about one shape in five, unless the Sigmoid has
-    # an input of its own. Beyond 12 it is within half a step of 0 or 1, so clipping there is free.
-    gate_input_range=Range(-12, 12),
-    takes_unsigned_weights=cpu.takes_unsigned_weights,
-    float_barrier=_max_with_itself,
-    work_around=_swap_hard_swishes,
+    folds_constants=False,
+    passes=Passes(
+        opset=gelu_opset,
+        on_float=(join_gelus,),
+        parameters=_parameters,
+        on_quantized=(partial(keep_in_float, barrier=("Max", 2)),),
+        on_finished=(_swap_hard_swishes,),
+    ),
     cpu_settings=cpu.NO_SATURATION | cpu.EXACT_ACTIVATIONS,
     provider="qnn",
 )
+FIRST_PASSES = Passes(
+    parameters=lambda value, reader, span, scheme: _parameters(value, None, span, scheme),
+    on_quantized=TARGET.passes.on_quantized,
+    on_finished=TARGET.passes.on_finished,
+)
+"""For plans of revision 1, which kept Erf and gave no Sigmoid an input of its own."""

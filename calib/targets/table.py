@@ -1,17 +1,18 @@
-"""The targets by name. Each has a file of its own."""
+"""The targets by name. Each is the `TARGET` of the file of that name, and `options.CHOICES` lists them."""
 
 from collections.abc import Mapping
+from importlib import import_module
 
-from calib.targets.arm import ARM
-from calib.targets.cpu import CPU, CPU_WITH_VNNI
-from calib.targets.openvino import OPENVINO
-from calib.targets.qnn import QNN
+from calib.options import CHOICES
+from calib.targets.cpu import WITH_VNNI
 from calib.targets.target import METADATA_KEY, Target
-from calib.targets.tensorrt import TENSORRT
-from calib.targets.web import WEB, WEBGPU
 
-TARGETS = {target.name: target for target in (CPU, ARM, OPENVINO, TENSORRT, QNN, WEB, WEBGPU)}
-_MARKED = TARGETS | {CPU_WITH_VNNI.name: CPU_WITH_VNNI}
+TARGETS: dict[str, Target] = {name: import_module(f"calib.targets.{name}").TARGET for name in CHOICES["target"]}
+_MARKED = TARGETS | {WITH_VNNI.name: WITH_VNNI}
+
+
+def target_named(name: str, *, has_vnni: bool) -> Target:
+    return WITH_VNNI if has_vnni and TARGETS[name].is_native else TARGETS[name]
 
 
 def marked_target(metadata: Mapping[str, str]) -> Target | None:

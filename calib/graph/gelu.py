@@ -7,11 +7,17 @@ import onnx_ir as ir
 from calib.graph.edit import Editor, tidy
 from calib.graph.walk import constant, graph_of, op_of, operand, other_operand, sole_reader
 
-GELU_OPSET = 20
+_GELU_OPSET = 20
+
+
+def gelu_opset(model: ir.Model) -> int:
+    return _GELU_OPSET * any(op_of(node) == "Erf" for node in model.graph.all_nodes())
 
 
 def join_gelus(model: ir.Model) -> None:
-    """`x * (1 + Erf(x / sqrt(2))) / 2`, with its factors in any order. The model must be at `GELU_OPSET` or later."""
+    """`x * (1 + Erf(x / sqrt(2))) / 2`, with its factors in any order. The model must be at `gelu_opset` or later."""
+    if not gelu_opset(model):
+        return
     editor = Editor(model)
     for erf in [node for node in model.graph.all_nodes() if op_of(node) == "Erf"]:
         source, inner = _unscaled(operand(erf, 0))

@@ -4,15 +4,14 @@ A Mul or an Add with a constant ends that layout, so the tensor is copied out of
 BatchNormalization stays inside, and takes one pass where the others take three or four.
 """
 
-from collections.abc import Iterable
-
 import numpy as np
 import onnx_ir as ir
 
+from calib.graph.affine import Affine, as_affine
 from calib.graph.edit import Editor, remove
-from calib.graph.layers import Kind, Layer
+from calib.graph.layers import Kind
 from calib.graph.walk import graph_of, op_of, other_operand, sole_reader
-from calib.prepare.affine import Affine, as_affine
+from calib.targets.passes import Lowering
 
 # What the runtime makes part of a blocked convolution.
 _ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish")
@@ -21,8 +20,8 @@ _RANK = 4
 _CHANNEL_MULTIPLE = 4
 
 
-def keep_blocked(editor: Editor, in_float: Iterable[Layer]) -> None:
-    """`in_float` are the layers that have no integer kernel."""
+def keep_blocked(lowering: Lowering) -> None:
+    editor, in_float = lowering.editor, () if lowering.half_nodes else lowering.float_layers
     convs = [one for one in in_float if one.kind is Kind.CONV and one.weights and len(one.weights[0].shape) == _RANK]
     readers = {layer.node for layer in convs}
     for layer in (one for one in convs if one.output_channels % _CHANNEL_MULTIPLE == 0):
