@@ -217,8 +217,8 @@ def test_a_graph_can_be_excluded_and_data_in_the_folder_is_not_copied(app, tmp_p
 
     after, before = contents(tmp_path / "models-int8"), contents(app.models)
     assert report.passed
-    assert after.keys() == before.keys()
-    assert [name for name in before if after[name] != before[name]] == ["classes.onnx"]
+    assert after.keys() == before.keys() - {"names.txt"}  # which the function does not read
+    assert [name for name in after if after[name] != before[name]] == ["classes.onnx"]
 
 
 def test_a_saved_plan_gives_the_same_folder_with_its_external_weights(app, tmp_path):
@@ -232,7 +232,7 @@ def test_a_saved_plan_gives_the_same_folder_with_its_external_weights(app, tmp_p
 
     assert report.passed
     assert contents(tmp_path / "first") == contents(tmp_path / "second")
-    assert contents(tmp_path / "first").keys() == contents(own.models).keys()
+    assert contents(tmp_path / "first").keys() == contents(own.models).keys() - {"names.txt"}
     assert report.comparison.shrink > 3
 
 

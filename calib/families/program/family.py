@@ -12,7 +12,7 @@ from calib.data.open import DataSource
 from calib.errors import InputError
 from calib.families.family import Family, Measured, Source
 from calib.families.program.files import open_files, path_of
-from calib.families.program.gate import ProgramGate
+from calib.families.program.gate import PROGRAM, ProgramGate
 from calib.families.program.graphs import Graphs
 from calib.families.program.output import TwinFolder
 from calib.families.program.plans import save_plans, unpack_plans
@@ -20,6 +20,7 @@ from calib.families.program.process import Workplace
 from calib.families.program.program import open_program
 from calib.families.program.quantizer import GraphQuantizer, joined_record
 from calib.families.program.recording import Recorder, Recording
+from calib.families.program.replacement import Replacement, add_files_read
 from calib.families.program.search import Found, ProgramSearch
 from calib.job import Job, Refusals, because, given_paths, plan_files
 from calib.options import DEFAULT_LIMIT
@@ -67,6 +68,7 @@ class ProgramFamily(Family):
         self._calibrated: list[Recording] = []
         self._fidelities: list[float] = []
         self._kept: list[str] = []
+        self._folder: TwinFolder | None = None
 
     @cached_property
     def recorder(self) -> Recorder:
@@ -91,7 +93,8 @@ class ProgramFamily(Family):
             return FileDestination(FloatModel(self.source.path), self.job)
         gated = self._samples.gated
         files = (*self._samples.calibration, *gated, *(gated.spare or ()))
-        return TwinFolder(self.graphs, self.job, [*self.job.inputs, *self._apart, *map(path_of, files)])
+        self._folder = TwinFolder(self.graphs, self.job, [*self.job.inputs, *self._apart, *map(path_of, files)])
+        return self._folder
 
     def counterpart(self, path: Path) -> QuantizedModel:
         twins = self.graphs.counterparts(path)
@@ -100,6 +103,9 @@ class ProgramFamily(Family):
     def preflight(self, gated: Dataset) -> None:
         job = self.job
         self._gate = ProgramGate(self.recorder, gated, job.thresholds, job.compare_options, job.machine)
+        if self._folder:
+            add_files_read(self._folder, [self._gate.first])
+            self._folder.check()
 
     def measure(self, quantized: QuantizedModel, gated: Dataset, record: QuantizationRecord | None) -> Measured:
         paths, opened = self.graphs.paths, self._gate.first.opened
@@ -109,7 +115,15 @@ class ProgramFamily(Family):
         else:
             graphs = {name: quantized.graphs[path] for name, path in paths.items() if path in quantized.graphs}
             graphs |= {name: paths[name] for name in self._kept}
-        return self._gate.measure(graphs, quantized.shown_path, record, self._calibrated)
+        measured = self._gate.measure(graphs, quantized.shown_path, record, self._calibrated)
+        if self._folder is None:
+            return measured
+        add_files_read(self._folder, [*self._calibrated, *self._gate.recordings])
+        if not any(check.kind == PROGRAM and check.passed for check in measured.checks):
+            return measured
+        proof, found = Replacement(self._folder, self.recorder, self._gate).prove(), measured.comparison
+        found = replace(found, tasks=(*found.tasks, *proof.tasks), warnings=(*proof.notes, *found.warnings))
+        return Measured(found, [*measured.checks, *proof.checks])
 
     def advise(self, report: Report) -> Report:
         """The usual advice reads one model's candidates, and a program has some for each graph."""

@@ -19,7 +19,7 @@ from calib.families.program.calls import start_up_graphs, tells_files_apart
 from calib.families.program.errors import ProgramError
 from calib.families.program.fields import ANSWER, Field, Splitter, without_names
 from calib.families.program.files import path_of
-from calib.families.program.judged import Judged, qualified
+from calib.families.program.judged import Judged, own, qualified
 from calib.families.program.recording import Recorder, Recording
 from calib.families.program.replay import Replayed, replay, weights_of
 from calib.families.program.timing import Timing
@@ -141,9 +141,9 @@ class ProgramGate:
         for draw, more in enumerate(self._files.draws()):
             if draw:
                 self._record(list(more))
-            failure = self._rerun(swaps)
-            if failure:
-                found = failure
+            problem = self._rerun(swaps)
+            if problem:
+                found = problem
                 break
             start_up = self._start_up(calibrated)
             ran = {*passes.called, *(graph for recording in calibrated for graph in recording.called)}
@@ -168,24 +168,38 @@ class ProgramGate:
         warnings = (*comparison.warnings, *self._graph_notes(quantized, swaps, is_own=record is not None))
         return Measured(replace(comparison, metric=metric, warnings=warnings), checks)
 
+    @property
+    def recordings(self) -> list[Recording]:
+        return [*self._passes.floats, *self._passes.quantized]
+
+    def run_again(self, recorder: Recorder) -> tuple[Recording, list[str]]:
+        """After `measure`, on a few files. With the steady fields in which it differs from the quantized run."""
+        passes, asked = self._passes, self._thresholds.outputs
+        recording = recorder.rerun(passes.repeated[0].files, "Running it on the new folder", {})
+        before, again = _answers(passes.floats[:1], len(recording.files)), _answers(passes.repeated)
+        fields = Splitter(before).fields
+        changed = varying(fields(_answers(passes.quantized, len(before)), _answers([recording])))
+        left_out = {*varying(fields(before, again)), *(name for name, one in own(asked, changed).items() if one.ignore)}
+        return recording, [name for name in changed if name not in left_out]
+
     def _rerun(self, swaps: Mapping[str, Path]) -> Judged | None:
         """What went wrong with the quantized graphs. The second float run comes last, to show what time changes."""
-        passes, failure = self._passes, None
+        passes, problem = self._passes, None
         files = passes.floats[-1].files
         try:
             recording = self._recorder.rerun(files, "Running it with the quantized graphs", swaps)
         except ProgramError as error:
-            failure = _failure(f"only with the quantized graphs, {error.cause}", error.error_output)
+            problem = failure(PROGRAM, f"only with the quantized graphs, {error.cause}", error.error_output)
         else:
             passes.quantized.append(recording)
             if unopened := sorted(swaps.keys() & passes.floats[-1].opened - recording.opened):
                 cause = f"it did not open {some_of(unopened)} again. If it keeps a cache, turn that off"
-                failure = _failure(cause, recording.error_output)
+                problem = failure(PROGRAM, cause, recording.error_output)
             elif passes.floats[-1].called and not recording.called:
-                failure = _failure("it ran no graph the second time. If it keeps a cache, turn that off", "")
+                problem = failure(PROGRAM, "it ran no graph the second time. If it keeps a cache, turn that off", "")
         if not passes.repeated:
             passes.repeated.append(self._repeat(self.first))
-        return failure
+        return problem
 
     def _repeat(self, recording: Recording) -> Recording:
         """An answer may depend on the files before it, through a seed or a state, and on those in its batch."""
@@ -339,11 +353,11 @@ def _are_same(ours: Sequence[Path], theirs: Sequence[Path]) -> bool:
     return len(ours) == len(theirs) and all(one.samefile(other) or is_copy(other, one) for one, other in pairs)
 
 
-def _failure(cause: str, error_output: str) -> Judged:
+def failure(kind: str, cause: str, error_output: str) -> Judged:
     """The error output may hold the user's data, so it goes where reports that are shared leave it out."""
     examples = (Example("The end of its error output", "", error_output),) * bool(error_output)
     task = TaskResult(PROGRAM, (ANSWER,), "it gave none to compare", (), examples)
-    return Judged((finding(PROGRAM, None, False, cause),), (task,))
+    return Judged((finding(kind, None, False, cause),), (task,))
 
 
 def _timing(before: Timing, after: Timing, start_up: set[str]) -> Judged:

@@ -1,4 +1,4 @@
-"""The graphs that a program may open, and the other files of their folder."""
+"""The graphs that a program may open."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from calib.errors import InputError
-from calib.folders.side_files import check_may_publish
 
 
 @dataclass(frozen=True)
@@ -38,19 +37,6 @@ class Graphs:
             fix = "The quantized folder must have the float one's file names."
             raise InputError(twins[name], "there is no such file, and the program opens this graph", fix)
         return {name: path for name, path in twins.items() if path.is_file()}
-
-    def files(self, private: Iterable[Path]) -> list[Path]:
-        """All that the program may read in the folder. `private` are the files and folders that stay behind."""
-        root, hidden = self.given, {path.parent.resolve() / path.name for path in private}
-        files = [file for file in _visible_files(root) if hidden.isdisjoint(_places(file))]
-        for file in (file for file in files if file not in self.paths.values()):
-            check_may_publish(file, root)
-        return files
-
-
-def _places(file: Path) -> list[Path]:
-    place = file.parent.resolve() / file.name
-    return [place, *place.parents]
 
 
 def _visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:

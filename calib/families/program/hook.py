@@ -28,10 +28,12 @@ SETTINGS, EVENTS, STDOUT = "settings.json", "events.jsonl", "stdout"
 _TYPES = dict(enumerate(["", "f4", "u1", "i1", "u2", "i2", "i4", "i8", "U", "?", "f2", "f8", "u4", "u8"]))
 _TYPE_NAMES = {"float": "f4", "double": "f8", "string": "U"}
 _last_read: dict[str, float] = {}
+"""When Python last opened each graph's file."""
+_watches: list[Watch] = []
 
 
 class Watch:
-    """`settings` has the `graphs` and their `swaps` by name, and the `calls` folder with its limits, if any."""
+    """`settings` has the model's `root`, its `graphs` and their `swaps`, and any `calls` folder with its limits."""
 
     def __init__(self, folder: Path, position: Callable[[], int], *, is_temporary: bool = False) -> None:
         """`position` tells how far the answers have got. A temporary watch leaves each session as it found it."""
@@ -43,7 +45,9 @@ class Watch:
         self._evicted: dict[Path, str] = {}
         self._undo: list[Callable[[], object]] = []
         self._adopting = threading.RLock()
-        _note_reads_of_copies(self._settings)
+        _listen_for_files()
+        _watches.append(self)
+        self._undo.append(lambda: _watches.remove(self))
 
     def install(self, module: Any) -> None:
         self._open, binding = module.InferenceSession.__init__, module.IOBinding
@@ -59,6 +63,16 @@ class Watch:
     def remove(self) -> None:
         while self._undo:
             self._undo.pop()()
+
+    def note_file(self, path: Path, is_written: bool) -> None:
+        """One that Python is about to open. Only those of the model's folder count."""
+        if path.parent.name == "__pycache__":
+            path = path.parent.with_name(path.name.partition(".")[0] + ".py")
+        root, environment = Path(self._settings["root"]), Path(sys.prefix)
+        for file, folder in ((path, root), (path.parent.resolve() / path.name, root.resolve())):
+            is_installed = folder in environment.parents and environment in file.parents
+            if folder in file.parents and not is_installed:
+                return self._say({"wrote" if is_written else "read": file.relative_to(folder).as_posix()})
 
     def _wrap(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
         original = getattr(owner, name, None)
@@ -233,19 +247,19 @@ class Watch:
             file.write(json.dumps(event).encode() + b"\n")
 
 
-def _note_reads_of_copies(settings: dict[str, Any]) -> None:
-    sizes = [Path(path).stat().st_size for path in settings["graphs"].values()]
-    if len(set(sizes)) < len(sizes):
-        _note_reads()
-
-
 @functools.lru_cache(None)
-def _note_reads() -> None:
-    """From now on, for good: Python cannot remove such a hook."""
+def _listen_for_files() -> None:
+    """From now on, for good: Python cannot remove such a hook. It does not hear what native code opens."""
 
     def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and str(arguments[0]).lower().endswith(".onnx"):
-            _last_read[os.path.realpath(arguments[0])] = time.perf_counter()
+        if event != "open" or not _watches or isinstance(arguments[0], int):
+            return
+        with suppress(Exception):  # whatever goes wrong here, the program goes on
+            path = Path(os.path.abspath(os.fsdecode(arguments[0])))  # noqa: PTH100 (it must not follow links)
+            if path.suffix.lower() == ".onnx":
+                _last_read[os.path.realpath(path)] = time.perf_counter()
+            for watch in _watches:
+                watch.note_file(path, bool(arguments[2] & (os.O_WRONLY | os.O_CREAT)))
 
     sys.addaudithook(note)
 
@@ -298,8 +312,8 @@ def _digest(arrays: dict[str, Any]) -> str:
 class _Finder:
     """Installs the watch as soon as the program has imported ONNX Runtime's sessions."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == SESSIONS else None
@@ -308,7 +322,7 @@ class _Finder:
 
             def load_and_watch(module: Any) -> None:
                 load(module)
-                Watch(self._folder, lambda: (self._folder / STDOUT).stat().st_size).install(module)
+                self._watch.install(module)
 
             spec.loader.exec_module = load_and_watch
         return spec
@@ -317,8 +331,7 @@ class _Finder:
 def _start_up() -> None:
     """As `sitecustomize`, which hides the environment's own module of that name."""
     folder = Path(__file__).parent
-    sys.meta_path.insert(0, _Finder(folder))
-    _note_reads_of_copies(json.loads((folder / SETTINGS).read_text(encoding="utf-8")))
+    sys.meta_path.insert(0, _Finder(Watch(folder, lambda: (folder / STDOUT).stat().st_size)))
     others = [entry for entry in sys.path if Path(entry) != folder]
     spec = importlib.machinery.PathFinder.find_spec(__name__, others)
     if spec is not None and spec.loader is not None:

@@ -1,72 +1,96 @@
-"""Writing a program's graphs under the names that it opens."""
+"""Writing a program's graphs under the names that it opens, with the files that it needs and no others."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
+
+import onnx_ir as ir
 
 from calib.errors import InputError
 from calib.families.program.graphs import Graphs
-from calib.files import Outputs, check_outputs, not_ours
+from calib.families.program.recording import Recording
 from calib.folders.layout import Layout, ModelFolder
-from calib.folders.output import FolderWriter, GraphFile, draft_of, is_in_new
+from calib.folders.output import FolderWriter, GraphFile
+from calib.folders.side_files import check_may_publish, side_files
 from calib.graph.files import model_files
 from calib.job import Job
-from calib.output.destination import QuantizedModel, foreign_rounding
+from calib.output.folder import FolderDestination
 from calib.report.report import Report
-from calib.strategies.strategy import Planned
-
-# Only the transformers.js layout names a file by its bits.
-_ANY_VARIANT = "q8"
 
 
-class TwinFolder:
-    """The float folder's twin. calib cannot know which files the program reads, so it gets all but `private` ones."""
+class TwinFolder(FolderDestination):
+    """It starts with the graphs and what known loaders read. Names are relative to the float folder."""
 
-    def __init__(self, graphs: Graphs, job: Job, private: Sequence[Path]) -> None:
-        self._graphs, self._job = graphs, job
-        self._files = graphs.files(
-            [path for path in private if not graphs.given.resolve().is_relative_to(path.resolve())]
-        )
-        self._owned = {name: _own_files(path) for name, path in graphs.paths.items()}
-        self._places: dict[str, GraphFile] = {}
-        self.path = self._writer(()).path
+    def __init__(self, graphs: Graphs, job: Job, private: Iterable[Path]) -> None:
+        """`private` are the data, the labels and the reports, which may lie in the float folder."""
+        self.root = root = graphs.given
+        self._source = ModelFolder(root, Layout.OPTIMUM, {}, {}, {})
+        self._private = {_place(path) for path in private} - {root.resolve(), *root.resolve().parents}
+        self._owned = {path: _own_files(path) for path in graphs.paths.values()}
+        super().__init__(self._source, self._owned, job)
+        known = side_files(self._source, self._owned)
+        self._side_files = {name for name in known if not self.is_private(name)}
+        self._places: dict[Path, GraphFile] = {}
+        self._arrange(self._owned)
 
-    def _writer(self, replaced: Collection[str]) -> FolderWriter:
-        root, paths = self._graphs.given, self._graphs.paths
-        needed = {file for name, files in self._owned.items() if name not in replaced for file in files}
-        gone = {file for name in replaced for file in self._owned[name]} - needed
-        # Two graphs may share a file of weights, and two quantized ones cannot.
-        counts = [file for files in self._owned.values() for file in files]
-        graphs = {paths[name]: [file for file in self._owned[name] if counts.count(file) == 1] for name in replaced}
-        copied = [file.relative_to(root) for file in self._files if file not in gone]
-        return FolderWriter(ModelFolder(root, Layout.OPTIMUM, {}, {}, {}), graphs, self._job.output, "same", copied)
+    def is_private(self, name: Path) -> bool:
+        place = _place(self.root / name)
+        return not self._private.isdisjoint([place, *place.parents])
 
-    def check(self) -> None:
-        job = self._job
-        self._writer(self._graphs.paths).check(job.inputs, job.side_outputs)
-        check_outputs(
-            [file for file in job.side_outputs if not is_in_new(file, self.path)], [*self._files, *job.inputs]
-        )
-        if foreign := foreign_rounding(job.save_plan):
-            raise not_ours(foreign)
+    def files_read(self, recordings: Iterable[Recording]) -> list[Path]:
+        """By Python, but for the data. A cache or a log that the program writes itself may hold the user's data."""
+        recordings = list(recordings)
+        read = {name for one in recordings for name in one.read} - {name for one in recordings for name in one.written}
+        return [name for name in map(Path, sorted(read)) if (self.root / name).is_file() and not self.is_private(name)]
 
-    def write(self, planned: Planned, outputs: Outputs) -> QuantizedModel:
-        self._outputs, self._draft = outputs, outputs.folder(self.path)
-        names = {path: name for name, path in self._graphs.paths.items()}
-        for path, model in planned.build().items():
-            self._places[names[path]] = self._writer([names[path]]).write_graph(model, path, _ANY_VARIANT, self._draft)
-        self._writer(self._places).write_rest(list(self._places.values()), self._draft)
-        graphs = {self._graphs.paths[name]: self._draft / place.path for name, place in self._places.items()}
-        return QuantizedModel(graphs, self.path)
+    def add(self, names: Iterable[Path]) -> None:
+        """Copy these too, whether or not the graphs have been written."""
+        graph_files = {file for files in self._owned.values() for file in files}
+        if new := {name for name in names if self.root / name not in graph_files} - self._side_files:
+            for name in sorted(new):
+                check_may_publish(self.root / name, self.root)
+            self._side_files |= new
+            self._arrange(self._places or self._owned)
+            if self._places:
+                self._writer.write_rest([*self._places.values()], self._draft)
 
-    def draft_of(self, file: Path) -> Path:
-        return draft_of(file, self.path, self._draft, self._outputs)
+    @property
+    def written(self) -> dict[Path, Path]:
+        """The drafts of its files, by name."""
+        return {file.relative_to(self._draft): file for file in self._draft.rglob("*") if file.is_file()}
+
+    def left_out(self, inner: Path = Path()) -> Iterator[Path]:
+        """Files, and folders that stand for all that they hold. Private ones and replaced weights are not listed."""
+        taken = [*self._side_files, *(file.relative_to(self.root) for files in self._owned.values() for file in files)]
+        for path in sorted((self.root / inner).iterdir()):
+            name = inner / path.name
+            if name in taken or self.is_private(name) or path.name == "__pycache__" or not path.exists():
+                continue
+            holds_private = any(_place(path) in one.parents for one in self._private)
+            is_mixed = path.is_dir() and (holds_private or any(name in file.parents for file in taken))
+            yield from self.left_out(name) if is_mixed else [name]
 
     def describe(self, report: Report) -> Report:
-        return report
+        """The model card gains no section, since that would publish the program's command."""
+        return replace(report, warnings=(*report.warnings, *self._writer.notes))
 
-    def close(self) -> list[str]:
-        self._writer(self._places).supersede(self._outputs)
-        return []
+    def _write(self, models: Mapping[Path, ir.Model], folder: Path) -> dict[Path, GraphFile]:
+        self._arrange(models)
+        self._places = super()._write(models, folder)
+        return self._places
+
+    def _arrange(self, replaced: Collection[Path]) -> None:
+        """The other graphs are copied. Two graphs may share a file of weights, and two quantized ones cannot."""
+        uses = [file for files in self._owned.values() for file in files]
+        graphs = {graph: [file for file in self._owned[graph] if uses.count(file) == 1] for graph in replaced}
+        kept = (file for graph, files in self._owned.items() if graph not in replaced for file in files)
+        copied = {name for file in kept if not self.is_private(name := file.relative_to(self.root))}
+        self._writer = FolderWriter(self._source, graphs, self.path, "same", sorted(copied | self._side_files))
+
+
+def _place(path: Path) -> Path:
+    """Where it lies, which for a link is not where it leads."""
+    return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
 
 
 def _own_files(graph: Path) -> list[Path]:

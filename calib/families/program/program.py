@@ -57,6 +57,9 @@ class Program(Protocol):
     def run(self, files: Sequence[Path], folder: Path, workplace: Workplace) -> Result:
         """`folder` has the hook's settings."""
 
+    def pointed_at(self, folder: Path, in_place_of: Path) -> "Program | None":
+        """The same program on another model folder. None if it is not told which folder to use."""
+
 
 def open_program(given: ProgramSource, timeout: float | None) -> Program:
     if callable(given):
@@ -102,6 +105,20 @@ class Command:
     def runs(self, files: Sequence[Path]) -> Iterator[Sequence[Path]]:
         most = 1 if self._has(FILE) else max(_MOST_CHARACTERS // max(len(os.fsencode(one)) + 3 for one in files), 1)
         return (files[start : start + most] for start in range(0, len(files), most))
+
+    def pointed_at(self, folder: Path, in_place_of: Path) -> "Command | None":
+        def moved(word: str) -> str:
+            flag, sign, value = word.partition("=") if "=" in word and not os.path.lexists(word) else ("", "", word)
+            path, root = Path(value), in_place_of.resolve()
+            if not value or not os.path.exists(value):  # noqa: PTH110 (Path.exists raises for a very long word)
+                return word
+            for real in (Path(os.path.normpath(path.parent.resolve() / path.name)), path.resolve()):
+                if real.is_relative_to(root):
+                    return flag + sign + str(folder / real.relative_to(root)) + os.sep * value.endswith(os.sep)
+            return word
+
+        words = (self.words[0], *map(moved, self.words[1:]))
+        return replace(self, words=words) if words != self.words else None
 
     def run(self, files: Sequence[Path], folder: Path, workplace: Workplace) -> Result:
         shutil.copyfile(hook.__file__, folder / "sitecustomize.py")
@@ -204,6 +221,9 @@ class Function:
 
     def runs(self, files: Sequence[Path]) -> Iterator[Sequence[Path]]:
         yield files
+
+    def pointed_at(self, folder: Path, in_place_of: Path) -> None:
+        return None
 
     def run(self, files: Sequence[Path], folder: Path, workplace: Workplace) -> Result:
         values: list[Any] = []

@@ -1,6 +1,7 @@
 """One pass of a program over some files: its answers, its calls of each graph, and a sample of their feeds."""
 
 import json
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -62,6 +63,9 @@ class Recording:
     unrecorded: dict[str, str] = field(default_factory=dict)
     """Why calls of a graph could not be recorded."""
     threads: set[int] = field(default_factory=set)
+    read: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)
+    """The names in the model's folder that Python opened for reading, and for writing."""
     error_output: str = ""
 
     @property
@@ -91,6 +95,10 @@ class Recording:
                     self.outputs.setdefault(graph, set()).update(outputs)
                 case {"unrecorded": graph, "why": why}:
                     self.unrecorded[graph] = why
+                case {"read": name}:
+                    self.read.add(name)
+                case {"wrote": name}:
+                    self.written.add(name)
                 case {"threads": threads}:
                     self.threads.add(threads)
         self.runs.append(Run(files, calls, seconds))
@@ -127,6 +135,7 @@ class Recorder:
     ) -> Recording:
         recording, paths = Recording(files, self.graphs, self.workplace.new_folder()), [*map(path_of, files)]
         settings = {
+            "root": os.path.abspath(self.graphs.given),  # noqa: PTH100 (as the hook spells paths)
             "graphs": {name: str(path.absolute()) for name, path in self.graphs.paths.items()},
             "swaps": {name: str(path.absolute()) for name, path in swaps.items()},
             "calls": str(recording.folder) if keeps_feeds else None,
