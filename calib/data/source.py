@@ -115,6 +115,8 @@ class Source:
     read: Callable[[int], Mapping[str, Any]]
     find_labels: Callable[[], Labeller | None] | None = None
     """For a format that has labels of its own, apart from the samples."""
+    options: tuple[str, ...] = ()
+    """Its reader's."""
 
     def recording(self, index: int) -> object:
         """Equal for the steps of one stream: the pieces of a file, or else the files of a folder."""

@@ -63,4 +63,4 @@ def _input_name(binding: str, request: Request, where: str) -> str:
     raise InputError(where, f"the model has no input {binding!r}", fix)
 
 
-READER = ListReader(("csv", "tsv"), read_list, _recognizes)
+READER = ListReader(("csv", "tsv"), read_list, _recognizes, options=("size",))

@@ -138,4 +138,4 @@ def _is_one_feed(arrays: Mapping[str, Stored], specs: Mapping[str, TensorSpec], 
     return False
 
 
-READER = Reader("arrays", ("npz", "npy", "safetensors", "pb", "raw", "bin"), read_arrays)
+READER = Reader("arrays", ("npz", "npy", "safetensors", "pb", "raw", "bin"), read_arrays, options=("size",))

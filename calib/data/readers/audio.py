@@ -157,6 +157,7 @@ READER = Reader(
     "audio",
     ("wav", "flac", "mp3", "ogg", "oga", "opus", "aiff", "aif", "aifc", "au", "caf"),
     read_audio,
+    options=("preprocess", "sample_rate", "window", "hop"),
     asked_for=lambda options: options.sample_rate or describes_audio(options),
     recognizes=_recognizes,
     may_be_listed=False,

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from calib.data.preprocess.sound import describes_audio
-from calib.data.readers.reader import Listing, Reader
+from calib.data.readers.reader import PICTURE_OPTIONS, Listing, Reader
 from calib.data.source import Request, Source
 
 
@@ -24,6 +24,7 @@ READER = Reader(
     "images",
     ("jpg", "png", "webp", "jpeg", "jfif", "bmp", "tif", "tiff", "gif", "avif", "ppm", "pgm", "pbm", "pnm", "jp2"),
     read_images,
+    options=PICTURE_OPTIONS,
     asked_for=lambda options: (options.preprocess and not describes_audio(options)) or options.mean,
     recognizes=_recognizes,
     may_be_listed=False,

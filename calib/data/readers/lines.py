@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from calib.data.conform import batched_shape, unflatten
 from calib.data.files.delimited import holds_numbers, split_rows
 from calib.data.files.tables import Table, headed_table, line_table
-from calib.data.readers.reader import Listing, Rank, Reader
+from calib.data.readers.reader import TABLE_OPTIONS, Listing, Rank, Reader
 from calib.data.readers.tables import read_tables
 from calib.data.signature import TensorSpec
 from calib.data.source import Request, Source, decoding, first_lines
@@ -69,4 +69,4 @@ def _sample(path: Path, spec: TensorSpec) -> NDArray[Any]:
     return values.reshape(unflatten(values.size, spec, path) if is_column else _padded(values.shape, spec))
 
 
-READER = Reader("text", ("txt", "txt.gz"), read_lines, Rank.TEXT, recognizes=_has_numbers)
+READER = Reader("text", ("txt", "txt.gz"), read_lines, Rank.TEXT, TABLE_OPTIONS, recognizes=_has_numbers)

@@ -34,7 +34,7 @@ _PROBED_FILES = 8
 def read_files(path: Path, request: Request, settings: Iterable[Path], part: str | None = None) -> Source:
     """The samples at `path`. `settings` are files, such as the labels, that may lie among them."""
     reader, listing = list_files(path, request, settings)
-    return reader.read(replace(listing, part=part), request)
+    return replace(reader.read(replace(listing, part=part), request), options=reader.options)
 
 
 def parts_of(path: Path) -> tuple[str, str | None] | None:

@@ -94,4 +94,4 @@ def _are_float32(first: Bundle, request: Request) -> bool:
     return False
 
 
-READER = ListReader(("txt",), read_list, _recognizes)
+READER = ListReader(("txt",), read_list, _recognizes, options=("size",))

@@ -18,6 +18,10 @@ class Listing:
     """One that the reader's `parts` named. By default the first."""
 
 
+PICTURE_OPTIONS = ("preprocess", "size", "mean", "std", "bgr", "resize")
+TABLE_OPTIONS = ("columns", "text_columns", "tokenizer", "max_length", "source_language")
+
+
 class Rank(IntEnum):
     """Which files of a mixed folder are the samples. Each rank is often a note on the ranks before it."""
 
@@ -34,6 +38,8 @@ class Reader:
     suffixes: tuple[str, ...]
     read: Callable[[Listing, Request], Source]
     rank: Rank = Rank.SAMPLES
+    options: tuple[str, ...] = ()
+    """The fields of `DataOptions` that it follows, of those that are for some kinds of data only."""
     asked_for: Callable[[DataOptions], object] = lambda options: False
     """Whether the options speak of such files, which then win over all others."""
     recognizes: Callable[[Path], bool] = lambda path: False
@@ -51,3 +57,4 @@ class ListReader:
     suffixes: tuple[str, ...]
     read: Callable[[Listing, Request], Source]
     recognizes: Callable[[Path, Request], bool]
+    options: tuple[str, ...] = ()

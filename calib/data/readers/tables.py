@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from calib.data.conform import batched_shape, unflatten
 from calib.data.files.tables import Table, open_table
-from calib.data.readers.reader import Listing, Rank, Reader
+from calib.data.readers.reader import TABLE_OPTIONS, Listing, Rank, Reader
 from calib.data.signature import TensorSpec, listed
 from calib.data.source import LABEL, Pieces, Request, Source, decoding, plain_suffix
 from calib.errors import InputError
@@ -196,5 +196,6 @@ READER = Reader(
     ("csv", "jsonl", "parquet", "tsv", "ndjson", "csv.gz", "jsonl.gz", "tsv.gz", "ndjson.gz"),
     read_tables,
     Rank.TABLES,
+    TABLE_OPTIONS,
     asked_for=lambda options: options.text_columns or options.columns,
 )

@@ -14,7 +14,7 @@ from calib.data.class_names import ClassMap, match_classes
 from calib.data.dataset import Objects
 from calib.data.readers import images
 from calib.data.readers.folders import natural, walk
-from calib.data.readers.reader import Listing, Rank, Reader
+from calib.data.readers.reader import PICTURE_OPTIONS, Listing, Rank, Reader
 from calib.data.source import PICTURE, Labeller, Request, Source, decoding, read_text, suffix
 from calib.errors import InputError
 from calib.stored import StoredFile
@@ -152,5 +152,11 @@ def _rows(file: Path, classes: ClassMap, has_keypoints: bool) -> NDArray[np.floa
 
 
 READER = Reader(
-    "a detection data set", ("yaml", "yml"), read_data_set, Rank.SETTINGS, may_be_listed=False, parts=_parts
+    "a detection data set",
+    ("yaml", "yml"),
+    read_data_set,
+    Rank.SETTINGS,
+    PICTURE_OPTIONS,
+    may_be_listed=False,
+    parts=_parts,
 )
