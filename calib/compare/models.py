@@ -21,6 +21,7 @@ from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError
 from calib.files import sha256, total_size
 from calib.graph.files import load_model, model_files
+from calib.graph.held import held_bytes
 from calib.objective.check import Check
 from calib.objective.resolve import Request
 from calib.objective.results import OutputComparison
@@ -63,6 +64,7 @@ def compare_models(
     reference = Reference.of(timed[0], before)
     candidate = reference.matched(timed[1], after)
     shipping = Shipping(after, candidate)
+    memory = held_bytes(before), held_bytes(after)
     del before, after
     serving = request.options
     calls = [in_batch(sample, reference.batched_inputs, serving.serve_batch) for sample in _timed_samples(samples)]
@@ -93,8 +95,10 @@ def compare_models(
     study = reference, candidate, probed, gated, kernels, found.loss, request.options, machine, progress
     layers, note = analyse_layers(float_model, quantized, *study, keeps_ranges=is_own)
     comparison = Comparison(
-        float_model=summary_of(float_model, float_files, float_ms),
-        quantized_model=summary_of(shown_path, quantized_files, float_ms / times_faster),
+        float_model=summary_of(float_model, float_files, float_ms, memory[0], 1000 * timed[0].load_seconds),
+        quantized_model=summary_of(
+            shown_path, quantized_files, float_ms / times_faster, memory[1], 1000 * timed[1].load_seconds
+        ),
         speedup=times_faster,
         samples=found.samples,
         samples_sha256=found.samples_sha256,
@@ -159,5 +163,7 @@ def _lost_first(samples: Dataset, outputs: Iterable[OutputComparison], count: in
     return samples.subset(list(dict.fromkeys([*chosen, *spread_order(len(samples))[:count]]))[:count])
 
 
-def summary_of(path: Path, files: list[Path], latency_ms: float) -> ModelSummary:
-    return ModelSummary(str(path), sha256(files), total_size(files), latency_ms)
+def summary_of(
+    path: Path, files: list[Path], latency_ms: float, memory: int | None = None, load_ms: float | None = None
+) -> ModelSummary:
+    return ModelSummary(str(path), sha256(files), total_size(files), latency_ms, None, memory, load_ms)

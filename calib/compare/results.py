@@ -14,6 +14,10 @@ class ModelSummary:
     """The median for one call. The two models' are in the ratio of `speedup`."""
     folder: str | None = None
     """The model's folder, where `path` is only a graph in it."""
+    memory_bytes: int | None = None
+    """Its constants once the runtime has folded them. No activation or cache is counted."""
+    load_ms: float | None = None
+    """What the runtime took to load it, from files that were just read."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """One of the two models, loaded when it is first needed."""
 
+import math
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -42,6 +43,8 @@ class Runner:
     is_pinned: bool = False
     """Whether its random ops take their noise from the sample."""
     threads: int = 1
+    load_seconds: float = field(default=math.inf, init=False)
+    """Of its quickest load so far."""
     _session: OnDemand[Session] = field(default_factory=OnDemand, init=False)
 
     def session(self, profile_prefix: Path | None = None) -> Session:
@@ -54,9 +57,11 @@ class Runner:
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
         try:
-            return Session(self.source, options, self.provider)
+            session = Session(self.source, options, self.provider)
         except RuntimeRefusal as error:
             raise error.of_model(self.shown_path) from error
+        self.load_seconds = min(self.load_seconds, session.load_seconds)
+        return session
 
     def close(self) -> None:
         self._session.close()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from calib.compare.results import BatchComparison, Comparison, WeightCount
 from calib.gate.baseline import Baseline, check_baseline
-from calib.objective.check import Check, bounded, finding
+from calib.objective.check import Check, bounded, finding, uncomputable
 from calib.objective.thresholds import Thresholds
 
 # With more than this out of calib's reach, a model cannot even shrink by two fifths.
@@ -24,8 +24,15 @@ def run_gate(
     if thresholds.max_size is not None:
         size = comparison.quantized_model.bytes
         checks.append(bounded("size", None, size, thresholds.max_size, " bytes", digits=0, upper=True))
+    if (most := thresholds.max_memory) is not None:
+        memory = comparison.quantized_model.memory_bytes
+        checks.append(
+            uncomputable("memory", None, most, "its graphs were not loaded")
+            if memory is None
+            else bounded("memory", None, memory, most, " bytes", digits=0, upper=True)
+        )
     # Whoever states a size or a speed has said what is good enough.
-    if comparison.weights and thresholds.max_size is None and thresholds.min_speedup is None:
+    if comparison.weights and not thresholds.cost_flags:
         checks += _weights(comparison.weights)
     if baseline:
         checks += check_baseline(comparison, baseline, thresholds)

@@ -98,3 +98,9 @@ class Thresholds:
         for name, limit in self.limits.items():
             if isinstance(limit, bool) or not isinstance(limit, int | float) or not math.isfinite(limit):
                 raise InputError("--set-limit", f"{limit!r}, for {name}, is not a finite number", "Give one.")
+
+    @property
+    def cost_flags(self) -> tuple[str, ...]:
+        """The flags of the limits on size, memory and speed that are given."""
+        costs = ("max_size", "max_memory", "min_speedup")
+        return tuple(flag_of(name) for name in costs if getattr(self, name) is not None)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from calib.compare.results import Comparison
+from calib.compare.results import Comparison, ModelSummary
 from calib.objective.results import TaskFigure
 from calib.report.report import Report
 from calib.report.wording import MISSING, check_name, decibels, off_kernel_rows, ratio, significant, size
@@ -64,6 +64,7 @@ def gains(comparison: Comparison) -> list[Figure]:
     times += " (unreliable: busy machine)" if comparison.machine_was_busy else f" {_timed_how(comparison)}"
     figures = [
         Figure("Size", ratio(comparison.shrink, "smaller", "larger"), f"{size(before.bytes)} to {size(after.bytes)}"),
+        *_memory(before, after),
         Figure("Latency", ratio(comparison.speedup, "faster", "slower"), times),
         *([_kernels(comparison)] if comparison.knows_kernels else []),
     ]
@@ -74,6 +75,14 @@ def gains(comparison: Comparison) -> list[Figure]:
         detail = "planned for" if speedup is None else f"predicts {ratio(speedup, 'faster', 'slower')} on"
         figures.append(Figure("Profile", profile.name, f"{detail} {profile.cpu}"))
     return figures
+
+
+def _memory(before: ModelSummary, after: ModelSummary) -> Iterator[Figure]:
+    if before.memory_bytes and after.memory_bytes:
+        detail = f"{size(before.memory_bytes)} to {size(after.memory_bytes)}"
+        if before.load_ms is not None and after.load_ms is not None:
+            detail += f"; load {significant(before.load_ms, 2)} ms to {significant(after.load_ms, 2)} ms"
+        yield Figure("Memory", ratio(before.memory_bytes / after.memory_bytes, "less", "more"), detail)
 
 
 def _timed_how(comparison: Comparison) -> str:

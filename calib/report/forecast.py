@@ -9,7 +9,7 @@ from calib.objective.checks import SKILL_LIMIT
 from calib.report import wording
 from calib.report.report import Report
 
-COSTS = ("speed-up", "size", "baseline size")
+COSTS = ("speed-up", "size", "baseline size", "memory")
 RUNS_ON = "runs on "
 _NOT_ACCURACY = (*COSTS, "weights", "batches", SKILL_LIMIT.kind)
 # These counts' intervals narrow as the scores move less, so a closer model needs fewer samples.
@@ -62,6 +62,7 @@ _LIMITS = {
     "metric loss": ("max_metric_loss", 4),
     "speed-up": ("min_speedup", 2),
     "size": ("max_size", 0),
+    "memory": ("max_memory", 0),
 }
 
 
@@ -163,7 +164,7 @@ class LooserLimits:
 def limits_within_reach(report: Report, checks: Iterable[Check]) -> LooserLimits | None:
     """Limits under which this model would pass these checks. None unless the user chose one of their limits."""
     loosest: dict[tuple[str, str], tuple[float, Check]] = {}
-    is_users = report.thresholds.max_size is not None or report.thresholds.min_speedup is not None
+    is_users = bool(report.thresholds.cost_flags)
     for check in checks:
         (name, digits), found = _LIMITS.get(check.kind, ("", 0)), _to_show(check)
         if found is None or check.limit is None or check.kind.startswith("baseline "):
@@ -197,7 +198,7 @@ def _is_users(report: Report, check: Check) -> bool:
 
 
 def _stated(check: Check, value: float) -> str:
-    if check.kind == "size":
+    if check.kind in ("size", "memory"):
         return wording.size(round(value))
     scale = _scale(check)
     return f"{value:.10g}{scale.unit if scale else 'x' * (check.kind == 'speed-up')}"
@@ -206,7 +207,7 @@ def _stated(check: Check, value: float) -> str:
 def _with_room(limit: str, value: float, digits: int, *, is_upper: bool) -> float:
     if limit == "min_speedup":
         value *= 1 - _SPEED_ROOM
-    elif limit == "max_size":
+    elif limit in ("max_size", "max_memory"):
         value *= 1 + _SIZE_ROOM
     elif limit in ("min_cosine", "max_kl") and (distance := abs(value - (limit == "min_cosine"))):
         digits = min(digits, 1 - math.floor(math.log10(distance)))  # two digits of the distance from perfect
@@ -215,6 +216,6 @@ def _with_room(limit: str, value: float, digits: int, *, is_upper: bool) -> floa
 
 
 def _typed(flag: str, value: float) -> str:
-    if flag != "--max-size":
+    if flag not in ("--max-size", "--max-memory"):
         return f"{value:.10g}"
     return f"{math.ceil(value / 1e5) / 10:g}MB" if value >= 1e7 else f"{math.ceil(value / 1e3)}kB"

@@ -23,6 +23,7 @@ _GATE_FLAGS = {
     "--data",
     "--max-drop",
     "--max-kl",
+    "--max-memory",
     "--max-perplexity-rise",
     "--max-size",
     "--min-speedup",

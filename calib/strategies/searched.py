@@ -22,7 +22,7 @@ from calib.data.dataset import Dataset
 from calib.errors import InputError
 from calib.files import check_outputs, is_plain_file, not_ours
 from calib.graph.topology import Topology
-from calib.job import Job
+from calib.job import Job, because
 from calib.objective.resolve import Request
 from calib.plan.file import load_plan, save_plan
 from calib.plan.model import Plan
@@ -70,9 +70,9 @@ class Searched:
         )
 
     def from_statistics(self, path: Path) -> Planned:
-        if self.job.thresholds.max_size is not None:
-            cause = "these statistics do not tell which layers can spare bits"
-            raise InputError("--max-size", cause, "Leave it out, or use `calib run`, which fits any model to a size.")
+        cause = "these statistics do not tell which layers can spare bits"
+        fix = "Leave it out, or use `calib run`, which fits any model to a size."
+        self.job.refuse(because(cause, "max_size", "max_memory", fix=fix))
         collected = load_statistics(path)
         prepared = self.prepared_as(collected.origin, path)
         topology = Topology(prepared.model)

@@ -82,5 +82,7 @@ class TextRequest(Request):
         if changes:
             task.aim_db = AIM_DB + 20 * math.log10(_AIM_CHANGES / max(min(changes), 1))
         most_kl = asked.limits.get(KL_LIMIT.kind, asked.max_kl)
-        kept = Thresholds(min_speedup=asked.min_speedup, max_size=asked.max_size, max_kl=most_kl)
+        kept = Thresholds(
+            min_speedup=asked.min_speedup, max_size=asked.max_size, max_memory=asked.max_memory, max_kl=most_kl
+        )
         return Objective((task,), {SCORES: OutputThresholds()}, {SCORES: None}, {}, kept)
