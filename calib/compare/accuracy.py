@@ -5,6 +5,7 @@ import heapq
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from operator import attrgetter
 from pathlib import Path
 
@@ -60,8 +61,8 @@ def measure_accuracy(
 ) -> Measurement:
     """`shares_ranges` says that the candidate finds ranges at run time. Any other need only show that a batch runs."""
     progress("Comparing", 0, len(samples))
-    is_frugal, (_, *further) = reference.runner.frugal, samples.draws()
-    samples = _as_used(samples, candidate)
+    is_frugal, further = reference.runner.frugal, islice(samples.draws(), 1, None)
+    samples = samples.as_used(candidate)
     if is_frugal:
         candidate.close()
     order = spread_order(len(samples))
@@ -99,20 +100,13 @@ def measure_accuracy(
     for more in further:
         if not needs_more_samples(objective.checks(assessment)):
             break
-        more = _as_used(more, candidate)
+        more = more.as_used(candidate)
         samples += more
         assessment = add(_results(pair, enumerate(more), machine))
     if request.options.metric:
         metric = _measure_metric(Metric(request.options.metric), reference.runner, candidate, samples, progress)
         assessment = replace(assessment, metric=metric)
     return Measurement(objective, loss, assessment, in_batches, count, digest.hexdigest())
-
-
-def _as_used(samples: Dataset, candidate: Runner) -> Dataset:
-    """A model with a state carries its own, since errors that build up show in no other way."""
-    if samples.streams is None:
-        return samples
-    return samples.mapped(samples.streams.as_used(candidate, [one.step for one in samples if one.step is not None]))
 
 
 def _results(pair: ModelPair, items: Iterable[tuple[int, Sample]], machine: Machine) -> Iterable[SampleResult]:

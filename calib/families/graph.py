@@ -72,7 +72,7 @@ class GraphFamily(Family):
 
     def preflight(self, gated: Dataset) -> None:
         path, graph, options = self._model.path, self._model.graph, self.job.compare_options
-        states = gated.streams.state_outputs if gated.streams else ()
+        states = gated.state_outputs
         self._request = Request.of(path, graph, self.job.thresholds, options, states)
         axis, shapes = options.argmax_axis, {name_of(value): value.shape for value in graph.graph.outputs}
         if axis != -1 and all(shape is not None and not -len(shape) <= axis < len(shape) for shape in shapes.values()):

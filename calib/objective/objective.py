@@ -92,13 +92,14 @@ class Objective:
         checks = [*(claim.check() for claim in self._claims(found)), *self._findings(found)]
         return (*checks, *(check_metric(found.metric, self.thresholds) if found.metric else ()))
 
-    def unprovable(self, found: Assessment, samples: int, *, surely: bool = True) -> str | None:
-        """For the search: the first check that a gate with so many samples is not sure, or not likely, to pass."""
-        claims = (claim for claim in self._claims(found) if claim.limit.kind != SKILL_LIMIT.kind)
+    def unprovable(self, found: Assessment, samples: int) -> tuple[str | None, bool]:
+        """For the search: the first check that so many samples are not sure to pass, and whether all are likely to."""
         seen, fresh = found.outputs[0].samples, max(samples, LEAST_SAMPLES)
-        checks = [claim.check() for claim in claims if not claim.is_provable(seen, fresh, surely=surely)]
-        checks += (check for check in self._findings(found) if not check.passed and check.kind != "outputs")
-        return next((f"{check.name}: {check.detail}" for check in checks), None)
+        claims = (claim for claim in self._claims(found) if claim.limit.kind != SKILL_LIMIT.kind)
+        unsure = [claim for claim in claims if not claim.is_provable(seen, fresh, surely=True)]
+        failed = [check for check in self._findings(found) if not check.passed and check.kind != "outputs"]
+        first = next((f"{check.name}: {check.detail}" for check in (*map(Claim.check, unsure), *failed)), None)
+        return first, not failed and all(claim.is_provable(seen, fresh, surely=False) for claim in unsure)
 
     def _findings(self, found: Assessment) -> Iterator[Check]:
         outputs = {output.name: output for output in found.outputs}

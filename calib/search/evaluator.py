@@ -16,7 +16,7 @@ from calib.compare.reference import Reference
 from calib.compare.runner import Runner, detached
 from calib.compare.serving import in_batch, timed_threads
 from calib.compare.timing import speedup, time_in_turns
-from calib.data.dataset import Dataset, Sample, Streams
+from calib.data.dataset import Dataset, Sample
 from calib.encode.quantizer import WeightQuantizer
 from calib.errors import InputError
 from calib.graph.files import MARK_BYTES, weight_bytes
@@ -92,12 +92,12 @@ class Evaluator:
         points = None
         if self._metric:
             points = 100 * metric_room(request.thresholds, self._metric[1]) / max(abs(self._metric[1]), 1e-30)
-        self._streams, self._gate_samples = samples.streams, request.gate_samples
+        self._samples, self._gate_samples = samples, request.gate_samples
         self.loss = Loss(self.objective, self.expected, points)
         self.loss_without_aim = copy.copy(self.loss)
         """What measurements depend on. They are the same for any `aim_db`."""
-        self.has_own_aim = aim_db is not None
-        """If so, the aim alone decides whether a plan is good enough."""
+        self.given_aim = aim_db
+        """With --aim, that alone decides whether a plan is good enough."""
         if aim_db is not None:
             self.loss.aim_at(aim_db)
 
@@ -129,7 +129,7 @@ class Evaluator:
     def _missed(self, noise: float, pairs: Sequence[tuple[Expected, Outputs]]) -> tuple[str | None, bool]:
         if decibels(1, noise) < self.loss.aim_db:
             return f"the aim of {self.loss.aim_db:.3g} dB", False
-        if self.has_own_aim:
+        if self.given_aim is not None:
             return None, False
         found = self.objective.assess(
             map_threads(lambda pair: self.objective.observe(*pair), pairs, self.machine.threads)
@@ -147,8 +147,7 @@ class Evaluator:
                 metric_room(asked, before) / 2, 0
             ):
                 return f"{metric.name}: {after:.4g}, against {before:.4g} in float", False
-        unsure, unlikely = (self.objective.unprovable(found, self._gate_samples, surely=one) for one in (True, False))
-        return unsure, unlikely is None
+        return self.objective.unprovable(found, self._gate_samples)
 
     def size(self, plan: Plan) -> int:
         """Of the written model, or a few bytes for each weight more."""
@@ -186,8 +185,8 @@ class Evaluator:
         built = self.build(plan)
         self.quantizer.keep_only(built.weights.values())
         model, feeds = built.model, [self.feed(batch) for batch in batches]
-        if self._streams:
-            results: Iterator[Outputs] = self._as_used(self._streams, Candidate(model, self.machine.provider), batches)
+        if self._samples.state_outputs:
+            results: Iterator[Outputs] = self._with_own_state(Candidate(model, self.machine.provider), batches)
         elif self._bytes > _HUGE_BYTES:
             layers = (node for node in model.graph if op_of(node) in ("Conv", "Gemm", "MatMul", "MatMulInteger"))
             cuts = [name_of(node.outputs[0]) for node in layers]
@@ -196,15 +195,12 @@ class Evaluator:
             results = map_job(Candidate(model, self.machine.provider), feeds, self.machine)
         return (part for batch, outputs in zip(batches, results, strict=True) for part in batch.split(outputs))
 
-    def _as_used(self, streams: Streams, candidate: Candidate, batches: Sequence[Batch]) -> Iterator[Outputs]:
-        """With its own state, as the gate will run it."""
-
+    def _with_own_state(self, candidate: Candidate, batches: Sequence[Batch]) -> Iterator[Outputs]:
         def run(sample: Sample) -> Outputs:
             return candidate(feed_for(self._model, sample))
 
-        samples = [batch.sample for batch in batches]
-        with_own_state = streams.as_used(run, [sample.step for sample in samples if sample.step is not None])
-        return (run(with_own_state(sample).as_used) for sample in samples)
+        held = replace(self._samples, names=[one.sample.name for one in batches], read=lambda at: batches[at].sample)
+        return (run(sample.as_used) for sample in held.as_used(run))
 
     def feed(self, batch: Batch) -> dict[str, Any]:
         return feed_for(self._model, batch.sample)

@@ -21,8 +21,6 @@ _WORTH_PROBING = 10 ** (-2 / 10)
 _LEAST_STATIC_SHARE = 0.25
 # Plans whose times and sizes differ by less than this share are as good as each other.
 _SAME_COST = 0.01
-# Reports give a plan's fidelity to this precision, rounded down.
-_PRINTED_DB = 0.1
 # From a price that moves no layer to one that moves all; and the ratio within which two prices give one plan.
 _PRICES, _SAME_PRICE = (1e-3, 1e9), 1.05
 # This far past the default aim, under one answer in a hundred changes, and more accuracy buys nothing.
@@ -43,6 +41,10 @@ class Found:
     shortfall: str | None = None
     """Why no plan is likely to pass."""
     candidates: tuple[CandidateRecord, ...] = ()
+    choices: Choices | None = None
+    """Those that `plan` was made from, if a search was made."""
+    plans: tuple[Plan, ...] = ()
+    """That of each candidate, without its rounding."""
 
 
 class Search:
@@ -55,10 +57,10 @@ class Search:
         evaluator = trials.evaluator
         self._planner.float_types.keep_sensitive(plainest, lambda plan: evaluator.judge(plan).db, evaluator.loss.aim_db)
         if all(len(candidates.choices) == 1 for candidates in self._planner.candidates.values()):
-            return Found(trials.finished(choices))
+            return Found(trials.finished(choices), choices=choices)
         if not self._is_comfortable(choices):
             self._choose_method()
-        if not evaluator.has_own_aim and (limited := most_accurate_within(trials)) is not None:
+        if evaluator.given_aim is None and (limited := most_accurate_within(trials)) is not None:
             return self._found(limited, reason=", and the limits on size and speed leave room to avoid that")
         if trials.judge(choices).missed:
             trials.probe(trials.fastest_trials())
@@ -71,7 +73,7 @@ class Search:
                 best = next(one for one in missed if trials.judge(one).noise <= least * _NEAR_THE_BEST)
                 return self._found(best, self._shortfall(best))
             choices = met
-        return self._found(self._polish(choices))
+        return self._found(self.polish(choices))
 
     def _costs_much_more(self, dearer: Choices, cheaper: Choices) -> bool:
         trials = self._trials
@@ -87,10 +89,9 @@ class Search:
         trials.judge(choices)
         # A limit of the user's may yet fail on the gate's samples. The advice then needs a more accurate plan to offer.
         if not trials.evaluator.loss.is_default and trials.is_useful(stored := self._without_integers()):
-            above_aim = trials.judge(stored).db - trials.evaluator.loss.aim_db
-            if trials.evaluator.has_own_aim and 0 <= above_aim < _PRINTED_DB:
-                choices, shortfall = stored, None  # the aim names this plan, which no price leads to
-        return Found(trials.finished(choices, reason), shortfall, trials.records(choices))
+            trials.judge(stored)
+        plan = trials.finished(choices, reason)
+        return Found(plan, shortfall, trials.records(choices), choices, trials.plans(choices, plan))
 
     def _without_integers(self) -> Choices:
         return self._planner.solver.solve(lambda layer, choice: 1e3 * choice.form.is_integer)
@@ -123,7 +124,7 @@ class Search:
         trials, met, missed = self._trials, None, [self._planner.fastest]
         low, high = _PRICES
         latest: Choices | None = missed[0]
-        last_run = len(trials.verdicts) + trials.effort.bisections * (2 if trials.evaluator.has_own_aim else 1)
+        last_run = len(trials.verdicts) + trials.effort.bisections
         while high / low > _SAME_PRICE and (len(trials.verdicts) < last_run or met is None):
             price = self._promising_price(low, high, latest)
             choices = self._cheapest(price)
@@ -144,13 +145,8 @@ class Search:
         return met, missed
 
     def _is_near_enough(self, met: Choices, missed: Choices) -> bool:
-        """Whether no plan between the two could be clearly better and still meet the aim.
-
-        An aim of the user's own names a plan from a report, which only a full search is sure to find again.
-        """
+        """Whether no plan between the two could be clearly better and still meet the aim."""
         trials = self._trials
-        if trials.evaluator.has_own_aim:
-            return False
         is_at_aim = trials.judge(met).noise >= 10 ** (-trials.evaluator.loss.aim_db / 10) * _CLEAR_WIN**2
         extra = trials.time_share(met) - trials.time_share(missed), trials.size(met) / trials.size(missed) - 1
         return is_at_aim or max(extra) < _SAME_COST
@@ -168,7 +164,7 @@ class Search:
             prices = (prices[0], middle) if is_enough else (middle, prices[1])
         return prices[1] if prices[1] < high and prices[0] > low else math.sqrt(low * high)
 
-    def _polish(self, choices: Choices) -> Choices:
+    def polish(self, choices: Choices) -> Choices:
         """Beyond the default aim, buy the accuracy that costs next to no time."""
         trials = self._trials
         if self._planner.solver.covers and not self._planner.settings.target.wide_scheme:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -162,15 +162,28 @@ class Trials:
         )
 
     def records(self, chosen: Choices) -> tuple[CandidateRecord, ...]:
-        """Every plan that was run, for the report."""
-        written, records = self.judge(chosen), []
+        """For the report."""
+        records = []
+        for choices, method, verdict, is_chosen in self._candidates(chosen):
+            counts = dict(Counter(choice.form.value for choice in choices.values()).most_common())
+            time_share, size = self.time_share(choices), round(self.size(choices))
+            records.append(CandidateRecord(verdict.db, time_share, size, counts, method, is_chosen))
+        return tuple(records)
+
+    def plans(self, chosen: Choices, finished: Plan) -> tuple[Plan, ...]:
+        """One for each of the `records`. They lack their rounding, which takes a byte for each weight."""
+        return tuple(
+            replace(finished, roundings={}) if is_chosen else self._explained(choices, method)
+            for choices, method, _, is_chosen in self._candidates(chosen)
+        )
+
+    def _candidates(self, chosen: Choices) -> Iterator[tuple[Choices, str, Verdict, bool]]:
+        """Each useful plan that was run, with its method, and whether it is the chosen one."""
+        written = self.judge(chosen)
         for (method, forms), verdict in self.verdicts.items():
             choices = dict(zip(self.planner.candidates, forms, strict=True))
             if verdict is written or self.is_useful(choices):
-                counts = dict(Counter(choice.form.value for choice in forms).most_common())
-                time_share, size = self.time_share(choices), round(self.size(choices))
-                records.append(CandidateRecord(verdict.db, time_share, size, counts, method, verdict is written))
-        return tuple(records)
+                yield choices, method, verdict, verdict is written
 
     def probe(self, trials: Iterable[Trial]) -> None:
         """Measure these, and then the other forms of the layers that turn out to matter."""
@@ -251,11 +264,14 @@ class Trials:
 
     def finished(self, choices: Choices, reason: str = "") -> Plan:
         """With each layer's reason, and its rounding. `reason` is for layers that gave way for no fault of theirs."""
+        plan = self._explained(choices, self.method, reason)
+        return replace(plan, roundings=self.evaluator.build(plan).roundings)
+
+    def _explained(self, choices: Choices, method: str, reason: str = "") -> Plan:
         probed = (layer for layer, choice in self.planner.fastest.items() if (layer, choice) in self.sensitivities)
         reasons = dict.fromkeys(probed, f"it adds more error than it is worth{reason}")
         reasons = dict.fromkeys(choices, f"it would add noise{reason}") | reasons if reason else reasons
-        plan = self.plan(choices)
-        return replace(self.planner.explained(plan, choices, reasons), roundings=self.evaluator.build(plan).roundings)
+        return self.planner.explained(self.planner.plan(choices, method), choices, reasons)
 
     def _affordable(self, most: int) -> int:
         """How many samples to run the whole model on."""

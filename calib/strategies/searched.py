@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 
 from calib.collect.batches import digest
 from calib.collect.collector import gather, warm_up
@@ -19,6 +20,7 @@ from calib.collect.validation import check_fits
 from calib.compare.reference import Reference
 from calib.compare.runner import Runner, is_huge
 from calib.data.dataset import Dataset
+from calib.encode.quantizer import WeightQuantizer
 from calib.errors import InputError
 from calib.files import check_outputs, is_plain_file, not_ours
 from calib.graph.topology import Topology
@@ -34,10 +36,12 @@ from calib.prepare.prepared import Prepared
 from calib.record import QuantizationRecord
 from calib.rewrite.build import build
 from calib.search.evaluator import Evaluator
+from calib.search.search import Found, Search
+from calib.search.trials import Trials
 from calib.strategies.calibration import Calibration
 from calib.strategies.float_model import FloatModel, check_has_layers, check_quantizes
 from calib.strategies.samples import Samples
-from calib.strategies.strategy import Planned
+from calib.strategies.strategy import Planned, SavePlan
 
 _RECHECKED_BATCHES = 4
 
@@ -54,8 +58,18 @@ class Searched:
         request = self.request(samples)
         prepared, origin = self.prepared_for(samples.calibration)
         calibration = self._calibration(prepared, origin, samples)
-        plan, record = calibration.search(request, self.planner, self.evaluator(samples.calibration))
-        return self._planned(prepared, plan, record=record, gated=calibration.samples.gated)
+        candidates: list[SavePlan] = []
+
+        def choose(trials: Trials) -> Found:
+            found, reopen = self.choose(trials), cache(self.reopen(origin))
+            quantizer = trials.evaluator.quantizer
+            quantizer.keep_only(())
+            candidates.extend(partial(_save_rounded, reopen, one, quantizer) for one in found.plans)
+            return found
+
+        plan, record = calibration.search(request, self.planner, self.evaluator(samples.calibration), choose)
+        planned = self._planned(prepared, plan, record=record, gated=calibration.samples.gated)
+        return replace(planned, candidates=candidates)
 
     def follow(self, plan: Path, samples: Samples | None) -> Planned:
         given = load_plan(plan)
@@ -116,9 +130,15 @@ class Searched:
     def prepared_as(self, origin: Origin, stored_in: Path) -> Prepared:
         return self.source.prepared_as(origin, stored_in)
 
+    def reopen(self, origin: Origin) -> Callable[[], Prepared]:
+        """What prepares the model anew from its files, once this strategy and its weights are gone."""
+        return partial(self.source.prepared_as, origin, self.source.path)
+
+    def choose(self, trials: Trials) -> Found:
+        return Search(trials).run()
+
     def request(self, samples: Samples) -> Request:
-        job, streams = self.job, samples.gated.streams
-        states = streams.state_outputs if streams else ()
+        job, states = self.job, samples.gated.state_outputs
         return Request.of(self.source.path, self.source.graph, job.thresholds, job.compare_options, states)
 
     def reference(self, prepared: Prepared, samples: Dataset) -> Reference:
@@ -171,6 +191,15 @@ class Searched:
             gated,
             partial(_with_fixed_ranges, prepared, plan),
         )
+
+
+def _save_rounded(reopen: Callable[[], Prepared], plan: Plan, quantizer: WeightQuantizer, path: Path) -> None:
+    """The same Hessians give the rounding that the search ran."""
+    prepared = reopen()
+    with threadpool_limits(1):
+        built = build(prepared.path, prepared.model, plan, quantizer)
+    quantizer.keep_only(built.weights.values())
+    save_plan(replace(plan, roundings=built.roundings), path)
 
 
 def _with_fixed_ranges(prepared: Prepared, plan: Plan) -> ir.Model:

@@ -1,6 +1,6 @@
 """What a job asks of a strategy, and what it gets."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -13,12 +13,14 @@ from calib.plan.model import LayerPlan
 from calib.record import QuantizationRecord
 from calib.strategies.samples import Samples
 
+SavePlan = Callable[[Path], None]
+
 
 @dataclass(frozen=True)
 class Planned:
     build: Callable[[], Mapping[Path, ir.Model]]
     """From the plan alone, so that a saved plan gives the same bytes. By the float graph that each replaces."""
-    save: Callable[[Path], None]
+    save: SavePlan
     layers: Mapping[str, LayerPlan]
     notes: tuple[str, ...] = ()
     """For a plan that was made with no samples. Otherwise they are in the `record`."""
@@ -27,6 +29,8 @@ class Planned:
     """The gate's samples, with any outliers and any samples that calibration left over."""
     with_fixed_ranges: Callable[[], ir.Model] | None = None
     """The graph to read encodings from."""
+    candidates: Sequence[SavePlan] = ()
+    """For each of the record's, what saves its plan. These outlive the rest, so they must hold no float weights."""
 
 
 class Strategy(Protocol):

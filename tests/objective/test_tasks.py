@@ -26,7 +26,7 @@ def test_a_task_is_recognized_and_a_faithful_copy_passes(rng, make, info, task):
 
     assert found.tasks[0].task == task
     assert all(check.passed for check in objective.checks(found))
-    assert objective.unprovable(found, len(wanted)) is None
+    assert objective.unprovable(found, len(wanted)) == (None, True)
     assert (found.outputs[0].agreement is not None) == (
         task in ("classes", "tokens", "yes-no", "segmentation") or found.outputs[0].discrete
     )

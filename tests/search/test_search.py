@@ -85,7 +85,7 @@ def test_run_and_compare_give_one_verdict_where_the_aim_is_out_of_reach(tmp_path
 
     result = quantized(tmp_path, model, feeds, thresholds=thresholds, weights="int4")
 
-    assert result.sqnr() < 20
+    assert result.sqnr() < 20  # the default aim
     assert result.report.passed
     assert result.report.checks == calib.compare_files(result.source, result.path, feeds, thresholds=thresholds).checks
 
@@ -210,7 +210,7 @@ def test_a_layer_that_would_not_repay_its_conversions_stays_out_of_integers(tmp_
     assert "slower than float" in result.reasons["depthwise"]
 
 
-def test_coverage_ignores_speed_and_size_stores_every_weight(tmp_path, separable):
+def test_coverage_makes_every_layer_static_and_size_leaves_no_weight_in_float(tmp_path, separable):
     assert set(quantized(tmp_path, *separable, effort="fast", optimize="coverage").forms.values()) == {"static"}
     assert "float" not in quantized(tmp_path, *separable, effort="fast", optimize="size").forms.values()
 

@@ -64,6 +64,10 @@ class JoinedSearch(Searched):
         check_origin(origin, own, stored_in)
         return prepared
 
+    def reopen(self, origin: Origin) -> Callable[[], Prepared]:
+        model = self._model
+        return lambda: model.prepared()[0].joined.prepared
+
     def request(self, samples: Samples) -> Request:
         return TextRequest.for_text(self.job.thresholds)
 
