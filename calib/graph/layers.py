@@ -13,6 +13,7 @@ from calib.graph.walk import attribute, constant, input_of, name_of, op_of, oper
 
 # Smaller tables are look-ups, such as anchors or class weights, that are read for their exact values.
 _LEAST_TABLE_COLUMNS, _LEAST_TABLE_ELEMENTS = 8, 1024
+_PICKING = ("Gather", "GatherND", "Slice")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Weight:
     """Whether the node reads `source` through a Transpose."""
     axis: int | None
     """The axis of `source` that can have a scale for each index."""
+    is_stack: bool = False
+    """If so, each index of the axes before `axis` has scales of its own."""
 
     @property
     def array(self) -> NDArray[Any]:
@@ -44,6 +47,13 @@ class Weight:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def scale_shape(self) -> tuple[int, ...]:
+        """In which the scales broadcast against `source`."""
+        if self.axis is None:
+            return ()
+        return *self.shape[0 if self.is_stack else self.axis : self.axis + 1], *[1] * (len(self.shape) - 1 - self.axis)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,13 +110,32 @@ class Layer:
 
 
 def find_layers(model: ir.Model) -> list[Layer]:
-    found = (_as_layer(node) for node in model.graph.all_nodes() if role_of(node) is Role.LAYER)
-    return [layer for layer in found if layer is not None]
+    found = (_as_stack(node) or (role_of(node) is Role.LAYER and _as_layer(node)) for node in model.graph.all_nodes())
+    return [layer for layer in found if layer]
+
+
+def _as_stack(node: ir.Node) -> Layer | None:
+    for index in range(len(node.inputs) if op_of(node) == "Einsum" else op_of(node) in _PICKING):
+        tensor = stored(node.inputs[index])
+        if tensor is None or len(tensor.shape) < 3 or tensor.dtype != ir.DataType.FLOAT:
+            continue
+        weight = Weight(index, operand(node, index), False, len(tensor.shape) - 2, is_stack=True)
+        if _is_large(weight) and _is_multiplied(node):
+            return Layer(node, Kind.STACK, (weight,), (), None, None, None)
+    return None
+
+
+def _is_multiplied(node: ir.Node) -> bool:
+    """Whether it is a product, or only moves values on their way into one."""
+    if op_of(node) in ("MatMul", "Gemm", "Einsum"):
+        return True
+    moves = op_of(node) in _PICKING or role_of(node) is Role.PASS_THROUGH
+    return moves and any(_is_multiplied(reader) for value in node.outputs for reader in value.consumers())
 
 
 def _as_layer(node: ir.Node) -> Layer | None:
     spec = OPS[op_of(node)]
-    weights = tuple(weight for index in spec.weights if (weight := _as_weight(node, index)))
+    weights = tuple(weight for index in spec.weights if (weight := weight_at(node, index)))
     kind = _kind(spec, weights)
     if kind is Kind.TABLE and not (weights and _is_table(weights[0])):
         return None
@@ -117,7 +146,7 @@ def _as_layer(node: ir.Node) -> Layer | None:
     return Layer(node, kind, weights, activations, bias, bias_add, obstacle)
 
 
-def _as_weight(node: ir.Node, index: int) -> Weight | None:
+def weight_at(node: ir.Node, index: int) -> Weight | None:
     source = operand(node, index)
     turn = source.producer()
     transposed = turn is not None and op_of(turn) == "Transpose" and tuple(attribute(turn, "perm", (1, 0))) == (1, 0)
@@ -139,7 +168,11 @@ def _kind(spec: OpSpec, weights: tuple[Weight, ...]) -> Kind:
 def _is_table(weight: Weight) -> bool:
     if len(weight.shape) != 2 or weight.transposed or weight.dtype != ir.DataType.FLOAT:
         return False
-    return weight.axis == 0 and weight.shape[1] >= _LEAST_TABLE_COLUMNS and weight.size >= _LEAST_TABLE_ELEMENTS
+    return weight.axis == 0 and _is_large(weight)
+
+
+def _is_large(weight: Weight) -> bool:
+    return weight.shape[-1] >= _LEAST_TABLE_COLUMNS and weight.size >= _LEAST_TABLE_ELEMENTS
 
 
 def _obstacle(node: ir.Node, kind: Kind, weights: tuple[Weight, ...], activations: tuple[int, ...]) -> str | None:

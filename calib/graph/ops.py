@@ -29,6 +29,8 @@ class Kind(Enum):
     """Any other matrix product: of two activations, or with a weight that is on the left or not 2-D."""
     TABLE = auto()
     RECURRENT = auto()
+    STACK = auto()
+    """Matrices in one tensor, such as a mixture's experts, from which a node picks or which an Einsum reads."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ def as_rows(layer: Layer, weight: Weight, array: NDArray[Any]) -> NDArray[Any]:
         return conv_columns(array)
     if weight.axis is None:
         return array.reshape(1, -1)
+    if weight.is_stack:
+        return array.reshape(-1, array.shape[-1])
     return np.moveaxis(array, weight.axis, 0).reshape(array.shape[weight.axis], -1)
 
 
@@ -30,7 +32,7 @@ def from_rows(layer: Layer, weight: Weight, rows: NDArray[Any]) -> NDArray[Any]:
     if layer.kind is Kind.CONV:
         run = _channel_run(shape[1])
         return rows.reshape(shape[0], shape[1] // run, -1, run).swapaxes(2, 3).reshape(shape)
-    if weight.axis is None:
+    if weight.axis is None or weight.is_stack:
         return rows.reshape(shape)
     others = shape[: weight.axis] + shape[weight.axis + 1 :]
     return np.moveaxis(rows.reshape(-1, *others), 0, weight.axis)

@@ -95,6 +95,8 @@ def integer_obstacle(layer: Layer, form: Form, target: Target) -> str | None:
     """Why a layer cannot take an integer form, whatever its data."""
     if layer.kind is Kind.TABLE:
         return "a table is only looked up"
+    if layer.kind is Kind.STACK:
+        return "a stack of matrices has no integer kernel"
     if op_of(layer.node) == "LSTM" and target.has_runtime_ops and Form.DYNAMIC in target.forms:
         return _lstm_obstacle(layer, form)
     if layer.kind not in target.integer_kinds:

@@ -82,7 +82,7 @@ class Costs:
         """In bytes, with a shared weight split among its layers."""
         total = 0.0
         for weight in layer.weights:
-            channels = 1 if weight.axis is None else weight.shape[weight.axis]
+            channels = math.prod(weight.scale_shape)
             size = 4 * weight.size if choice.form is Form.FLOAT else weight.size + 4 * channels + _OVERHEAD_BYTES
             total += size / len(self._topology.sharers[weight.source])
         return total
@@ -161,7 +161,7 @@ class Costs:
             left, right = (self.elements.get(operand(layer.node, index)) or weights for index in (0, 1))
             kernel = Kernel.INTEGER_PRODUCT if integer else Kernel.FLOAT_PRODUCT
             return Work(kernel, left + right, outputs, (outputs * left * right / _stacked(layer)) ** 0.5)
-        if layer.kind is Kind.TABLE or not weights:
+        if layer.kind in (Kind.TABLE, Kind.STACK) or not weights:
             return Work(Kernel.VIEW)
         shape = layer.weights[0].shape
         if layer.kind is Kind.CONV and not _as_product(layer, form):

@@ -12,7 +12,7 @@ from calib.graph.flow import length_deciders
 from calib.graph.layers import Kind, Layer
 from calib.graph.ops import Role, role_of
 from calib.graph.topology import input_layout, past_clamp
-from calib.graph.walk import name_of, op_of, operand
+from calib.graph.walk import name_of, op_of, operand, stored
 from calib.numerics.schemes import SCHEMES, Scheme
 from calib.plan.candidates import Candidates, candidates_for
 from calib.plan.costs import Costs
@@ -35,10 +35,12 @@ def sample_seconds(observed: ObservedTensors) -> float:
     return Costs(observed, load_profile(None).rates()).float_time / 1e9
 
 
-def _is_from_softmax(value: ir.Value) -> bool:
+def _maker(value: ir.Value) -> ir.Node | None:
+    """The node that computed a value or picked it from a constant, past those that only move it."""
     while (node := value.producer()) is not None and (op_of(node) == "Cast" or role_of(node) is Role.PASS_THROUGH):
-        value = operand(node, 0)
-    return op_of(node) == "Softmax"
+        if stored(value := operand(node, 0)) is not None:
+            break
+    return node
 
 
 class Planner:
@@ -47,6 +49,7 @@ class Planner:
         self.topology, self.settings, self.observed = topology, settings, observed
         self.candidates = {layer: candidates_for(layer, self.settings, self.observed) for layer in topology.layers}
         self._keep_lengths_exact()
+        self.candidates.update(self._products_of_stacks())
         self.costs = Costs(self.observed, settings.server.rates)
         self._own_notes = [*settings.server.notes]
         self.solver = self._solver()
@@ -76,11 +79,26 @@ class Planner:
             exact = replace(self.candidates[layer].choices[-1], form=Form.FLOAT, weights="int8", block_size=None)
             self.candidates[layer] = Candidates((exact,), "it decides the length of an output")
 
-    def _attention_products(self) -> Iterator[tuple[Layer, Candidates]]:
-        """They stay in float. Integers are faster only on long inputs, where most weights are under one step."""
+    def _products_of_stacks(self) -> list[tuple[Layer, Candidates]]:
+        """They stay in float. Their weights would be rounded again in every run, with one scale for all."""
+        stacks = {layer.node for layer in self.candidates if layer.kind is Kind.STACK}
+        return [
+            (layer, Candidates(offered.choices[-1:], "its weights are picked at run time"))
+            for layer, offered in self._free_products()
+            if self.settings.target.folds_constants and not stacks.isdisjoint(map(_maker, layer.inputs))
+        ]
+
+    def _free_products(self) -> Iterator[tuple[Layer, Candidates]]:
+        """The products of two activations that could be integers, and of which nothing was asked."""
         for layer, offered in self.candidates.items():
             is_free = not offered.is_forced and self.settings.layers[layer].activations == "auto"
-            if is_free and not layer.weights and not offered.limit and _is_from_softmax(layer.inputs[0]):
+            if is_free and not layer.weights and not offered.limit:
+                yield layer, offered
+
+    def _attention_products(self) -> Iterator[tuple[Layer, Candidates]]:
+        """They stay in float. Integers are faster only on long inputs, where most weights are under one step."""
+        for layer, offered in self._free_products():
+            if op_of(_maker(layer.inputs[0])) == "Softmax":
                 yield layer, Candidates(offered.choices[-1:], "it reads a Softmax, which 8 bits would spoil")
 
     @property

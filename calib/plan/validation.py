@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from calib.errors import InputError, suggest
+from calib.graph.layers import Kind
 from calib.graph.topology import Topology
 from calib.graph.walk import name_of
 from calib.plan.candidates import plan_obstacle
@@ -14,7 +15,9 @@ from calib.plan.model import Form, Plan
 def check_plan(path: Path, plan: Plan, topology: Topology) -> None:
     layers = {layer.name: layer for layer in topology.layers}
     _check_names(path, plan, topology)
-    for name in sorted(layers.keys() - plan.layers):
+    # Up to revision 2, a stack was no layer.
+    due = {name for name, layer in layers.items() if plan.revision > 2 or layer.kind is not Kind.STACK}
+    for name in sorted(due - plan.layers.keys()):
         fix = 'Give it {"form": "float"} to keep it as it is.'
         raise InputError(path, f"it says nothing of the layer {name!r}", fix)
     for name, decided in plan.layers.items():

@@ -29,6 +29,7 @@ class WeightWriter:
         self._ranges = RuntimeRanges(editor, encoding.layers, target)
         self._floats = encoding.floats
         self._stored: dict[ir.Value, ir.Value] = {}
+        self._restorations: dict[tuple[ir.Value, ir.Graph], ir.Value] = {}
 
     def write(self, output_gains: Mapping[Layer, Floats]) -> None:
         self._stored = {source: self._store(encoded) for source, encoded in self._weights.items()}
@@ -102,9 +103,11 @@ class WeightWriter:
         """Cast and Mul, unlike DequantizeLinear, are folded at load, so the layer runs as fast as it did."""
         editor, graph = self._editor, graph_of(layer.node)
         if scales.ndim and weight.axis is not None:
-            scales = scales.reshape(-1, *[1] * (len(weight.shape) - 1 - weight.axis))
-        floats = editor.op(graph, "Cast", value, to=ir.DataType.FLOAT)
-        restored = editor.op(graph, "Mul", floats, editor.constant("scale", scales))
+            scales = scales.reshape(weight.scale_shape)
+        if (restored := self._restorations.get((value, graph))) is None:
+            floats = editor.op(graph, "Cast", value, to=ir.DataType.FLOAT)
+            restored = editor.op(graph, "Mul", floats, editor.constant("scale", scales))
+            self._restorations[value, graph] = restored
         return editor.op(graph, "Transpose", restored, perm=[1, 0]) if weight.transposed else restored
 
     def _dequantized(self, layer: Layer, weight: Weight, value: ir.Value, scales: Floats) -> ir.Value:
