@@ -157,10 +157,10 @@ def test_a_bad_qualcomm_list(line, message, model, put, load):
         load(put("input_list.txt", line), model("float[1,3] x"))
 
 
-def test_total_is_a_sentence_only_in_the_column_of_the_text(model, put, load):
+def test_total_is_a_sentence_in_any_row_but_the_last(model, put, load):
     path = model("string[1] x")
 
-    assert fed(load(put("t.csv", "review,label\nFine,0\nTotal,1\n"), path)).tolist() == ["Fine", "Total"]
+    assert fed(load(put("t.csv", "text,note\nTotal,a\nFine,b\n"), path)).tolist() == ["Total", "Fine"]
     with pytest.raises(InputError, match="row of totals"):
         list(load(put("t.csv", "id,x\n1,Fine\nTotal,1\n"), path))
 

@@ -17,6 +17,7 @@ ROWS = [[1.5, -2.0], [0.25, 1000.0], [3.0, 4.0]]
         ("t.CSV", "\ufeffa, b, Label\r\n1.5, -2, 0\r\n\r\n,,\r\n0.25, 1e3, 2\r\n3, 4, 1"),
         ("t.csv", "Export of 2024;;\n\na;label;b\n1,5;0;-2\n0,25;2;1000\n3;1;4\n"),
         ("t.csv", 'sep=,\n,"a","b","label",\n0,"1.5","-2","0",\n1,"0.25","1000","2.0",\n2,"3","4","1",\n'),
+        ("t.csv", "a;b;label\n1.500;-2;0\n0.25;1000;2\n3;4.000;1\n"),
         ("t.tsv", "a\tb\tlabel\n1.5\t-2\t0\n0.25\t1000\t2\n3\t4\t1\n"),
         ("t.csv", 'x,label\n"[1.5, -2]",0\n"[0.25, 1000]",2\n"[3, 4]",1\n'),
         ("t.jsonl", '{"a":1.5,"b":-2,"label":0}\n\n{"b":1000,"a":0.25,"label":2}\n{"a":3,"b":4,"label":1}'),
@@ -31,7 +32,7 @@ def test_tables_as_people_save_them(name, text, model, put, load):
     assert dataset.warnings == []
 
 
-@pytest.mark.parametrize("top", ["", "My measurements\n", "0,1\n"], ids=["bare", "title", "pandas"])
+@pytest.mark.parametrize("top", ["", "My measurements\n"], ids=["bare", "title"])
 def test_tables_without_column_names(top, model, put, load):
     dataset = load(put("t.csv", top + "1.5,-2.0\n0.25,1000\n3,4\n"), model("float[1,1,2] x"))
 
@@ -77,7 +78,9 @@ def test_columns_are_chosen_and_ordered_by_name(model, put, folder, load):
         ("a,a\n1,2\n", "two columns named 'a'"),
         ('a,b\n1,"2\n3,4\n', r"t\.csv:2: has a stray or unclosed quote"),
         ("a,b\n1,2\n1,2\nend\n", r"t\.csv:4: has 1 cell,"),
-        ("id,a,b\nx,1,2\nTotal,1,2\n", r"t\.csv:3: is a row of totals"),
+        ("id,a,b\nx,1,2\nTotal,1,2\n", r"t\.csv:3: looks like a row of totals"),
+        ("a;b\n1.000;2\n", "'1.000'.*If the mark is decimal"),
+        ("0,1\n5,6\n", "may be a sample or pandas' column numbers"),
         ("a,b\n", "no samples"),
         ("a,b\n1,2\n".encode("utf-16"), "not UTF-8"),
         ("text\nhello\n", "--tokenizer"),

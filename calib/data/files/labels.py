@@ -154,8 +154,6 @@ def _from_table(table: Table, column: str | None, space: LabelSpace) -> LabelFil
         raise InputError(table.path, cause, f"Name it with --label-column. {_FORMS}")
     others = [name for name in table.columns if name and name != label]
     rows = [table.row(index) for index in range(len(table.lines))]
-    if table.ends_with_total and not space.holds(space.number(rows[-1].get(label))):
-        raise InputError(f"{table.path}:{table.lines[-1]}", "is a row of totals, not a label", "Remove this row.")
     if not others:
         return _from_list([table.as_number(row.get(label)) for row in rows], table.path, space)
     names = [*filter(None, map(table.find, _NAME_COLUMNS)), *(name for name in others if name not in numeric), *others]

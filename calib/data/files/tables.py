@@ -16,8 +16,9 @@ from calib.errors import InputError, import_extra, suggest
 
 _SEARCHED_ROWS = 100
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
-# 1,234 could be either, so only another spelling shows that commas are decimal marks.
-_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,})|\d{4,},\d+|\d+,\d+e[-+]?\d+)", re.IGNORECASE)
+# Such a mark may also separate thousands.
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_FRACTION = re.compile(r"[-+]?\d*([.,])\d+(e[-+]?\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,8 @@ class Table:
     lines: Sequence[int]
     """Where each row is: its line, or in Parquet and JSON its number, counting from 1."""
     row: Callable[[int], Mapping[str, Any]]
-    decimal_comma: bool = False
-    ends_with_total: bool = False
-    """Whether the last row starts with that word."""
+    decimal_mark: str = "."
+    """Empty if the file does not show which it is."""
 
     def find(self, name: str) -> str | None:
         """The column of that name, in any letter case."""
@@ -48,7 +48,7 @@ class Table:
 
     def as_number(self, cell: Any) -> Any:
         """With a decimal point, if it is a number with a decimal comma."""
-        is_spelled = self.decimal_comma and isinstance(cell, str) and _NUMBER.fullmatch(cell.strip())
+        is_spelled = self.decimal_mark == "," and isinstance(cell, str) and _FRACTION.fullmatch(cell.strip())
         return cell.replace(",", ".") if is_spelled else cell
 
     def column(self, name: str) -> str:
@@ -81,7 +81,7 @@ def headed_table(path: Path, rows: Rows, expected: Collection[str], *, numbered:
     top = [rows.cells(index) for index in range(min(len(rows.lines), _SEARCHED_ROWS))]
     if not top:
         return Table(path, [], [], lambda index: {})
-    start, header = (0, None) if numbered else _find_header(top, {_plain(name) for name in expected})
+    start, header = (0, None) if numbered else _find_header(path, top, {_plain(name) for name in expected})
     width = extent(header) if header else max(map(extent, top)) if numbered else _usual_width(top)
     columns = [cell.strip() for cell in header[:width]] if header else [str(number + 1) for number in range(width)]
 
@@ -93,14 +93,17 @@ def headed_table(path: Path, rows: Rows, expected: Collection[str], *, numbered:
             raise InputError(where, f"has {counted(extent(cells), 'cell')}, but the table has {width} columns", fix)
         if header and cells == header:
             raise InputError(where, "repeats the header", "Remove this row.")
+        if width > 1 and start + index == len(rows.lines) - 1 and _plain(cells[0]) in ("total", "totals"):
+            raise InputError(where, "looks like a row of totals", "Remove this row, or move it up if it is a sample.")
         return dict(zip(columns, cells, strict=False))
 
-    decimal_comma = any(_DECIMAL_COMMA.fullmatch(cell.strip()) for cells in top[start:] for cell in cells)
-    has_totals = width > 1 and _plain(rows.cells(len(rows.lines) - 1)[0]) in ("total", "totals")
-    return Table(path, columns, rows.lines[start:], row, decimal_comma, has_totals)
+    fractions = (_FRACTION.fullmatch(cell.strip()) for cells in top[start:] for cell in cells)
+    shown = {found[1] for found in fractions if found and not _AMBIGUOUS.fullmatch(found[0])}
+    # Spreadsheets separate cells by semicolons where a point separates thousands.
+    return Table(path, columns, rows.lines[start:], row, min(shown, default="." * (rows.dialect.delimiter != ";")))
 
 
-def _find_header(top: list[list[str]], expected: set[str]) -> tuple[int, list[str] | None]:
+def _find_header(path: Path, top: list[list[str]], expected: set[str]) -> tuple[int, list[str] | None]:
     """The index of the first row of data, and the header above it if there is one. Anything higher is a title."""
     width = _usual_width(top)
     for index, cells in enumerate(top):
@@ -112,16 +115,13 @@ def _find_header(top: list[list[str]], expected: set[str]) -> tuple[int, list[st
     for index, cells in enumerate(top):
         numbers = [bool(_NUMBER.fullmatch(cell.strip())) for cell in cells if cell.strip()]
         if all(numbers) or extent(cells) >= width:
-            is_header = not any(numbers) or _is_pandas_header(cells, top[index + 1 :])
+            if len(cells) > 1 and cells == [str(number) for number in range(len(cells))]:
+                cause = f"its first row counts from 0 to {cells[-1]}, and may be a sample or pandas' column numbers"
+                raise InputError(path, cause, "Put a row of names in its place, or above it if it is a sample.")
+            # pandas leaves the name of its index empty.
+            is_header = not any(numbers) or cells == ["", *map(str, range(len(cells) - 1))]
             return (index + 1, cells) if is_header else (index, None)
     return 0, None
-
-
-def _is_pandas_header(cells: list[str], below: list[list[str]]) -> bool:
-    """A frame without column names is saved under 0, 1, 2..., which differs from data that has fractions."""
-    names = cells[1:] if cells[0] == "" else cells
-    counts_up = len(names) > 1 and names == [str(number) for number in range(len(names))]
-    return counts_up and (cells[0] == "" or (bool(below) and all("." in cell for cell in below[0])))
 
 
 def _usual_width(top: list[list[str]]) -> int:

@@ -56,8 +56,6 @@ def read_tables(listing: Listing, request: Request, opener: Opener = open_table)
         file, row = pieces.locate(index)
         cells, label = tables[file].row(row), labels[file]
         where = str(listing.folder / pieces[index])
-        if row == len(tables[file].lines) - 1 and _ends_with_totals(tables[file], request):
-            raise InputError(where, "is a row of totals, not a sample", "Remove this row.")
         arrays = readers[file](cells, where)
         return arrays if label is None else {**arrays, LABEL: tables[file].as_number(cells.get(label, ""))}
 
@@ -72,17 +70,6 @@ def _needs_tokenizer(table: Table, request: Request) -> bool:
 
 def _tokenizer_in(folder: Path) -> Path | None:
     return file if (file := folder / "tokenizer.json").is_file() else None
-
-
-def _ends_with_totals(table: Table, request: Request) -> bool:
-    """Where the first column is the model's text, "Total" is a sentence like any other."""
-    if not table.ends_with_total:
-        return False
-    options, strings = request.options, [spec.name for spec in request.wanted if spec.dtype.kind == "O"]
-    if options.tokenizer:
-        return table.columns[0] not in _text_columns(table, options.text_columns)
-    named = options.columns or options.text_columns or [name for name in strings if table.find(name)]
-    return not strings or table.columns[0] not in (map(table.find, named) if named else _features(table, request))
 
 
 def _row_reader(table: Table, first: Table, request: Request, encode: Encoder | None) -> RowReader:
@@ -116,6 +103,9 @@ def _features(table: Table, request: Request) -> list[str]:
     """Every column but the label. Where those are too many, the model's size may single out the numeric ones."""
     spec, labels = request.wanted[0], [table.find(name) for name in request.label_names]
     columns = [column for column in table.columns if column and column not in labels]
+    takes_one_text = spec.dtype.kind == "O" and spec.shape is not None and len(spec.shape) < 2
+    if takes_one_text and len(columns) > 1:
+        return _text_columns(table, ())
     if _fits(len(columns), spec):
         return columns
     numeric = [column for column in columns if table.has_numbers(column)]
@@ -180,14 +170,13 @@ def _number(value: Any, column: str, table: Table, where: str) -> Any:
     try:
         if text.startswith("[") or text.lower() in ("true", "false"):
             return json.loads(text.lower())
-        if not table.decimal_comma:
-            return float(text)
-        if "." not in text:
-            return float(text.replace(",", "."))
+        if table.decimal_mark == "." or "." not in text:
+            return float(table.as_number(text))
     except (ValueError, RecursionError):
         pass
-    mark = "comma, as elsewhere in this table" if table.decimal_comma else "point"
-    fix = f"Write it with a decimal {mark} and no thousands separator or unit, or choose other columns with --column."
+    mark = {".": "point", ",": "comma"}.get(table.decimal_mark)
+    fix = f"Write it with a decimal {mark}, as elsewhere in this table, and with no thousands separator or unit."
+    fix = fix if mark else "Write no unit or thousands separator. If the mark is decimal, add a 0, as in 1,2340."
     raise InputError(where, f"{value[:40]!r} in the column {column!r} is not a plain number", fix)
 
 
