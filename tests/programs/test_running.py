@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import calib
 from calib.families.program import recording
 from calib.families.program.files import open_files
-from calib.families.program.graphs import Graphs
+from calib.families.program.graphs import ProgramGraphs
 from calib.families.program.process import Workplace
 from calib.families.program.program import open_program
 from calib.progress import silent
@@ -53,7 +53,7 @@ for way, file in zip(ways, files):
 
 def record(app, program, workplace, count):
     files = list(open_files(app.data, calib.DataOptions(), [], labelled=False))[:count]
-    recorder = recording.Recorder(open_program(program, None), Graphs.under(app.models), workplace, silent)
+    recorder = recording.Recorder(open_program(program, None), ProgramGraphs.under(app.models), workplace, silent)
     return recorder.record(files, "")
 
 

@@ -37,7 +37,7 @@ class Dialect:
 
 
 @dataclass(frozen=True)
-class Rows:
+class DelimitedRows:
     """The rows that are not empty. Cells are split on demand, so a large table takes little more than its text."""
 
     text: Sequence[str]
@@ -50,7 +50,7 @@ class Rows:
         return next(self.dialect.rows(self.text[self.lines[index] - 1 : self.last_lines[index]]))[1]
 
 
-def split_rows(path: Path, delimiters: str = ",;\t|") -> Rows:
+def split_rows(path: Path, delimiters: str = ",;\t|") -> DelimitedRows:
     csv.field_size_limit(MAX_SAMPLE_BYTES - 1)  # the default refuses a long document in one cell
     text = read_text(path).split("\n")
     if holds_numbers(text[:_SNIFFED_LINES]):
@@ -107,7 +107,7 @@ def _regularity(lines: Sequence[str], delimiter: str) -> tuple[float, bool]:
     return (share, delimiter != ",") if share >= 0.5 else (0, False)
 
 
-def _index(text: Sequence[str], dialect: Dialect, path: Path) -> Rows:
+def _index(text: Sequence[str], dialect: Dialect, path: Path) -> DelimitedRows:
     firsts, lasts = array("q"), array("q")
     first = 1
     try:
@@ -121,4 +121,4 @@ def _index(text: Sequence[str], dialect: Dialect, path: Path) -> Rows:
     except csv.Error as error:
         fix = 'Put the whole cell in quotes, and write a quote inside it as "".'
         raise InputError(f"{path}:{first}", f"has a stray or unclosed quote ({error})", fix) from error
-    return Rows(text, dialect, firsts, lasts)
+    return DelimitedRows(text, dialect, firsts, lasts)

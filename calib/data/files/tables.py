@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from calib.data.files.delimited import Rows, extent, split_rows
+from calib.data.files.delimited import DelimitedRows, extent, split_rows
 from calib.data.files.json_rows import json_rows
 from calib.data.source import check_size, counted, decoding, plain_suffix, read_text
 from calib.errors import InputError, import_extra, suggest
@@ -77,7 +77,7 @@ def line_table(path: Path) -> Table:
     return Table(path, ["text"], numbers, lambda index: {"text": lines[numbers[index] - 1]})
 
 
-def headed_table(path: Path, rows: Rows, expected: Collection[str], *, numbered: bool = False) -> Table:
+def headed_table(path: Path, rows: DelimitedRows, expected: Collection[str], *, numbered: bool = False) -> Table:
     top = [rows.cells(index) for index in range(min(len(rows.lines), _SEARCHED_ROWS))]
     if not top:
         return Table(path, [], [], lambda index: {})

@@ -13,7 +13,7 @@ from typing import Any
 from PIL.Image import Resampling
 
 from calib.data.preprocess.config_file import IMAGES, read_settings
-from calib.data.preprocess.recipe import Recipe, Size, levels
+from calib.data.preprocess.recipe import PixelRecipe, Size, levels
 from calib.data.source import decoding
 from calib.errors import InputError
 
@@ -71,7 +71,7 @@ _OTHER_STEPS = {
 }
 
 
-def from_config(path: Path) -> Recipe:
+def from_config(path: Path) -> PixelRecipe:
     with decoding(path, "a preprocessor_config.json"):
         config = read_settings(path, IMAGES)
         processor = _processor(config, path)
@@ -109,7 +109,7 @@ def _processor(config: dict[str, Any], path: Path) -> _Processor:
     return _PROCESSORS[name]
 
 
-def _check_steps(config: dict[str, Any], processor: _Processor, recipe: Recipe, path: Path) -> None:
+def _check_steps(config: dict[str, Any], processor: _Processor, recipe: PixelRecipe, path: Path) -> None:
     harmless = _FOLLOWED | _OF_LABELS | ({"do_pad"} if processor.pads_batches else set())
     if not config.get("do_pad", True):
         harmless |= {"pad_size"}
@@ -122,20 +122,20 @@ def _check_steps(config: dict[str, Any], processor: _Processor, recipe: Recipe, 
         raise InputError(path, f"calib does not follow this processor's {steps[0]} step", _BY_HAND)
 
 
-def _normalization(config: dict[str, Any], path: Path) -> Recipe:
+def _normalization(config: dict[str, Any], path: Path) -> PixelRecipe:
     scale = 1 / config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
-    recipe = Recipe(std=(scale,))
+    recipe = PixelRecipe(std=(scale,))
     if config.get("do_normalize", True):
         if "image_mean" not in config or "image_std" not in config:
             raise InputError(path, "has no image_mean and image_std", "Add them, or set do_normalize to false.")
-        recipe = Recipe(levels(config["image_mean"], scale), levels(config["image_std"], scale))
+        recipe = PixelRecipe(levels(config["image_mean"], scale), levels(config["image_std"], scale))
     usable = min(recipe.std) > 0 and math.isfinite(sum(recipe.mean + recipe.std))
     if not usable or {len(recipe.mean), len(recipe.std)} - {1, 3}:
         raise InputError(path, "image_mean or image_std is not usable", "Give 1 or 3 values, with image_std above 0.")
     return recipe
 
 
-def _resizing(recipe: Recipe, config: dict[str, Any], processor: _Processor) -> Recipe:
+def _resizing(recipe: PixelRecipe, config: dict[str, Any], processor: _Processor) -> PixelRecipe:
     size = config["size"]
     if isinstance(size, int) and processor.by_edge:
         size = {"shortest_edge": size, "longest_edge": config.get("max_size")}

@@ -15,7 +15,7 @@ from calib.data.options import PRESETS
 from calib.data.preprocess import yolo
 from calib.data.preprocess.config_file import config_in
 from calib.data.preprocess.presets import choose_recipe
-from calib.data.preprocess.recipe import Recipe, Size
+from calib.data.preprocess.recipe import PixelRecipe, Size
 from calib.data.signature import PIXEL_MASK, TensorSpec, image_layout, is_from_ultralytics
 from calib.data.source import PICTURE, Request
 from calib.errors import InputError
@@ -65,7 +65,9 @@ def _own_recipe(request: Request, spec: TensorSpec) -> str | Path | None:
     return config or ("yolo" if request.validates else None)
 
 
-def _fit_model(recipe: Recipe, height: int | None, width: int | None, spec: TensorSpec, request: Request) -> Recipe:
+def _fit_model(
+    recipe: PixelRecipe, height: int | None, width: int | None, spec: TensorSpec, request: Request
+) -> PixelRecipe:
     size, name = request.options.size, request.options.preprocess
     if size is not None:
         if (height or size[0], width or size[1]) != size:
@@ -85,7 +87,7 @@ def _fit_model(recipe: Recipe, height: int | None, width: int | None, spec: Tens
     return replace(recipe, frame=None, size=None) if height or width else recipe
 
 
-def _for_image(recipe: Recipe, image: Image.Image, height: int | None, width: int | None) -> Recipe:
+def _for_image(recipe: PixelRecipe, image: Image.Image, height: int | None, width: int | None) -> PixelRecipe:
     """Where the model fixes only one side, as text recognizers do, the other follows the image's proportions."""
     if recipe.size is not None or not (height or width):
         return recipe
@@ -93,7 +95,7 @@ def _for_image(recipe: Recipe, image: Image.Image, height: int | None, width: in
     return recipe.sized((max(1, round(image.height * ratio)), max(1, round(image.width * ratio))))
 
 
-def _resize(image: Image.Image, recipe: Recipe, path: Path) -> tuple[Image.Image, Picture]:
+def _resize(image: Image.Image, recipe: PixelRecipe, path: Path) -> tuple[Image.Image, Picture]:
     original, before, after = image.size, (0, 0), (0, 0)
     if recipe.trim:
         height, width = (max(1, int(share * min(image.size))) for share in recipe.trim)
@@ -111,7 +113,7 @@ def _resize(image: Image.Image, recipe: Recipe, path: Path) -> tuple[Image.Image
     return image, Picture(path, original, image.size, scale, offset)
 
 
-def _centre(image: Image.Image, size: Size, recipe: Recipe, path: Path) -> tuple[Image.Image, tuple[int, int]]:
+def _centre(image: Image.Image, size: Size, recipe: PixelRecipe, path: Path) -> tuple[Image.Image, tuple[int, int]]:
     """Cut out, or pad to. Also gives the x and y at which the old corner then lies."""
     check_pixels(size, path)
     canvas = Image.new(image.mode, size[::-1], (recipe.fill,) * len(image.getbands()))

@@ -9,12 +9,12 @@ from calib.data.options import PRESETS, RESIZE_MODES, DataOptions
 from calib.data.preprocess import yolo
 from calib.data.preprocess.config_file import config_file
 from calib.data.preprocess.image_config import from_config
-from calib.data.preprocess.recipe import Recipe, levels
+from calib.data.preprocess.recipe import PixelRecipe, levels
 from calib.data.source import Request
 from calib.errors import InputError, suggest
 
 _PRESETS = {
-    "imagenet": Recipe(
+    "imagenet": PixelRecipe(
         levels((0.485, 0.456, 0.406)),
         levels((0.229, 0.224, 0.225)),
         resample=Resampling.BICUBIC,
@@ -23,9 +23,9 @@ _PRESETS = {
         size=(224, 224),
     ),
     "yolo": yolo.LETTERBOX,
-    "unit": Recipe(std=(255,)),
-    "symmetric": Recipe((127.5,), (127.5,)),
-    "raw": Recipe(),
+    "unit": PixelRecipe(std=(255,)),
+    "symmetric": PixelRecipe((127.5,), (127.5,)),
+    "raw": PixelRecipe(),
 }
 _CHOICES = (
     "Pass --preprocess imagenet (ImageNet's mean and deviation), yolo (0 to 1, letterboxed), unit (0 to 1), "
@@ -33,7 +33,7 @@ _CHOICES = (
 )
 
 
-def choose_recipe(request: Request, subject: object, *, takes_bytes: bool) -> Recipe:
+def choose_recipe(request: Request, subject: object, *, takes_bytes: bool) -> PixelRecipe:
     """`takes_bytes` is for a model with a uint8 input, which normalizes the pixels itself."""
     options, name = request.options, request.options.preprocess
     if name is None and not takes_bytes and not (options.mean and options.std):
@@ -61,7 +61,7 @@ def choose_recipe(request: Request, subject: object, *, takes_bytes: bool) -> Re
     return _with_statistics(recipe, options)
 
 
-def _with_statistics(recipe: Recipe, options: DataOptions) -> Recipe:
+def _with_statistics(recipe: PixelRecipe, options: DataOptions) -> PixelRecipe:
     if options.std and min(options.std) <= 0:
         raise InputError("--std", "must be above zero", "Give the deviation that the model was trained with.")
     in_levels = max((*(options.mean or ()), *(options.std or ()), 0)) > 1

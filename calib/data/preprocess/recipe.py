@@ -11,7 +11,7 @@ Size = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PixelRecipe:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     """Both in grey levels from 0 to 255, for red, green and blue."""
@@ -66,7 +66,7 @@ class Recipe:
         sides = (fitted, other) if round(edge) == fitted else (round(edge), int(edge * other / fitted))
         return sides if by_height else sides[::-1]
 
-    def sized(self, size: Size) -> "Recipe":
+    def sized(self, size: Size) -> "PixelRecipe":
         """The same recipe for another size, with the same share of the border cropped away."""
         if size == self.size:
             return self

@@ -8,17 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from calib.data.preprocess.recipe import Recipe, Size
+from calib.data.preprocess.recipe import PixelRecipe, Size
 from calib.data.signature import is_from_ultralytics
 from calib.data.source import Request, decoding
 
-LETTERBOX = Recipe(std=(255,), resample=None, mode="letterbox", frame=(640, 640), size=(640, 640), fill=114)
-_CLASSIFY = Recipe(std=(255,), mode="crop", frame=(224, 224), size=(224, 224), rounds_down=True)
+LETTERBOX = PixelRecipe(std=(255,), resample=None, mode="letterbox", frame=(640, 640), size=(640, 640), fill=114)
+_CLASSIFY = PixelRecipe(std=(255,), mode="crop", frame=(224, 224), size=(224, 224), rounds_down=True)
 # OpenCV weighs 8-bit pixels in fixed point, with this many steps.
 _STEPS = 2**11
 
 
-def recipe_for(request: Request) -> Recipe:
+def recipe_for(request: Request) -> PixelRecipe:
     metadata = request.metadata if is_from_ultralytics(request.metadata) else {}
     if metadata.get("task") == "classify":
         return _CLASSIFY

@@ -13,7 +13,7 @@ from calib.errors import InputError
 from calib.families.family import Family, Measured, Source
 from calib.families.program.files import open_files, path_of
 from calib.families.program.gate import PROGRAM, ProgramGate
-from calib.families.program.graphs import Graphs
+from calib.families.program.graphs import ProgramGraphs
 from calib.families.program.output import TwinFolder
 from calib.families.program.plans import save_plans, unpack_plans
 from calib.families.program.process import Workplace
@@ -63,7 +63,7 @@ class ProgramFamily(Family):
         assert job.program is not None
         self._program = open_program(job.program, job.timeout)
         super().__init__(source, job)
-        self.graphs = Graphs.under(source.path)
+        self.graphs = ProgramGraphs.under(source.path)
         self.files = [*self.graphs.paths.values()]
         self._calibrated: list[Recording] = []
         self._fidelities: list[float] = []
@@ -135,7 +135,7 @@ class ProgramFamily(Family):
         return report
 
     def overview(self) -> Overview:
-        raise InputError("inspect", "a program has an overview of its own", "Call `calib.inspect_program`.")
+        raise InputError("inspect", "a program has an overview of its own", "RecordedCall `calib.inspect_program`.")
 
     def search(self, samples: Samples) -> Planned:
         return self._planned(samples, self._search(samples).run())

@@ -9,14 +9,14 @@ from calib.errors import InputError
 
 
 @dataclass(frozen=True)
-class Graphs:
+class ProgramGraphs:
     given: Path
     """A folder, or one graph."""
     paths: Mapping[str, Path]
     """By their names in the folder."""
 
     @classmethod
-    def under(cls, model: Path) -> "Graphs":
+    def under(cls, model: Path) -> "ProgramGraphs":
         if not model.exists():
             raise InputError(model, "no such file or folder", "Give the folder that the program opens its graphs in.")
         if not model.is_dir():

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from calib.errors import InputError
-from calib.families.program.graphs import Graphs
+from calib.families.program.graphs import ProgramGraphs
 from calib.families.program.recording import Recording
 from calib.folders.layout import Layout, ModelFolder
 from calib.folders.output import FolderWriter, GraphFile
@@ -21,7 +21,7 @@ from calib.report.report import Report
 class TwinFolder(FolderDestination):
     """It starts with the graphs and what known loaders read. Names are relative to the float folder."""
 
-    def __init__(self, graphs: Graphs, job: Job, private: Iterable[Path]) -> None:
+    def __init__(self, graphs: ProgramGraphs, job: Job, private: Iterable[Path]) -> None:
         """`private` are the data, the labels and the reports, which may lie in the float folder."""
         self.root = root = graphs.given
         self._source = ModelFolder(root, Layout.OPTIMUM, {}, {}, {})

@@ -14,7 +14,7 @@ from calib.data.dataset import Feed, Sample
 from calib.families.program.answers import Answer
 from calib.families.program.errors import ProgramError
 from calib.families.program.files import path_of
-from calib.families.program.graphs import Graphs
+from calib.families.program.graphs import ProgramGraphs
 from calib.families.program.hook import EVENTS, SETTINGS
 from calib.families.program.process import Workplace
 from calib.families.program.program import Program
@@ -25,7 +25,7 @@ MOST_BYTES, MOST_CALLS = 512 << 20, 256
 
 
 @dataclass(frozen=True)
-class Call:
+class RecordedCall:
     graph: str
     digest: str
     """Of its feed. Empty if that could not be read."""
@@ -40,21 +40,21 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Run:
+class ProgramRun:
     """From the program's start to its end."""
 
     files: range
-    calls: Sequence[Call]
+    calls: Sequence[RecordedCall]
     seconds: float
 
 
 @dataclass
 class Recording:
     files: Sequence[Sample]
-    graphs: Graphs
+    graphs: ProgramGraphs
     folder: Path
     answers: list[Callable[[], Answer]] = field(default_factory=list)
-    runs: list[Run] = field(default_factory=list)
+    runs: list[ProgramRun] = field(default_factory=list)
     opened: set[str] = field(default_factory=set)
     foreign: set[str] = field(default_factory=set)
     """The models that it opened elsewhere."""
@@ -72,10 +72,10 @@ class Recording:
     def called(self) -> list[str]:
         return [name for name in self.graphs.paths if name in self.outputs]
 
-    def calls(self, graph: str | None = None) -> list[Call]:
+    def calls(self, graph: str | None = None) -> list[RecordedCall]:
         return [call for run in self.runs for call in run.calls if graph in (None, call.graph)]
 
-    def kept(self, graph: str) -> list[tuple[Call, Path]]:
+    def kept(self, graph: str) -> list[tuple[RecordedCall, Path]]:
         """In order, and each feed once."""
         index = list(self.graphs.paths).index(graph)
         files = {file.stem: file for file in self.folder.glob(f"{index}-*/*.npz")}
@@ -86,7 +86,7 @@ class Recording:
         for event in map(json.loads, events.read_bytes().split(b"\n")[:-1]):
             match event:
                 case {"call": [graph, digest, position, *times]}:
-                    calls.append(Call(graph, digest, files[file_at(position)], not position, *times))
+                    calls.append(RecordedCall(graph, digest, files[file_at(position)], not position, *times))
                 case {"opened": graph}:
                     self.opened.add(graph)
                 case {"foreign": source}:
@@ -101,7 +101,7 @@ class Recording:
                     self.written.add(name)
                 case {"threads": threads}:
                     self.threads.add(threads)
-        self.runs.append(Run(files, calls, seconds))
+        self.runs.append(ProgramRun(files, calls, seconds))
 
 
 def read_feed(file: Path) -> Feed:
@@ -113,7 +113,7 @@ def read_feed(file: Path) -> Feed:
 @dataclass(frozen=True)
 class Recorder:
     program: Program
-    graphs: Graphs
+    graphs: ProgramGraphs
     workplace: Workplace
     progress: Progress
 
