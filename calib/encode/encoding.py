@@ -20,6 +20,7 @@ from calib.targets.cpu import PAIR_LIMIT
 _BIAS_LIMIT = 2**30
 # A bias's scale must stay a normal float32, with a little room.
 _LEAST_BIAS_SCALE = 1e-36
+_SEARCHED_SCALES_REVISION = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,18 +78,24 @@ def encode(placement: Placement, quantizer: WeightQuantizer) -> Encoding:
 
 
 def _encode_weight(placement: Placement, quantizer: WeightQuantizer, layer: Layer, weight: Weight) -> EncodedWeight:
-    sharers = [other for other in placement.topology.sharers[weight.source] if placement.has_integer_weights(other)]
-    spec = _spec(placement, layer, weight, sharers)
+    spec = weight_spec(placement, layer, weight)
     quantized = quantizer.quantize(layer, weight, spec, _input_means(placement, layer))
-    unsigned = all(_is_unsigned(placement, other) for other in sharers)
+    unsigned = not spec.format.is_expanded and all(_is_unsigned(placement, one) for one in _sharers(placement, weight))
     return EncodedWeight(layer, weight, spec.format, quantized, spec.grid.per_tensor or weight.axis is None, unsigned)
 
 
-def _spec(placement: Placement, layer: Layer, weight: Weight, sharers: list[Layer]) -> WeightSpec:
+def _sharers(placement: Placement, weight: Weight) -> list[Layer]:
+    return [layer for layer in placement.topology.sharers[weight.source] if placement.has_integer_weights(layer)]
+
+
+def weight_spec(placement: Placement, layer: Layer, weight: Weight) -> WeightSpec:
     """The same for all the layers that share the weight, so that it is stored once."""
+    sharers = _sharers(placement, weight)
     decided = [placement.plan.layers[other.name] for other in sharers]
     if len(decided) == 1 and decided[0].weight_format.is_blocked:
-        return WeightSpec(decided[0].weight_format, GridSpec(decided[0].block_size))
+        searches = placement.plan.revision >= _SEARCHED_SCALES_REVISION
+        return WeightSpec(decided[0].weight_format, GridSpec(decided[0].block_size), searches_scales=searches)
+    stored = max((INT8 if one.weight_format.is_blocked else one.weight_format for one in decided), key=lambda f: f.bits)
     axes = {used.axis for other in sharers for used in other.weights if used.source is weight.source}
     one_layout = len(axes) == 1 and len({other.kind is Kind.CONV for other in sharers}) == 1
     integer = [other for other in sharers if other in placement.integer_layers]
@@ -101,8 +108,10 @@ def _spec(placement: Placement, layer: Layer, weight: Weight, sharers: list[Laye
     equalization = placement.equalizations.get(layer.inputs[0]) if layer in integer and layer.inputs else None
     # Where the kernel's pairs are not known, half the range is safe for any two.
     if pair_limit and (irregular or not placement.target.knows_pairs(layer)):
-        return WeightSpec(INT8, GridSpec(per_tensor=per_tensor, limit=pair_limit // 2), equalization)
-    return WeightSpec(INT8, GridSpec(per_tensor=per_tensor, pair_limit=pair_limit), equalization)
+        grid = GridSpec(per_tensor=per_tensor, limit=pair_limit // 2)
+    else:
+        grid = GridSpec(per_tensor=per_tensor, pair_limit=pair_limit)
+    return WeightSpec(stored, grid, equalization, searches_scales=stored.is_expanded)
 
 
 def _is_unsigned(placement: Placement, layer: Layer) -> bool:

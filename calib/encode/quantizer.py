@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.encode.basis import Basis, is_worth_rotating
 from calib.graph.layers import Layer, Weight
 from calib.graph.rows import as_rows, by_column, scale_columns
 from calib.graph.walk import name_of
-from calib.numerics.compensation import into_bands, round_compensated
+from calib.numerics.compensation import into_bands
+from calib.numerics.rotation import Rotation
+from calib.numerics.rounding import Format, Rounded
 from calib.numerics.weights import Floats, Grid, GridSpec, WeightFormat, chunks
 from calib.plan.model import Equalization, Rounding
 
@@ -26,22 +29,32 @@ class WeightSpec:
     format: WeightFormat
     grid: GridSpec
     equalization: Equalization | None = None
+    searches_scales: bool = False
+    """Whether blocks' scales are chosen while rounding. If not, the grid follows from the weights alone."""
+
+    @property
+    def matrix_format(self) -> Format:
+        return Format.of(self.format, self.grid.block_size)
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
     rows: NDArray[np.int8]
+    """The integers that the layer's kernel takes."""
     grid: Grid
-    bias_correction: Floats | None
-    """The mean error that rounding adds to each output channel."""
     rounding: Rounding | None
+    rounded: Rounded | None = None
+    """The same as codes and picks, where scales were searched."""
+    rotation: Rotation | None = None
+    bias_correction: Floats | None = None
+    """The mean error that rounding adds to each output channel."""
 
 
 class WeightQuantizer:
     """Remembers its results, since a search asks for the same ones again and again.
 
-    With the `hessians` of layers' inputs, by layer, it compensates rounding errors. With a plan's `roundings` it
-    repeats what was found that way.
+    With the damped `hessians` of layers' inputs, by layer, it compensates rounding errors. With a plan's `roundings`
+    it repeats what was found that way.
     """
 
     def __init__(
@@ -61,39 +74,94 @@ class WeightQuantizer:
             self._known[key] = self._quantize(layer, weight, spec, means)
         return self._known[key]
 
+    def errors(self, layer: Layer, weight: Weight, specs: Iterable[WeightSpec]) -> list[float]:
+        """The squared error that each would add to the layer's result. It costs far less than quantizing does."""
+        inputs: dict[Equalization | None, tuple[Floats, Basis]] = {}
+        errors = []
+        for spec in specs:
+            if spec.equalization not in inputs:
+                inputs[spec.equalization] = self._inputs(layer, weight, spec)
+            rows, basis = inputs[spec.equalization]
+            errors.append(basis.error(rows, spec.matrix_format, spec.grid))
+        return errors
+
     def keep_only(self, used: Iterable[QuantizedWeight]) -> None:
         kept = set(used)
         self._known = {key: quantized for key, quantized in self._known.items() if quantized in kept}
 
-    def _quantize(self, layer: Layer, weight: Weight, spec: WeightSpec, means: NDArray[Any] | None) -> QuantizedWeight:
-        rows = as_rows(layer, weight, weight.array)
-        gains = None if spec.equalization is None else spec.equalization.gains
-        if gains is not None:
-            rows = scale_columns(layer, rows, gains)
-        assert spec.format.grid is not None
-        grid = spec.format.grid(rows, spec.grid)
-        codes = grid.nearest(rows)
-        rounding = self._rounding(layer, rows, grid, gains, codes)
-        if rounding is not None:
-            codes = codes + rounding.offsets
-        if means is None:
-            return QuantizedWeight(codes, grid, None, rounding)
-        inputs = by_column(layer, means.astype(np.float32) / (1 if gains is None else gains))
-        return QuantizedWeight(codes, grid, _mean_errors(rows, grid, codes, inputs), rounding)
+    def _inputs(self, layer: Layer, weight: Weight, spec: WeightSpec) -> tuple[Floats, Basis]:
+        rows, hessian = as_rows(layer, weight, weight.array), self._hessians.get(layer.name)
+        if spec.equalization is None:
+            return rows, Basis(hessian)
+        gains = spec.equalization.gains
+        if hessian is not None:
+            banded = into_bands(by_column(layer, gains)[0], hessian.shape[1])
+            hessian = hessian / banded[:, :, None] / banded[:, None, :]
+        return scale_columns(layer, rows, gains), Basis(hessian)
 
-    def _rounding(
-        self, layer: Layer, rows: Floats, grid: Grid, gains: Floats | None, nearest: NDArray[np.int8]
-    ) -> Rounding | None:
-        known, hessian = self._roundings.get(layer.name), self._hessians.get(layer.name)
-        if known is None and hessian is None:
-            return None
-        checksum = zlib.crc32(np.ascontiguousarray(nearest).data)
-        if hessian is None:
-            return known if known and known.checksum == checksum and known.offsets.shape == rows.shape else None
-        if gains is not None:
-            banded = into_bands(by_column(layer, gains), hessian.shape[1], fill=1)
-            hessian = hessian / banded / banded.transpose(0, 2, 1)
-        return Rounding(round_compensated(rows, grid, hessian) - nearest, checksum)
+    def _quantize(self, layer: Layer, weight: Weight, spec: WeightSpec, means: NDArray[Any] | None) -> QuantizedWeight:
+        rows, basis = self._inputs(layer, weight, spec)
+        round_rows = _with_searched_scales if spec.searches_scales else _on_fixed_grid
+        quantized = round_rows(rows, basis, spec, self._roundings.get(layer.name))
+        if means is None:
+            return quantized
+        inputs = by_column(layer, means.astype(np.float32) / (spec.equalization.gains if spec.equalization else 1))
+        if quantized.rotation:
+            rows, inputs = quantized.rotation.of_weights(rows), quantized.rotation.of_inputs(inputs)
+        return replace(quantized, bias_correction=_mean_errors(rows, quantized.grid, quantized.rows, inputs))
+
+
+def _on_fixed_grid(rows: Floats, basis: Basis, spec: WeightSpec, known: Rounding | None) -> QuantizedWeight:
+    assert spec.format.grid is not None
+    grid = spec.format.grid(rows, spec.grid)
+    nearest = grid.nearest(rows)
+    if basis.hessian is not None:
+        codes = basis.round(rows, spec.matrix_format, spec.grid).codes
+        return QuantizedWeight(codes, grid, Rounding(codes - nearest, _checksum(nearest)))
+    if known and known.picks is None and known.offsets.shape == rows.shape and known.checksum == _checksum(nearest):
+        return QuantizedWeight(nearest + known.offsets, grid, known)
+    return QuantizedWeight(nearest, grid, None)
+
+
+def _with_searched_scales(rows: Floats, basis: Basis, spec: WeightSpec, known: Rounding | None) -> QuantizedWeight:
+    form, limits = spec.matrix_format, spec.grid
+    asked = form.bits, form.block, form.expanded, limits.per_tensor, limits.pair_limit, limits.limit
+    checksum = zlib.crc32(repr(asked).encode(), _checksum(rows))
+    if not (known and known.checksum == checksum and _fits(known, Rounded.blank(form, *rows.shape))):
+        is_whole = basis.hessian is not None and len(basis.hessian) == 1
+        if form.scales_blocks and is_whole and is_worth_rotating(basis, [rows]):
+            basis = basis.rotated([rows])
+        new = basis.round(rows, form, limits)
+        known = Rounding(new.codes, checksum, new.picks, new.scales, basis.rotation.gains if basis.rotation else None)
+    assert known.picks is not None and known.scales is not None
+    rounded = Rounded(form, known.offsets, known.scales, known.picks)
+    return QuantizedWeight(*_on_grid(rounded), known, rounded, None if known.gains is None else Rotation(known.gains))
+
+
+def _checksum(array: NDArray[Any]) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).data)
+
+
+def _fits(known: Rounding, blank: Rounded) -> bool:
+    """Whether a stored rounding, which may be damaged, can be decoded."""
+    shapes = [np.shape(one) for one in (known.offsets, known.picks, known.scales)]  # type: ignore[arg-type]
+    if shapes != [blank.codes.shape, blank.picks.shape, blank.scales.shape]:
+        return False
+    least = 0 if blank.format.expanded else -(2 ** (blank.format.bits - 1))
+    has_codes = least <= known.offsets.min() and int(known.offsets.max()) < least + 2**blank.format.bits
+    return bool(has_codes) and (known.gains is None or known.gains.shape == blank.codes.shape[1:])
+
+
+def _on_grid(rounded: Rounded) -> tuple[NDArray[np.int8], Grid]:
+    """As the standard quantizers have it: a negative scale becomes a positive one, with the codes mirrored."""
+    form, columns = rounded.format, rounded.codes.shape[1]
+    if not form.scales_blocks:
+        scales = rounded.scales[:, None]
+        return rounded.integers(), Grid(scales, np.zeros(scales.shape, np.int8), columns, -127, 127)
+    scales, half = rounded.scales[rounded.picks], 2 ** (form.bits - 1)
+    grid = Grid(np.abs(scales), (half - (scales < 0)).astype(np.int8), form.block or columns, 0, 2 * half - 1)
+    signs = np.where(scales < 0, np.int8(-1), np.int8(1))
+    return rounded.codes * grid.spread(signs, columns) + grid.spread(grid.zero_points, columns), grid
 
 
 def _mean_errors(rows: Floats, grid: Grid, codes: NDArray[np.int8], inputs: Floats) -> Floats:
@@ -114,5 +182,9 @@ def widened(weight: QuantizedWeight, least_scales: Floats) -> QuantizedWeight:
         return weight
     # At least doubling a scale keeps every pair inside its limit, however it rounds.
     scales = np.where(old < least_scales[:, None], np.maximum(least_scales[:, None], 2 * old), old)
-    rows = np.rint(weight.rows * (old / scales)).astype(np.int8)
-    return replace(weight, rows=rows, grid=replace(weight.grid, scales=scales))
+    weight = replace(weight, grid=replace(weight.grid, scales=scales))
+    if weight.rounded is None:
+        return replace(weight, rows=np.rint(weight.rows * (old / scales)).astype(np.int8))
+    multipliers = np.rint(weight.rounded.picks.view(np.int8) * (old / scales)).astype(np.int8)
+    rounded = replace(weight.rounded, scales=scales[:, 0], picks=multipliers.view(np.uint8))
+    return replace(weight, rows=rounded.integers(), rounded=rounded)

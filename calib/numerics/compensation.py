@@ -1,37 +1,46 @@
-"""Error-compensated rounding, after GPTQ (Frantar et al., 2022).
+"""How later columns make up for an earlier one's rounding error, after GPTQ (Frantar et al., 2022).
 
-Columns are rounded in turn, and each one's error is made up for by the columns after it, as far as their inputs
-correlate with its own. Only correlations within bands of neighbouring columns are used: that keeps the cost linear
-in a layer's size, lets all bands advance together, and needs few samples.
+A Hessian is the sum of the products of a layer's input channels. It is whole, [column, column], or kept only within
+bands of neighbouring columns, [band, column, column], which costs less and needs fewer samples.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.numerics.weights import Floats, Grid
+from calib.numerics.weights import Floats
 
-# 32 channels of a 3x3 filter. A wider band needs more samples than a few dozen inputs give.
-_WIDEST_BAND = 288
-# GPTQ damps by 1%, from far more rows than calib samples.
-_DAMPING = 0.03
-# These two set only how the work is cut up.
-_LAZY_COLUMNS = 32
-_ROWS_AT_ONCE = 2048
+USUAL_BLOCK = 32
+"""The columns that are rounded between two updates of the rest, unless the format has blocks of its own."""
+# GPTQ's usual damping. A channel's own energy adds to it, so that the loudest are damped too.
+_DAMPING, _OWN_SHARE = 0.01, 0.2
 
 
-def band_width(columns: int, unit: int) -> int:
-    """The width that covers `columns` with the least padding. It is even, and a multiple of `unit` if that fits."""
-    unit = unit if unit <= _WIDEST_BAND and unit % 2 == 0 else 2
+class Band(NamedTuple):
+    order: NDArray[np.intp]
+    """Its columns, in the order in which they are rounded. Blocks, and pairs within them, stay together."""
+    feedback: Floats
+    """[i, j], in that order: the share of column j's error that the later column i takes on."""
+    costs: Floats
+    """What a squared error in each column costs, after the later ones have made up for it."""
+
+
+Compensation = list[Band]
+
+
+def band_width(columns: int, widest: int, unit: int = USUAL_BLOCK) -> int:
+    """The width that covers `columns` with the least padding: all of them, or a multiple of `unit`."""
+    if columns <= widest:
+        return columns
     units = -(-columns // unit)
-    bands = -(-units // (_WIDEST_BAND // unit))
+    bands = -(-units // max(widest // unit, 1))
     return -(-units // bands) * unit
 
 
-def into_bands(matrix: NDArray[np.generic], width: int, fill: float = 0) -> Floats:
-    """[row, column] to [band, column in the band, row]."""
-    banded = np.full((-(-matrix.shape[1] // width) * width, len(matrix)), fill, np.float32)
-    banded[: matrix.shape[1]] = matrix.T
-    return banded.reshape(-1, width, len(matrix))
+def into_bands(per_column: Floats, width: int) -> Floats:
+    """[column] to [band, column in the band], padded with ones."""
+    return np.pad(per_column, (0, -len(per_column) % width), constant_values=1).reshape(-1, width)
 
 
 def banded_hessian(inputs: Floats, width: int) -> Floats:
@@ -43,49 +52,40 @@ def banded_hessian(inputs: Floats, width: int) -> Floats:
     return hessian
 
 
-def round_compensated(rows: Floats, grid: Grid, hessian: Floats) -> NDArray[np.int8]:
-    feedback = _feedback(hessian)
-    codes = np.empty(rows.shape, np.int8)
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        part = slice(start, start + _ROWS_AT_ONCE)
-        codes[part] = _round_rows(rows[part], grid, part, feedback)
-    return codes
+def damped(hessian: Floats, rows: int) -> Floats:
+    """The fewer the rows that it was summed over, the more of each correlation is chance, and the less it counts."""
+    result = hessian.copy()
+    energies = np.einsum("...ii->...i", result)
+    typical = np.median(energies[energies > 0]) if energies.any() else 1
+    energies += (_DAMPING + hessian.shape[-1] / rows) * (typical + _OWN_SHARE * energies)
+    return result
 
 
-def _feedback(hessian: Floats) -> Floats:
-    """[band, i, j]: the share of column j's rounding error that the later column i takes on."""
-    damped = hessian.astype(np.float64)
-    diagonal = np.einsum("bii->bi", damped)
-    # Each column is damped by its own energy too, or one loud input would switch off the compensation of the rest.
-    diagonal += _DAMPING * (diagonal + np.median(diagonal[diagonal > 0]) if diagonal.any() else 1)
+def compensation(hessian: Floats, block: int) -> Compensation:
+    """From a damped Hessian. Bands must be a whole number of blocks wide."""
+    bands = hessian.reshape(-1, *hessian.shape[-2:])
+    if len(bands) > 1 and bands.shape[1] % block:
+        raise ValueError(f"bands of {bands.shape[1]} columns do not hold whole blocks of {block}")
+    return [_band(band, block, index * len(band)) for index, band in enumerate(bands)]
+
+
+def no_compensation(columns: int, block: int) -> Compensation:
+    """Each weight is rounded by itself."""
+    alone = np.zeros((block, block), np.float32), np.ones(block, np.float32)
+    return [Band(np.arange(start, start + block), *alone) for start in range(0, columns, block)]
+
+
+def _band(hessian: Floats, block: int, first: int) -> Band:
+    """The loudest columns go first, while there are the most others to make up for them."""
+    if padding := -len(hessian) % block:
+        hessian = np.pad(hessian, (0, padding))
+        diagonal = np.einsum("ii->i", hessian)
+        diagonal[-padding:] = _DAMPING * diagonal[:-padding].min()
+    pairs = np.diagonal(hessian).reshape(-1, block // 2, 2).sum(2)
+    blocks = np.argsort(-pairs.sum(1), kind="stable")
+    order = blocks[:, None] * block + 2 * np.argsort(-pairs[blocks], kind="stable")
+    order = (order[:, :, None] + np.arange(2)).ravel()
     # Factored from the last column back, as in QuIP's LDLQ, it gives GPTQ's updates with no inverse.
-    upper = np.linalg.cholesky(damped[:, ::-1, ::-1])[:, ::-1, ::-1]
-    feedback: Floats = (
-        (upper / np.einsum("bii->bi", upper)[:, None, :]).transpose(0, 2, 1).astype(np.float32, order="C")
-    )
-    return feedback
-
-
-def _round_rows(rows: Floats, grid: Grid, part: slice, feedback: Floats) -> NDArray[np.int8]:
-    width, columns = feedback.shape[1], rows.shape[1]
-    weights = into_bands(rows, width)
-    scales, zeros = (
-        np.broadcast_to(table[part].T.astype(np.float32), weights.shape)
-        if table.shape[1] == 1
-        else into_bands(grid.spread(table[part], columns), width, fill=1)
-        for table in (grid.scales, grid.zero_points)
-    )
-    codes, errors = np.empty_like(weights), np.empty_like(weights)
-    for start in range(0, width, _LAZY_COLUMNS):
-        stop = min(start + _LAZY_COLUMNS, width)
-        adjusted = weights[:, start:stop] + feedback[:, start:stop, :start] @ errors[:, :start]
-        for column in range(start, stop):
-            wanted = (
-                adjusted[:, column - start] + (feedback[:, column, None, start:column] @ errors[:, start:column])[:, 0]
-            )
-            code = np.clip(np.rint(wanted / scales[:, column]) + zeros[:, column], grid.low, grid.high)
-            if grid.pair_limit and column % 2:
-                code = np.clip(code, -grid.pair_limit - codes[:, column - 1], grid.pair_limit - codes[:, column - 1])
-            codes[:, column] = code
-            errors[:, column] = weights[:, column] - (code - zeros[:, column]) * scales[:, column]
-    return codes.reshape(-1, len(rows))[:columns].T.astype(np.int8)
+    upper = np.linalg.cholesky(hessian[np.ix_(order[::-1], order[::-1])])[::-1, ::-1]
+    roots = np.diagonal(upper)
+    return Band(first + order, np.ascontiguousarray((upper / roots).T), (roots / roots.max()) ** 2)

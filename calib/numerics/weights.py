@@ -19,6 +19,20 @@ _CHUNK_ELEMENTS = 1 << 20
 _BLOCK_SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8)
 
 
+@dataclass(frozen=True)
+class GridSpec:
+    """What a plan and a kernel ask of a weight's grid."""
+
+    block_size: int | None = None
+    per_tensor: bool = False
+    pair_limit: int | None = None
+    """The most that the integers in columns 2i and 2i + 1 may add up to."""
+    limit: int = 127
+
+
+ANY_KERNEL = GridSpec()
+
+
 @dataclass(frozen=True, eq=False)
 class Grid:
     """The values that each weight may take: `(code - zero_point) * scale`, for codes from `low` to `high`."""
@@ -29,8 +43,6 @@ class Grid:
     block: int
     low: int
     high: int
-    pair_limit: int | None = None
-    """The most that the codes in columns 2i and 2i + 1 may add up to."""
 
     def spread(self, table: NDArray[Any], columns: int) -> NDArray[Any]:
         """Scales or zero points, in a shape that broadcasts against the weights."""
@@ -58,8 +70,9 @@ def chunks(rows: NDArray[Any]) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(rows), step))
 
 
-def int8_grid(rows: Floats, *, per_tensor: bool = False, pair_limit: int | None = None, limit: int = 127) -> Grid:
+def int8_grid(rows: Floats, spec: GridSpec = ANY_KERNEL, pair_limit: int | None = None) -> Grid:
     """Symmetric. With a `pair_limit`, a row is narrowed only as far as its own largest pair requires."""
+    per_tensor, pair_limit, limit = spec.per_tensor, pair_limit or spec.pair_limit, spec.limit
     peaks = np.maximum(rows.max(1), -rows.min(1)) / np.float32(limit)
     if pair_limit and rows.shape[1] > 1:
         for part in chunks(rows):
@@ -69,11 +82,12 @@ def int8_grid(rows: Floats, *, per_tensor: bool = False, pair_limit: int | None 
     # A row of zeros takes a fine scale, since its bias is rounded to a multiple of it.
     peaks[peaks == 0] = peaks[peaks > 0].min() if peaks.any() else 2**-14
     scales = np.maximum(np.full_like(peaks, peaks.max()) if per_tensor else peaks, _LEAST_SCALE)[:, None]
-    return Grid(scales, np.zeros(scales.shape, np.int8), rows.shape[1], -limit, limit, pair_limit)
+    return Grid(scales, np.zeros(scales.shape, np.int8), rows.shape[1], -limit, limit)
 
 
-def int4_grid(rows: Floats, block: int) -> Grid:
-    """Asymmetric, with the range of each block shrunk to where its squared error is least."""
+def int4_grid(rows: Floats, spec: GridSpec) -> Grid:
+    """For plans up to revision 2: asymmetric, with each block's range shrunk to where its squared error is least."""
+    block = spec.block_size or rows.shape[1]
     shape = len(rows), -(-rows.shape[1] // block)
     scales, zero_points = np.empty(shape, np.float32), np.empty(shape, np.int8)
     for part in chunks(rows):
@@ -92,43 +106,30 @@ def int4_grid(rows: Floats, block: int) -> Grid:
 
 
 @dataclass(frozen=True)
-class GridSpec:
-    """What a plan and a kernel ask of a weight's grid."""
-
-    block_size: int | None = None
-    per_tensor: bool = False
-    pair_limit: int | None = None
-    limit: int = 127
-
-
-@dataclass(frozen=True)
 class WeightFormat(NumberFormat):
     grid: Callable[[Floats, GridSpec], Grid] | None
-    """None for a float type, which needs no scales."""
+    """The grid that follows from the weights alone. None for a float type, which needs no scales."""
     default_block_size: int | None = None
-    """Set where runs of weights have a scale and a zero point of their own."""
-    has_integer_kernels: bool = False
-    """Whether it can be multiplied with integer activations. If not, it is only a way to store weights."""
+    """Set where the kernel has a scale for each run of weights. It then takes no integer activations."""
+    is_expanded: bool = False
+    """Whether the runtime turns it into int8 when it loads the model."""
 
     @property
     def is_blocked(self) -> bool:
         return self.default_block_size is not None
 
+    @property
+    def opset(self) -> int:
+        return INT8.opset if self.is_expanded else super().opset
 
-INT8 = WeightFormat(
-    "int8",
-    np.dtype(np.int8),
-    8,
-    lambda rows, spec: int8_grid(rows, per_tensor=spec.per_tensor, pair_limit=spec.pair_limit, limit=spec.limit),
-    has_integer_kernels=True,
-)
-# Blocks of 32 are what MatMulNBits and llama.cpp default to: scales then add about one bit to a weight.
-INT4 = WeightFormat(
-    "int4",
-    np.dtype(ml_dtypes.uint4),
-    4,
-    lambda rows, spec: int4_grid(rows, spec.block_size or rows.shape[1]),
-    default_block_size=32,
-)
+
+def _expanded(name: str, bits: int) -> WeightFormat:
+    return WeightFormat(name, np.dtype(np.int8), bits, int8_grid, is_expanded=True)
+
+
+INT8 = WeightFormat("int8", np.dtype(np.int8), 8, int8_grid)
+# Blocks of 32 are what MatMulNBits and llama.cpp default to.
+INT4 = WeightFormat("int4", np.dtype(ml_dtypes.uint4), 4, int4_grid, default_block_size=32)
 FLOAT16 = WeightFormat("float16", np.dtype(np.float16), 16, None)
-WEIGHT_FORMATS = {entry.name: entry for entry in (INT8, INT4, FLOAT16)}
+EXPANDED = [_expanded("int4-expanded" if bits == 4 else f"int{bits}", bits) for bits in range(2, 8)]
+WEIGHT_FORMATS = {entry.name: entry for entry in (INT8, INT4, FLOAT16, *EXPANDED)}

@@ -27,6 +27,8 @@ from calib.targets.passes import Passes
 from calib.targets.target import Target
 
 _INLINE_BYTES = 1 << 18
+_PARTS: dict[str, type[np.generic]] = {"offsets": np.int8, "picks": np.uint8, "scales": np.float32, "gains": np.float32}
+"""The arrays of a rounding."""
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _CHOICES = {key: values for key, values in CHOICES.items() if key != "method"} | {"form": tuple(map(str, Form))}
 """By key. A plan's method is only a record."""
@@ -82,6 +84,10 @@ class _Rounding:
     checksums: dict[str, int]
     order: list[str] | None = None
     """Of the layers in the archive. Without it, it is that of the checksums."""
+    picked: list[str] = field(default_factory=list)
+    """The layers that also have picks and scales there."""
+    rotated: list[str] = field(default_factory=list)
+    """Those that have gains."""
     data: str = ""
     file: str | None = None
     sha256: str = ""
@@ -130,6 +136,9 @@ def save_plan(plan: Plan, path: Path) -> None:
             blob = _pack(plan.roundings)
             sections["rounding"] = {"checksums": {name: rounding.checksum for name, rounding in plan.roundings.items()}}
             sections["rounding"]["order"] = list(plan.roundings)  # so that a tool may sort the keys
+            for key, part in (("picked", "picks"), ("rotated", "gains")):
+                if names := [name for name, one in plan.roundings.items() if getattr(one, part) is not None]:
+                    sections["rounding"][key] = names
             if len(blob) <= _INLINE_BYTES:
                 sections["rounding"]["data"] = base64.b64encode(blob).decode()
             else:
@@ -171,9 +180,15 @@ def _channel_entry(tensor: TensorPlan) -> dict[str, object]:
 
 def _pack(roundings: Mapping[str, Rounding]) -> bytes:
     buffer = io.BytesIO()
-    offsets = ((str(index), np.ascontiguousarray(one.offsets)) for index, one in enumerate(roundings.values()))
-    write_archive(buffer, offsets, level=4)
+    parts = ((index, part, getattr(one, part)) for index, one in enumerate(roundings.values()) for part in _PARTS)
+    arrays = ((_key(index, part), np.ascontiguousarray(array)) for index, part, array in parts if array is not None)
+    # Offsets are mostly zero, and repay some effort. Codes are noise.
+    write_archive(buffer, arrays, level=4 if all(one.picks is None for one in roundings.values()) else 1)
     return buffer.getvalue()
+
+
+def _key(index: int, part: str) -> str:
+    return str(index) if part == "offsets" else f"{part}_{index}"
 
 
 class _Reader:
@@ -248,21 +263,27 @@ class _Reader:
             cause = f"expected finite {np.dtype(dtype).name} numbers with spaces between them"
             raise self._file.invalid(where, cause) from error
 
-    def _roundings(self, keys: object) -> dict[str, Rounding]:
-        entry: _Rounding = self._file.check_whole(keys, _Rounding, "rounding")
+    def _roundings(self, stored: object) -> dict[str, Rounding]:
+        entry: _Rounding = self._file.check_whole(stored, _Rounding, "rounding")
         order = entry.order or list(entry.checksums)
         if unknown := entry.checksums.keys() - order:
             raise self._file.invalid("rounding", f"there are no offsets for {min(unknown)!r}")
+        owners = {"offsets": order, "picks": entry.picked, "scales": entry.picked, "gains": entry.rotated}
+        keys = {
+            (name, part): _key(order.index(name), part) for part in _PARTS for name in order if name in owners[part]
+        }
         try:
             blob = base64.b64decode(entry.data) if entry.file is None else self._beside(entry.file, entry.sha256)
-            arrays = read_archive(io.BytesIO(blob), dict.fromkeys(map(str, range(len(order))), np.int8))
+            arrays = read_archive(io.BytesIO(blob), {key: _PARTS[part] for (_, part), key in keys.items()})
         except InputError:
             raise
         except (ValueError, DamagedArchive) as error:
             fix = "Delete that key to round to the nearest, or write the plan again."
             raise self._file.invalid("rounding", f"the offsets cannot be read ({error})", fix) from error
-        offsets = dict(zip(order, arrays.values(), strict=True))
-        return {name: Rounding(offsets[name], entry.checksums[name]) for name in offsets if name in entry.checksums}
+        found = {name: {part: arrays[keys[name, part]] for part in _PARTS if (name, part) in keys} for name in order}
+        return {
+            name: Rounding(checksum=entry.checksums[name], **found[name]) for name in order if name in entry.checksums
+        }
 
     def _beside(self, name: str, sha256: str) -> bytes:
         file = self._file.path.with_name(name)

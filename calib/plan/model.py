@@ -15,7 +15,7 @@ from calib.targets.target import Target
 
 # A gain is then within 9% of the best one, and fits a byte in the plan file.
 GAIN_STEPS_PER_OCTAVE = 8
-REVISION = 2
+REVISION = 3
 """Rises whenever the same plan would be built into a different model. A stored plan keeps its own."""
 
 
@@ -61,11 +61,16 @@ class TensorPlan:
 
 @dataclass(frozen=True, eq=False)
 class Rounding:
-    """Where a layer's weights are not rounded to the nearest integer."""
+    """What was found by rounding a layer's weights, and cannot be told from the weights alone."""
 
     offsets: NDArray[np.int8]
+    """From the nearest integers. With `picks`, they are the codes themselves."""
     checksum: int
-    """Of the nearest integers. After an edit that changes those, the offsets are of no use."""
+    """Of the nearest integers, or with `picks` of the weights and their format. The rest is void if it changes."""
+    picks: NDArray[np.uint8] | None = None
+    scales: NDArray[np.float32] | None = None
+    gains: NDArray[np.float32] | None = None
+    """Of the rotation, if the layer's input has one."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -101,22 +101,13 @@ class Settings:
         for name in options.ranges.keys() - tensors:
             raise InputError("--range", f"no tensor named {name!r} can be quantized", suggest(name, tensors))
         nodes = list(topology.model.graph.all_nodes())
-        rules = [*options.rules, *(Rule(pattern, exclude=True) for pattern in options.exclude)]
-        base = LayerSettings(
-            False,
-            options.method,
-            options.activations,
-            options.scheme,
-            options.weights,
-            options.block_size,
-            options.per_tensor,
-        )
+        rules = rules_of(options)
         by_node: dict[ir.Node, LayerSettings] = {}
         inherited: dict[ir.Graph | None, tuple[Rule, ...]] = {}
         for node in nodes:
             # What is asked of an If or a Loop is asked of all that is inside it.
             outer = inherited.get(node.graph, ())
-            by_node[node] = _apply(base, [rule for rule in rules if rule in outer or matches(rule.match, node)])
+            by_node[node] = layer_settings(options, [one for one in rules if one in outer or matches(one.match, node)])
             inherited |= dict.fromkeys(subgraphs(node), by_node[node].rules)
         self.layers: dict[Layer, LayerSettings] = {layer: by_node[layer.node] for layer in topology.layers}
         layer_nodes = {layer.node for layer in topology.layers}
@@ -145,7 +136,14 @@ class Settings:
         return options.optimize or ("speed" if self.target.aims_at_speed and is_plain else "coverage")
 
 
-def _apply(settings: LayerSettings, rules: list[Rule]) -> LayerSettings:
+def rules_of(options: Options) -> list[Rule]:
+    return [*options.rules, *(Rule(pattern, exclude=True) for pattern in options.exclude)]
+
+
+def layer_settings(options: Options, rules: list[Rule]) -> LayerSettings:
+    """For a layer that these rules match."""
+    keys = (item.name for item in fields(LayerSettings) if item.name not in ("exclude", "rules"))
+    settings = LayerSettings(False, **{key: getattr(options, key) for key in keys})
     for rule in rules:
         given = {item.name: getattr(rule, item.name) for item in fields(rule) if item.name != "match"}
         settings = replace(settings, **{key: value for key, value in given.items() if value is not None})

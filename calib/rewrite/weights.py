@@ -11,6 +11,7 @@ from calib.graph.edit import Editor, set_input
 from calib.graph.layers import Kind, Layer, Weight
 from calib.graph.rows import from_rows
 from calib.graph.walk import attribute, graph_of, name_of, op_of, operand
+from calib.numerics.rotation import Rotation
 from calib.numerics.weights import Floats, WeightFormat
 from calib.plan.model import Form
 from calib.rewrite.lstm import replace_lstm
@@ -70,6 +71,8 @@ class WeightWriter:
             encoded, stored = self._weights[weight.source], self._stored[weight.source]
             scales = encoded.quantized.grid.scales if gains is None else encoded.quantized.grid.scales / gains[:, None]
             if encoded.format.is_blocked:
+                if rotation := encoded.quantized.rotation:
+                    layer.node.replace_input_with(0, self._rotated(layer, rotation))
                 layer.node.replace_input_with(weight.index, self._blocks(layer, encoded, stored, scales))
                 continue
             scales = scales[0, 0] if encoded.per_tensor and gains is None else scales[:, 0]
@@ -135,6 +138,13 @@ class WeightWriter:
             editor.constant("zero", _tensor(grid.zero_points.T, encoded.format)),
         )
         return editor.op(graph_of(layer.node), "DequantizeLinear", *inputs, axis=0, block_size=grid.block)
+
+    def _rotated(self, layer: Layer, rotation: Rotation) -> ir.Value:
+        editor, graph, value = self._editor, graph_of(layer.node), operand(layer.node, 0)
+        scaled = editor.op(graph, "Mul", value, editor.constant("gains", rotation.gains))
+        groups = editor.op(graph, "Reshape", scaled, editor.constant("shape", np.array([-1, len(rotation.mixer)])))
+        mixed = editor.op(graph, "MatMul", groups, editor.constant("mixer", rotation.mixer))
+        return editor.op(graph, "Reshape", mixed, editor.op(graph, "Shape", value))
 
     def _write_table(self, layer: Layer, table: ir.Value, scales: Floats) -> None:
         """Only the rows that are looked up are turned back into floats."""

@@ -1,6 +1,6 @@
 """How each layer's inputs correlate, for error-compensated rounding."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,20 @@ from calib.graph.layers import Kind, Layer
 from calib.graph.rows import conv_columns, taps
 from calib.graph.topology import Topology
 from calib.graph.walk import attribute, name_of
-from calib.numerics.compensation import band_width, banded_hessian
+from calib.numerics.compensation import band_width, banded_hessian, damped
 from calib.numerics.weights import Floats
+from calib.options import BLOCK_SIZES
 from calib.runtime.stages import StagedModel
 from calib.runtime.workers import map_threads
 
-_ROWS_WANTED = 4096
+# Bands of 32 channels of a 3x3 filter serve 8 bits, whose errors are small beside the activations'. They keep the cost
+# linear in a layer's size. Fewer bits gain from all the correlations, and those need more rows.
+_BAND, _ROWS_FOR_BANDS, _ROWS_FOR_WHOLE = 288, 4096, 16384
+# Whole Hessians that would take more than this are cut into wide bands.
+_MOST_BYTES = 1 << 30
 # With fewer rows than this for each column of a band, the rounding would fit the samples and nothing else.
 _LEAST_ROWS_PER_COLUMN = 2
+# Sums over fewer rows take nearly as long.
 _ROWS_PER_PRODUCT = 100
 
 
@@ -27,17 +33,24 @@ def can_compensate(topology: Topology, layer: Layer) -> bool:
     return layer.node.graph is topology.model.graph and len(topology.sharers[layer.weights[0].source]) == 1
 
 
-def measure_hessians(staged: StagedModel, layers: Sequence[Layer], samples: Dataset, threads: int) -> dict[str, Floats]:
-    """`staged` must hook the layers' inputs. Layers that read one tensor in the same way share a result."""
+def measure_hessians(
+    staged: StagedModel, layers: Sequence[Layer], samples: Dataset, threads: int, *, whole: bool = False
+) -> dict[str, Floats]:
+    """Damped, as [band, column, column]. `staged` must hook the layers' inputs.
+
+    Layers that read one tensor in the same way share a result.
+    """
     alike: dict[object, list[Layer]] = {}
     for layer in layers:
         alike.setdefault(layer if layer.kind is Kind.CONV else layer.inputs[0], []).append(layer)
-    tallies = {group[0]: _Tally(group[0]) for group in alike.values()}
+    columns = {group[0]: group[0].input_channels * taps(group[0]) for group in alike.values()}
+    widths = _widest_affordable(columns) if whole else {layer: band_width(n, _BAND) for layer, n in columns.items()}
+    tallies = {layer: _Tally(width) for layer, width in widths.items()}
     readers: dict[str, list[Layer]] = {}
     for layer in tallies:
         readers.setdefault(name_of(layer.inputs[0]), []).append(layer)
 
-    most = -(-_ROWS_WANTED // len(samples))
+    most = -(-(_ROWS_FOR_WHOLE if whole else _ROWS_FOR_BANDS) // len(samples))
 
     def rows_of(sample: Sample) -> dict[Layer, Floats]:
         rows = {
@@ -58,9 +71,16 @@ def measure_hessians(staged: StagedModel, layers: Sequence[Layer], samples: Data
     return {layer.name: hessian for group, hessian in results if hessian is not None for layer in group}
 
 
+def _widest_affordable(columns: Mapping[Layer, int]) -> dict[Layer, int]:
+    widest = max(columns.values(), default=0)
+    while widest > _BAND and sum(4 * count * min(count, widest) for count in columns.values()) > _MOST_BYTES:
+        widest //= 2
+    return {layer: band_width(count, max(widest, _BAND), max(BLOCK_SIZES)) for layer, count in columns.items()}
+
+
 class _Tally:
-    def __init__(self, layer: Layer) -> None:
-        self._width = band_width(layer.input_channels * taps(layer), 2 * taps(layer))
+    def __init__(self, width: int) -> None:
+        self._width = width
         self._waiting: list[Floats] = []
         self._hessian: Floats | None = None
         self._rows = 0
@@ -68,17 +88,16 @@ class _Tally:
     def add(self, rows: Floats) -> None:
         self._waiting.append(rows)
         self._rows += len(rows)
-        if sum(map(len, self._waiting)) >= _ROWS_PER_PRODUCT:
+        if sum(map(len, self._waiting)) >= max(_ROWS_PER_PRODUCT, self._width // 4):
             self._flush()
 
     def result(self) -> Floats | None:
         self._flush()
-        enough = self._rows >= _LEAST_ROWS_PER_COLUMN * self._width
-        if not enough or self._hessian is None or not np.isfinite(self._hessian).all():
+        if self._hessian is None or self._rows < _LEAST_ROWS_PER_COLUMN * min(self._width, _BAND):
             return None
-        # The fewer the rows, the more of each correlation is chance, and the less it is trusted.
-        np.einsum("bii->bi", self._hessian)[...] *= 1 + self._width / self._rows
-        return self._hessian
+        with np.errstate(all="ignore"):
+            hessian, self._hessian = damped(self._hessian, self._rows), None
+        return hessian if np.isfinite(hessian).all() else None
 
     def _flush(self) -> None:
         if any(len(rows) for rows in self._waiting):

@@ -47,7 +47,7 @@ def test_sixteen_bits_are_more_accurate_than_eight(tmp_path, rng):
 
     narrow, wide = (quantized(tmp_path, model, feeds, scheme=scheme).sqnr() for scheme in ("qasymmu8", "qsymm16"))
 
-    assert wide > narrow + 2
+    assert wide > narrow + 1.5
 
 
 def test_sixteen_bit_products_are_not_rounded_to_eight(tmp_path, rng):

@@ -1,0 +1,94 @@
+"""Standard nodes that turn narrow codes into int8 weights. The runtime folds them once, when it loads the model.
+
+While it folds, it keeps what every node makes. So there are few nodes, and only one gives more than a byte a weight.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from calib.graph.edit import Editor
+from calib.numerics.palettes import levels
+from calib.numerics.rounding import Rounded
+
+# Unsigned factors with this zero point, since products of two uint8 saturate on no CPU.
+_FACTOR_ZERO = 128
+
+
+class Expander:
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
+        self._constants: dict[tuple[Any, ...], ir.Value] = {}
+        self._palettes: dict[tuple[ir.Graph, int], ir.Value] = {}
+
+    def rows(self, graph: ir.Graph, rounded: Rounded, name: str = "codes") -> ir.Value:
+        """What folds to `rounded.integers()`, [row, column]."""
+        editor, bits, (count, blocks) = self._editor, rounded.format.bits, rounded.picks.shape
+        width, columns = rounded.format.block or 0, rounded.codes.shape[1]
+        codes = self._unpacked(graph, editor.constant(name, _packed(rounded)), bits, width)
+        picks = editor.op(graph, "Cast", editor.constant("picks", rounded.picks), to=ir.DataType.INT32)
+        palettes = editor.op(graph, "Gather", self._palette_table(graph, bits), picks)
+        rows = self.reshaped(
+            graph, editor.op(graph, "GatherElements", palettes, codes, axis=2), (count, blocks * width)
+        )
+        if blocks * width == columns:
+            return rows
+        return editor.op(graph, "Slice", rows, *map(editor.index, (0, columns, 1)))
+
+    def reshaped(self, graph: ir.Graph, value: ir.Value, shape: Sequence[int]) -> ir.Value:
+        return self._editor.op(graph, "Reshape", value, self._once(np.array(shape, np.int64)))
+
+    def _unpacked(self, graph: ir.Graph, packed: ir.Value, bits: int, width: int) -> ir.Value:
+        """[row, block, byte] to int32 [row, block, code]."""
+        editor, (sources, shifts, factors) = self._editor, map(self._once, _unpacking(bits, width))
+        shifted = editor.op(
+            graph, "BitShift", editor.op(graph, "Gather", packed, sources, axis=2), shifts, direction="RIGHT"
+        )
+        zeros = (editor.scalar("zero", np.uint8(zero)) for zero in (0, _FACTOR_ZERO))
+        return editor.op(graph, "MatMulInteger", shifted, factors, *zeros)
+
+    def _palette_table(self, graph: ir.Graph, bits: int) -> ir.Value:
+        """[multiplier's byte, code]"""
+        if (graph, bits) not in self._palettes:
+            editor, every_byte = self._editor, np.arange(256, dtype=np.uint8).view(np.int8).clip(-127)[:, None]
+            multipliers = editor.op(graph, "Cast", self._once(every_byte), to=ir.DataType.FLOAT)
+            rounded = editor.op(graph, "Round", editor.op(graph, "Mul", multipliers, self._once(levels(bits))))
+            self._palettes[graph, bits] = editor.op(graph, "Cast", rounded, to=ir.DataType.INT8)
+        return self._palettes[graph, bits]
+
+    def _once(self, array: NDArray[Any]) -> ir.Value:
+        key = array.dtype.str, array.shape, array.tobytes()
+        if key not in self._constants:
+            self._constants[key] = self._editor.constant("shared", array)
+        return self._constants[key]
+
+
+def _packed(rounded: Rounded) -> NDArray[np.uint8]:
+    """[row, block, byte]. A block's codes follow each other from the lowest bit on."""
+    bits, (count, blocks) = rounded.format.bits, rounded.picks.shape
+    padding = blocks * (rounded.format.block or 0) - rounded.codes.shape[1]
+    eights = np.pad(rounded.codes.view(np.uint8), [(0, 0), (0, padding)]).reshape(-1, 8).view("<u8")
+    # Close the gaps between neighbouring codes, then between pairs, then between fours.
+    for lane, mask in ((8, 0x00FF00FF00FF00FF), (16, 0x0000FFFF0000FFFF), (32, 0x00000000FFFFFFFF)):
+        eights = (eights & np.uint64(mask)) | (eights & ~np.uint64(mask)) >> np.uint64(lane - lane * bits // 8)
+    return np.ascontiguousarray(eights.astype("<u8", copy=False).view(np.uint8)[:, :bits]).reshape(count, blocks, -1)
+
+
+@cache
+def _unpacking(bits: int, width: int) -> list[NDArray[Any]]:
+    """The n bits of a byte from bit s on are `(byte >> s) - 2**n * (byte >> s + n)`, so one product gives all codes.
+
+    A piece is the part of a code that lies in one byte. This gives each piece's byte, its shift, and its factors.
+    """
+    starts = np.union1d(np.arange(0, bits * width, bits), np.arange(0, bits * width, 8))
+    factors = np.zeros((len(starts), width), np.int64)
+    for piece, (start, end) in enumerate(zip(starts, [*starts[1:], bits * width], strict=True)):
+        code, place = divmod(start, bits)
+        factors[piece, code] += 2**place
+        if end % 8:
+            factors[piece + 1, code] -= 2 ** (place + end - start)
+    return [(starts // 8).astype(np.int32), (starts % 8).astype(np.uint8), (factors + _FACTOR_ZERO).astype(np.uint8)]
