@@ -185,10 +185,21 @@ class Result:
         assert sqnr(outputs(self.path, self.feeds, optimize=False), outputs(self.path, self.feeds)) > least_db
 
 
+def unseen(feeds):
+    """As many other feeds of the same kind: each value is drawn from the same place in a feed of the same shapes."""
+    rng, alike = np.random.default_rng(0), {}
+    for feed in feeds:
+        alike.setdefault(tuple((name, np.shape(array)) for name, array in feed.items()), []).append(feed)
+    for group in alike.values():
+        stacks = {name: rng.permuted(np.stack([feed[name] for feed in group]), axis=0) for name in group[0]}
+        yield from ({name: stack[index, ...] for name, stack in stacks.items()} for index in range(len(group)))
+
+
 def quantized(folder, model, feeds, *, thresholds=None, run_options=None, name="out.onnx", **options):
-    """Through `calib.run`, calibrated and gated on all the feeds."""
+    """Through `calib.run`, calibrated on all the feeds and gated on others."""
     source = model if isinstance(model, Path) else save(model, folder)
-    arguments = {"evaluation": feeds, "compare_options": calib.CompareOptions(layers="off"), "machine": ONE_THREAD}
+    arguments = {"evaluation": [*unseen(feeds)], "compare_options": calib.CompareOptions(layers="off")}
+    arguments |= {"machine": ONE_THREAD}
     arguments |= run_options or {}
     report = calib.run(
         source, feeds, folder / name, options=calib.Options(**options), thresholds=thresholds, **arguments

@@ -20,6 +20,7 @@ from graphs import (
     residual_cnn,
     session,
     sqnr,
+    unseen,
 )
 
 
@@ -75,7 +76,7 @@ def test_per_tensor_leaves_one_scale_for_each_weight(tmp_path, rng):
 @pytest.mark.parametrize("make", [residual_cnn, mlp], ids=["cnn", "mlp"])
 def test_quantized_io_takes_and_returns_integers(tmp_path, rng, make):
     feeds = noise(rng, *((1, 3, 8, 8) if make is residual_cnn else (1, 4, 32)))
-    result = quantized(tmp_path, make(rng), feeds, io="quantized")
+    result, feeds = quantized(tmp_path, make(rng), feeds, io="quantized"), [*unseen(feeds)]
 
     assert interface(result.path) == [[("x", "tensor(uint8)")], [("y", "tensor(uint8)")]]
     onnx.checker.check_model(result.path, full_check=True)

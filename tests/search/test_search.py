@@ -6,7 +6,7 @@ import pytest
 import calib
 from calib.search import trials
 from calib.search.evaluator import Evaluator
-from graphs import filters, matrix, mlp, noise, normal, outputs, parse, quantized, residual_cnn
+from graphs import filters, matrix, mlp, noise, normal, outputs, parse, quantized, residual_cnn, unseen
 
 LOOSE = {"margin shift": 100, "estimated drop": 100}
 
@@ -87,7 +87,8 @@ def test_run_and_compare_give_one_verdict_where_the_aim_is_out_of_reach(tmp_path
 
     assert result.sqnr() < 20  # the default aim
     assert result.report.passed
-    assert result.report.checks == calib.compare_files(result.source, result.path, feeds, thresholds=thresholds).checks
+    compared = calib.compare_files(result.source, result.path, [*unseen(feeds)], thresholds=thresholds)
+    assert result.report.checks == compared.checks
 
 
 def test_each_outputs_own_limit_steers_the_search(tmp_path, rng):
@@ -116,12 +117,13 @@ def test_a_metric_steers_the_search(tmp_path, fragile):
 
 def test_the_drop_that_is_allowed_steers_the_search(tmp_path, fragile):
     model, feeds = fragile
-    rows = [{"x": row[None]} for row in feeds[0]["x"]]
-    labels = outputs(model, rows)[0].reshape(256, -1).argmax(1)
+    rows = [{"x": row[None]} for feed in feeds[:2] for row in feed["x"]]
+    labels = outputs(model, rows)[0].reshape(512, -1).argmax(1)
     labelled = [{**row, "label": label} for row, label in zip(rows, labels, strict=True)]
 
     def form(points):
-        result = quantized(tmp_path, model, labelled, thresholds=calib.Thresholds(max_drop=points, limits=LOOSE))
+        thresholds, gated = calib.Thresholds(max_drop=points, limits=LOOSE), {"evaluation": labelled[256:]}
+        result = quantized(tmp_path, model, labelled[:256], thresholds=thresholds, run_options=gated)
         assert result.report.passed
         return result.forms["b"]
 
