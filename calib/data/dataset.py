@@ -111,6 +111,8 @@ class Dataset:
     spare: "Dataset | None" = None
     """More samples of the same kind, which nothing has seen, for a gate that is undecided."""
     streams: Streams | None = None
+    ignores: frozenset[str] = frozenset()
+    """The fields of `DataOptions` that mean nothing for data of this kind."""
 
     def __len__(self) -> int:
         return len(self.names)

@@ -17,7 +17,7 @@ from calib.data.conform import UNNAMED, conform, match_names
 from calib.data.dataset import Dataset, Sample
 from calib.data.labels import choose_labeller
 from calib.data.loader import run_loader
-from calib.data.options import DataOptions
+from calib.data.options import READER_OPTIONS, DataOptions
 from calib.data.readers.listing import parts_of, read_files
 from calib.data.signature import TensorSpec, input_specs, score_outputs, tensor_spec
 from calib.data.source import LABEL, PARTIAL, PICTURE, Labeller, Request, Source
@@ -91,14 +91,16 @@ def open_dataset(
         dataset = _from_stream(found, maker, subject, None if options.state else options.limit, progress)
     dataset = fill_batches(dataset, supplied.taken, repeat=dataset.labelled or bool(options.state))
 
+    ignores = frozenset(READER_OPTIONS).difference(found.options if isinstance(found, Source) else ())
     chosen = sampling.choose(len(dataset), options.limit)
     if len(chosen) < len(dataset):
         request.warn(sampling.left_out(len(chosen), len(dataset)))
     if options.state:
         from calib.data.state import Recordings
 
-        return Recordings(dataset, recording, options.state, supplied).in_float(model, chosen, progress)
-    dataset = dataset.mapped(lambda sample: replace(sample, feed=supplied.complete(sample.feed)))
+        steps = Recordings(dataset, recording, options.state, supplied).in_float(model, chosen, progress)
+        return replace(steps, ignores=ignores)
+    dataset = replace(dataset, ignores=ignores).mapped(lambda one: replace(one, feed=supplied.complete(one.feed)))
     if len(chosen) == len(dataset):
         return dataset
     rest = np.setdiff1d(sampling.choose(len(dataset), len(chosen) + _MOST_SPARE), chosen)

@@ -7,6 +7,11 @@ from typing import Any
 
 PRESETS = ("imagenet", "yolo", "unit", "symmetric", "raw")
 RESIZE_MODES = ("crop", "stretch", "letterbox")
+READER_OPTIONS = (
+    *("columns", "preprocess", "size", "mean", "std", "bgr", "resize", "tokenizer", "text_columns", "max_length"),
+    *("sample_rate", "window", "hop", "source_language", "target_language"),
+)
+"""The fields that serve only some kinds of data. Each reader names those that it follows."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from calib.data.preprocess.config_file import config_in
 from calib.errors import InputError
 from calib.folders.layout import ModelFolder
 from calib.folders.tokenizer import TOKENIZER
-from calib.job import LEAVE_OUT, Job, Refusals
+from calib.job import LEAVE_OUT, Job, Refusals, because
 from calib.objective.check import Check
 from calib.output.destination import Destination, QuantizedModel
 from calib.overview.model import Overview
@@ -36,6 +36,8 @@ class Source:
     path: Path
     folder: ModelFolder | None
     """Where `path` is a model folder, or a graph that is to be taken with its folder's configs."""
+    data_options: DataOptions
+    """As the user gave them."""
     threads: int = 1
 
     @cached_property
@@ -69,6 +71,8 @@ class Family(ABC):
     """One model in one job. It may hold temporary files, so it is used in a `with` block."""
 
     refusals: ClassVar[Refusals] = {}
+    own_data_options: ClassVar[tuple[str, ...]] = ()
+    """Those that it follows itself, whatever reads the data."""
     files: list[Path]
     """Those of the float graphs."""
 
@@ -113,6 +117,12 @@ class Family(ABC):
 
     def advise(self, report: Report) -> Report:
         return with_advice(report)
+
+    def check_data_options(self, *datasets: Dataset) -> None:
+        """Refuse an option of the user's that none of the data has a use for."""
+        idle = frozenset.intersection(*(dataset.ignores for dataset in datasets)).difference(self.own_data_options)
+        cause = "it is for another kind of data, so these samples would be fed without it"
+        Job(data_options=self.source.data_options).refuse(because(cause, *idle))
 
     def all_files(self) -> list[Path]:
         return [*self.files, *(self.source.folder.own_files() if self.source.folder else ())]

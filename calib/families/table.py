@@ -28,7 +28,7 @@ def open_family(model: Path, job: Job, against: Path | None = None) -> Family:
         folder = open_folder(model)
     elif job.program is None and against is not None and (against.is_dir() or _predicts_text(model, job)):
         folder = folder_of(model)
-    source = Source(model, folder, job.machine.threads)
+    source = Source(model, folder, job.data_options, job.machine.threads)
     job = replace(job, progress=releasing(job.progress, lambda: total_size(family.files)))
     family = next(found for recognize in FAMILIES if (found := recognize(source, job)))
     return family

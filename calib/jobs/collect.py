@@ -13,6 +13,7 @@ def collect(family: Family, output: Path, shard: tuple[int, int]) -> Summary:
     job, strategy = family.job, family.strategy()
     check_outputs([output], [*family.all_files(), *job.inputs])
     samples = family.dataset(gated=False)
+    family.check_data_options(samples)
     check_reachable(job.machine)
     job.progress("Preparing the model", 0, None)
     summary = strategy.collect(samples, output, shard)

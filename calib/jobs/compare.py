@@ -21,6 +21,7 @@ def compare(family: Family, path: Path, reports: ReportFiles) -> Report:
             theirs += model_files(graph)
     check_outputs(reports.paths, [*family.all_files(), *theirs, *job.inputs])
     samples = family.dataset(gated=True)
+    family.check_data_options(samples)
     check_reachable(job.machine)
     family.preflight(samples)
     report = verify(family, quantized, samples, settings={"data": job.data_path, "data_options": job.data_options})

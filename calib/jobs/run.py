@@ -16,6 +16,7 @@ def run(family: Family, reports: ReportFiles) -> Report:
     job, strategy, destination = family.job, family.strategy(), family.destination()
     destination.check()
     samples = family.samples()
+    family.check_data_options(samples.calibration, samples.gated)
     check_reachable(job.machine)
     family.preflight(samples.gated)
 

@@ -46,6 +46,8 @@ class EncoderDecoderFamily(Family):
         **because("calib feeds an encoder-decoder its own cache", "state"),
     }
 
+    own_data_options = ("tokenizer", "source_language", "target_language")
+
     def __init__(self, source: Source, job: Job) -> None:
         assert source.folder is not None
         self._model = Seq2SeqModel(source.folder)
