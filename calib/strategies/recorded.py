@@ -1,5 +1,6 @@
 """Quantizing one of a program's graphs as a language model is: rotated, with a scale for each token."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from calib.job import Job
 from calib.language.encode import worth_rotating
 from calib.language.hessians import recorded_hessians
 from calib.language.matrices import find_matrices
-from calib.language.plan import Plan, load_plan
+from calib.language.plan import FORMAT, Plan, load_plan
 from calib.language.planner import Measurements, Planner
 from calib.language.prepared import PreparedDecoder, checked, prepare_decoder
 from calib.language.recipe import check_honoured
@@ -32,7 +33,8 @@ from calib.runtime.machine import Machine
 from calib.runtime.session import RuntimeRefusal, Session, session_options
 from calib.scratch import Scratch
 from calib.strategies.float_model import FloatModel
-from calib.strategies.stagewise import REFUSALS
+from calib.strategies.stagewise import REFUSALS, _planned
+from calib.strategies.strategy import Planned
 
 # All other weights stay in float, and with more of them the graph would not shrink to a third.
 _LEAST_SHARE = 0.88
@@ -72,6 +74,13 @@ class Matrices:
 
     def stored_plan(self, path: Path) -> Plan:
         return load_plan(path, self.identity, self.prepared.matrices)
+
+    def planned(self, plan: Plan, calls: int) -> Planned:
+        return _planned(self.prepared, plan, None, calls)
+
+
+def is_matrix_plan(path: Path) -> bool:
+    return bool(json.loads(path.read_bytes()).get("format") == FORMAT)
 
 
 def honoured(options: Options) -> Options:
