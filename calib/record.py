@@ -60,6 +60,8 @@ class CandidateRecord:
     """How many layers take each form."""
     method: str
     chosen: bool = False
+    plan: str | None = None
+    """The file that it was saved to, if advice offers it."""
 
 
 @dataclass(frozen=True)

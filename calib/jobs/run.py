@@ -7,6 +7,7 @@ from calib.files import Outputs
 from calib.job import given_paths
 from calib.jobs.quantize import overruled
 from calib.jobs.verify import verify
+from calib.output.offers import OfferedPlans
 from calib.report.files import ReportFiles
 from calib.report.report import Report
 from calib.runtime.cluster import check_reachable
@@ -37,6 +38,7 @@ def run(family: Family, reports: ReportFiles) -> Report:
         written = destination.write(planned, outputs)
         if job.save_plan is not None:
             planned.save(destination.draft_of(job.save_plan))
+        candidates, offered = planned.candidates, OfferedPlans(destination.path, job, outputs)
         del planned, strategy  # they hold the float weights
         report = verify(
             family,
@@ -46,7 +48,9 @@ def run(family: Family, reports: ReportFiles) -> Report:
             measured_on=samples.measured_on,
             settings=settings,
             warnings=[*samples.mistakes, *samples.calibration.warnings],
+            save_candidate=(lambda index: offered.save(candidates[index])) if candidates else None,
         )
+        offered.remove_stale()
         report = destination.describe(report)
         reports.write(report, destination.draft_of)
         destination.close()

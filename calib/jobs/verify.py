@@ -1,7 +1,7 @@
 """What `run` and `compare` share: from two models and samples to a report with a verdict."""
 
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +16,7 @@ from calib.gate.verdict import run_gate
 from calib.output.destination import QuantizedModel
 from calib.profile.file import load_profile
 from calib.record import QuantizationRecord
+from calib.report.advice import with_advice, with_saved_plans
 from calib.report.json_file import plain_data
 from calib.report.report import Report
 from calib.runtime.machine import Machine
@@ -31,7 +32,9 @@ def verify(
     measured_on: str = "evaluation",
     settings: Mapping[str, object],
     warnings: Sequence[str] = (),
+    save_candidate: Callable[[int], str | None] | None = None,
 ) -> Report:
+    """`save_candidate` writes the plan of one of the record's candidates, and gives its path if it could."""
     measured, job = family.measure(quantized, samples, record), family.job
     comparison, thresholds = measured.comparison, job.thresholds
     baseline = read_baseline(Path(thresholds.baseline)) if thresholds.baseline else None
@@ -57,7 +60,7 @@ def verify(
         settings=plain_data(settings),
         environment=environment(job.machine),
     )
-    return family.advise(report)
+    return with_advice(with_saved_plans(report, save_candidate) if save_candidate else report)
 
 
 def _with_reasons(comparison: Comparison, record: QuantizationRecord) -> Comparison:

@@ -1,13 +1,12 @@
 """What to do about a failed gate, from what the search and the gate measured. The surest step comes first."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from calib.errors import flag_of
 from calib.objective.check import Check
 from calib.objective.checks import SKILL_LIMIT
-from calib.report import blame, forecast, offers, wording
+from calib.report import blame, forecast, formats, offers, wording
 from calib.report.forecast import COSTS, RUNS_ON
 from calib.report.invocation import PLACEHOLDER
 from calib.report.offers import MAY_BE_SLOWER, NOT_RUN, price
@@ -19,8 +18,6 @@ from calib.targets.table import TARGETS
 _HEAVY_CLIPPING = 0.01
 # A layer with less of the error than this is not worth telling another quantizer about.
 _TELLING_GAIN_DB = 3.0
-# What a weight saves at 4 bits in the place of 8, less its part of a block's scale.
-_BYTES_SAVED_AT_4_BITS = 0.5 - 4 / 32
 # Options that cost accuracy and that the search may not overrule, each with its flag and its default.
 _BINDING = {
     "weights": ("--weights", "int8"),
@@ -35,7 +32,25 @@ _FOR_INTEGERS = ("--aim", "--activations", "--scheme", "--block-size", "--io", "
 
 
 def with_advice(report: Report) -> Report:
+    """Of the search's candidates, it offers only those whose plans are saved."""
     return replace(report, next_steps=offers.with_more_samples(report, _steps(report)))
+
+
+def with_saved_plans(report: Report, save: Callable[[int], str | None]) -> Report:
+    """Have `save` write each candidate that is worth offering, by its place among them, and note where it went."""
+    if (record := report.quantization) is None or report.passed:
+        return report
+
+    def named(path_of: Callable[[int], str | None]) -> Report:
+        candidates = tuple(replace(one, plan=path_of(index)) for index, one in enumerate(record.candidates))
+        return replace(report, quantization=replace(record, candidates=candidates))
+
+    # A dry run of the advice shows which plans it would name.
+    draft = named(str)
+    wanted = {step.flags[1] for step in _steps(draft) if step.flags[:1] == ("--plan",)}
+    likely = (one.candidate for one in best_trades(draft) if wanted and is_likely_to_pass(draft, one))
+    wanted.update(str(candidate.plan) for candidate in likely if not candidate.chosen)
+    return named(lambda index: save(index) if str(index) in wanted else None)
 
 
 def _steps(report: Report) -> Iterator[NextStep]:
@@ -44,33 +59,38 @@ def _steps(report: Report) -> Iterator[NextStep]:
         yield NextStep("The float model does hardly better than guessing. Check the labels' order and numbering.")
     accuracy = [check for check in forecast.accuracy_checks(report) if not check.passed]
     costs = [check for check in failures if check.kind in COSTS]
-    trades = best_trades(report)
+    if "kl in decoding" in (rough := {check.kind for check in accuracy}) and "kl" not in rough:
+        yield NextStep("It does worse in decoding than in a prompt, so look at how it handles its cache.")
+    trades = [trade for trade in best_trades(report) if trade.candidate.chosen or trade.candidate.plan]
+    is_free = report.quantization is not None and not report.settings.get("plan")
     if trades and accuracy:
         yield from _for_accuracy(report, trades, accuracy, costs)
     elif trades and costs:
         yield from _for_costs(report, trades, costs)
     elif accuracy or costs:
-        yield from _without_a_search(report, accuracy, costs)
+        yield from _without_a_search(report, is_rough=bool(accuracy))
     if report.comparison.machine_was_busy and any(check.kind == "speed-up" for check in costs):
         yield NextStep("The machine was busy while the models were timed. Time them again on a quiet one.")
     if accuracy:
-        yield from _binding_options(report)
+        yield from (*_binding_options(report), *formats.finer_blocks(report)) if is_free else ()
         yield from () if trades else _exclusion(report)
         yield from _clipping(report)
-    if costs and report.quantization and not accuracy:
-        yield from _other_formats(report, costs)
+    elif costs and is_free:
+        yield from (*_for_speed_alone(report, costs), *formats.fewer_bits(report, {c.kind for c in costs}))
+    if not trades and report.quantization and (looser := offers.looser_limits(report, accuracy + costs)):
+        yield looser
     size = report.comparison.quantized_model.bytes
     if any(check.kind == "batches" for check in failures):
-        if _accepts(report, Form.PER_SAMPLE) and not report.settings.get("plan"):
+        if _accepts(report, Form.PER_SAMPLE) and not report.settings.get("plan") and not formats.decodes(report):
             text = "Give each sample of a batch a range of its own."
             text += f" {price('the accuracy that it has on single samples', size, MAY_BE_SLOWER)}"
             yield NextStep(text, ("--activations", "per-sample"))
         text = "If the model will only ever get one sample at a time, drop that check."
-        yield NextStep(f"{text} {offers.as_it_is(report)}", ("--no-batches",))
+        yield offers.as_it_is(report, text, "--no-batches")
     if any(check.kind == "weights" for check in failures):
         text = "Export the model with plain MatMul and Conv layers, before any optimizer."
-        text += f" Or put a limit on size in the place of that check. {offers.as_it_is(report)}"
-        yield NextStep(text, ("--max-size", f"{math.ceil(size / 1000)}kB"))
+        text += " Or put a limit on size in the place of that check."
+        yield offers.as_it_is(report, text, "--max-size", f"{math.ceil(size / 1000)}kB")
     for check in failures:
         if check.kind.startswith(RUNS_ON) and check.measured is not None:
             text = "On a few samples, it does much worse on its runtime than on the CPU. Run the whole gate there."
@@ -86,11 +106,12 @@ def _for_accuracy(report: Report, trades: list[Trade], accuracy: list[Check], co
     worst, needed = need
     wanted = needed + forecast.margin_db(worst)
     written = next(trade for trade in trades if trade.candidate.chosen).candidate.fidelity_db
-    binding = [flag_of(name) for name in ("max_size", "min_speedup") if getattr(report.thresholds, name) is not None]
+    binding = report.thresholds.cost_flags
 
     def surest(enough: list[Trade]) -> Trade:
         return next((trade for trade in enough if trade.gain_db >= wanted), enough[-1])
 
+    trades = [trade for trade in trades if not trade.candidate.chosen]
     if enough := [trade for trade in trades if is_likely_to_pass(report, trade)]:
         yield _offer(report, "The search ran a plan that should pass.", surest(enough))
     elif not binding and report.quantization.failure is None:
@@ -98,20 +119,19 @@ def _for_accuracy(report: Report, trades: list[Trade], accuracy: list[Check], co
         text = "--aim is too low for this gate." if is_given else "The gate's samples proved harder than the search's."
         text += " Send the search after a more accurate plan."
         text += f" It aims at {expected_accuracy(report, wanted)}, and may fall short."
-        text += f" Expect {wording.size(trades[-1].bytes)} or more, and {MAY_BE_SLOWER}."
+        text += f" Expect {wording.size(report.comparison.quantized_model.bytes)} or more, and {MAY_BE_SLOWER}."
         yield NextStep(text, aim_flags(written + wanted))
     else:
-        # Under a limit on size or speed the search takes the most accurate plan, whatever the limits on accuracy.
-        yield from _out_of_reach(report, accuracy + costs, () if binding else aim_flags(written))
+        yield from _out_of_reach(report, accuracy + costs)
         text = f"Or give up your {' and '.join(binding)}."
         if binding and (enough := [trade for trade in trades if trade.gain_db >= needed]):
-            yield replace(_offer(report, text, surest(enough)), without=tuple(binding))
+            yield replace(_offer(report, text, surest(enough)), without=("--aim", *binding))
         elif binding and report.quantization.failure is None:
-            yield NextStep(f"{text} {NOT_RUN}", without=tuple(binding))
+            yield NextStep(f"{text} {NOT_RUN}", without=binding)
 
 
 def _for_costs(report: Report, trades: list[Trade], costs: list[Check]) -> Iterator[NextStep]:
-    if fitting := [trade for trade in trades if is_likely_to_pass(report, trade)]:
+    if fitting := [trade for trade in trades if not trade.candidate.chosen and is_likely_to_pass(report, trade)]:
         yield _offer(report, "The search ran a plan that should pass.", fitting[-1])
     else:
         yield from _out_of_reach(report, costs)
@@ -119,21 +139,25 @@ def _for_costs(report: Report, trades: list[Trade], costs: list[Check]) -> Itera
 
 def _offer(report: Report, text: str, trade: Trade) -> NextStep:
     cost = price(expected_accuracy(report, trade.gain_db), trade.bytes, trade.speed)
-    return NextStep(f"{text} {cost}", aim_flags(trade.candidate.fidelity_db))
+    return offers.following(trade.candidate, f"{text} {cost}")
 
 
-def _out_of_reach(report: Report, checks: list[Check], aim: tuple[str, ...] = ()) -> Iterator[NextStep]:
+def _out_of_reach(report: Report, checks: list[Check]) -> Iterator[NextStep]:
     text = "The gate is out of reach: no plan that the search ran meets all of it."
     if looser := offers.looser_limits(report, checks):
-        yield NextStep(f"{text} {looser.text}", (*aim, *looser.flags))
-    elif _may_try_float16(report) and all(check.kind not in COSTS for check in checks):
+        yield replace(looser, text=f"{text} {looser.text}")
+    elif (
+        report.option("weights") != "float16"
+        and not formats.decodes(report)
+        and all(check.kind not in COSTS for check in checks)
+    ):
         cost = price("nearly float's accuracy", report.comparison.float_model.bytes / 2, "no more speed than float's")
         yield NextStep(f"{text} Keep the float model, or try float16. {cost}", ("--weights", "float16"), _FOR_INTEGERS)
     else:
         yield NextStep(text)
 
 
-def _without_a_search(report: Report, accuracy: list[Check], costs: list[Check]) -> Iterator[NextStep]:
+def _without_a_search(report: Report, *, is_rough: bool) -> Iterator[NextStep]:
     if report.quantization is None:
         yield offers.own_model(report)
     elif report.settings.get("plan"):
@@ -142,8 +166,8 @@ def _without_a_search(report: Report, accuracy: list[Check], costs: list[Check])
     elif report.option("effort") == "fast":
         text = "--effort fast runs no plan. Let calib search for one that passes."
         yield NextStep(f"{text} {NOT_RUN}", ("--effort", "default"))
-    elif costs:
-        yield from _out_of_reach(report, accuracy + costs)
+    elif is_rough and (binding := report.thresholds.cost_flags):
+        yield NextStep(f"Give up your {' and '.join(binding)}. {NOT_RUN}", without=binding)
 
 
 def _exclusion(report: Report) -> Iterator[NextStep]:
@@ -170,13 +194,12 @@ def _exclusion(report: Report) -> Iterator[NextStep]:
 
 
 def _binding_options(report: Report) -> Iterator[NextStep]:
-    if report.quantization and not report.settings.get("plan"):
-        given = {name: flag for name, (flag, usual) in _BINDING.items() if report.option(name) not in (None, usual)}
-        if report.option("weights") == "float16":
-            del given["weights"]
-        if flags := tuple(given.values()):
-            text = f"The search may not overrule {' or '.join(flags)}. Let it choose, if your runtime allows."
-            yield NextStep(f"{text} {NOT_RUN}", without=(*flags, *["--block-size"] * ("weights" in given)))
+    given = {name: flag for name, (flag, usual) in _BINDING.items() if report.option(name) not in (None, usual)}
+    if report.option("weights") == "float16":
+        del given["weights"]
+    if flags := tuple(given.values()):
+        text = f"calib may not overrule {' or '.join(flags)}. Let it choose, if your runtime allows."
+        yield NextStep(f"{text} {NOT_RUN}", without=(*flags, *["--block-size"] * ("weights" in given)))
 
 
 def _clipping(report: Report) -> Iterator[NextStep]:
@@ -186,26 +209,12 @@ def _clipping(report: Report) -> Iterator[NextStep]:
         yield NextStep(f"{text} Calibrate on samples more like the gate's.")
 
 
-def _other_formats(report: Report, costs: list[Check]) -> Iterator[NextStep]:
-    """Ways past a limit that the search does not try by itself."""
-    if report.settings.get("plan"):
-        return
-    comparison, kinds = report.comparison, {check.kind for check in costs}
-    target = TARGETS[report.option("target") or "cpu"]
+def _for_speed_alone(report: Report, costs: list[Check]) -> Iterator[NextStep]:
     is_plain = report.option("activations") in ("auto", "static") and not report.option("scheme")
-    usual = "speed" if target.aims_at_speed and is_plain else "coverage"
-    if "speed-up" in kinds and (report.option("optimize") or usual) != "speed":
+    usual = "speed" if TARGETS[report.option("target") or "cpu"].aims_at_speed and is_plain else "coverage"
+    is_slow = any(check.kind == "speed-up" for check in costs)
+    if is_slow and (report.option("optimize") or usual) != "speed" and not formats.decodes(report):
         yield NextStep(f"Or choose each layer's form for speed alone. {NOT_RUN}", ("--optimize", "speed"))
-    matrices = (one for one in comparison.layers if one.op_type in ("MatMul", "Gemm") and one.form != "float")
-    size = comparison.quantized_model.bytes - _BYTES_SAVED_AT_4_BITS * sum(one.weights or 0 for one in matrices)
-    if kinds == {"size"} and fits(report, size) and "int4" in target.weights and report.option("weights") == "int8":
-        cost = price("much more error, which the gate may not pass", size, MAY_BE_SLOWER)
-        yield NextStep(f"Or store matrices in 4 bits, which the search did not try. {cost}", ("--weights", "int4"))
-
-
-def _may_try_float16(report: Report) -> bool:
-    """An encoder-decoder, whose report has a text in place of outputs, cannot be written so."""
-    return bool(report.comparison.outputs) and report.option("weights") != "float16"
 
 
 def _accepts(report: Report, form: Form) -> bool:

@@ -10,14 +10,14 @@ from markupsafe import Markup
 
 from calib.objective.results import Mark
 from calib.record import TensorRecord
-from calib.report import forecast, wording
+from calib.report import forecast, offers, wording
 from calib.report.blame import tried_layers
 from calib.report.figures import all_figures, headline
 from calib.report.invocation import PLACEHOLDER
 from calib.report.json_file import plain_data
-from calib.report.report import NextStep, Report
+from calib.report.report import Report
 from calib.report.sharing import holds_data
-from calib.report.trades import Trade, aim_flags, all_trades, best_trades, is_likely_to_pass
+from calib.report.trades import Trade, all_trades, best_trades, is_likely_to_pass
 
 # These keep the page under 3 MB for any model. The JSON report has no such limits.
 _PLOTTED_OUTPUTS, _LAYERS, _TENSORS, _BATCH_POINTS = 8, 1500, 500, 60_000
@@ -110,14 +110,13 @@ def _trade_chart(report: Report, offered: list[Trade]) -> dict[str, Any] | None:
     }
 
 
-def _offer(report: Report, trade: Trade) -> tuple[str | None, str | None]:
-    """A plan's figure for the check that is nearest to its limit, and its command unless that would not pass."""
-    need, line = forecast.tightest(report), None
-    if not trade.candidate.chosen and is_likely_to_pass(report, trade):
-        line = wording.command(report, NextStep("", aim_flags(trade.candidate.fidelity_db)))
+def _offer(report: Report, trade: Trade) -> tuple[str | None, bool, str | None]:
+    """A plan's figure for the check that is nearest to its limit, whether it should pass, and then any command."""
+    need, is_likely, candidate = forecast.tightest(report), is_likely_to_pass(report, trade), trade.candidate
+    line = wording.command(report, offers.following(candidate, "")) if is_likely and candidate.plan else None
     if need is None or (figure := forecast.expected_figure(need[0], trade.gain_db)) is None:
-        return None, line
-    return need[0].detail.partition(", needs")[0] if trade.candidate.chosen else f"near {figure}", line
+        return None, is_likely, line
+    return need[0].detail.partition(", needs")[0] if candidate.chosen else f"near {figure}", is_likely, line
 
 
 def _around_blank(command: str) -> tuple[str, str, str]:

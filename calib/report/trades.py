@@ -25,10 +25,9 @@ class Trade:
     bytes: int
 
     def covers(self, other: "Trade") -> bool:
-        """Whether it leaves no reason to ask for the other. `--aim` takes the fastest plan, whatever its size."""
-        is_as_good = self.speedup * _SAME_SPEED >= other.speedup and self.bytes <= other.bytes * _SAME_SIZE
-        is_found_first = self.gain_db >= other.gain_db and self.speedup > other.speedup * _SAME_SPEED
-        return is_found_first or (is_as_good and self.gain_db + _SAME_DB >= other.gain_db)
+        """Whether it leaves no reason to ask for the other."""
+        is_as_cheap = self.speedup * _SAME_SPEED >= other.speedup and self.bytes <= other.bytes * _SAME_SIZE
+        return is_as_cheap and self.gain_db + _SAME_DB >= other.gain_db
 
     @property
     def speed(self) -> str:
@@ -65,15 +64,10 @@ def all_trades(report: Report) -> list[Trade]:
 
 
 def best_trades(report: Report) -> list[Trade]:
-    """The written plan and those that no other beats, from the least accurate to the most.
-
-    Plans with another method of choosing ranges are left out: `--aim` would settle on the same method again.
-    """
+    """The written plan and those that no other beats, from the least accurate to the most."""
     trades = all_trades(report)
-    method = next((trade.candidate.method for trade in trades if trade.candidate.chosen), None)
-    alike = [trade for trade in trades if trade.candidate.method == method]
-    best = [trade for trade in alike if trade.candidate.chosen]
-    for trade in sorted(alike, key=lambda trade: (-trade.gain_db, -trade.speedup, trade.bytes)):
+    best = [trade for trade in trades if trade.candidate.chosen]
+    for trade in sorted(trades, key=lambda trade: (-trade.gain_db, -trade.speedup, trade.bytes)):
         # The written plan stands for no other that would pass where it does not.
         is_better = is_likely_to_pass(report, trade) and not report.passed
         rivals = [kept for kept in best if not (kept.candidate.chosen and is_better)]
@@ -87,9 +81,12 @@ def _replaces(report: Report, trade: Trade, other: Trade) -> bool:
 
 
 def fits(report: Report, size: float, speedup: float = math.inf) -> bool:
-    """Whether a model is within the limits on size and speed."""
+    """Whether a model is within the limits on its costs. Its memory is taken to change by as much as its size."""
     limits = {one.kind: one.limit for one in report.checks if one.kind in forecast.COSTS and one.limit is not None}
-    return speedup >= limits.pop("speed-up", 0) and size <= min(limits.values(), default=math.inf)
+    written = report.comparison.quantized_model
+    memory = size + (written.memory_bytes or written.bytes) - written.bytes
+    is_lean = speedup >= limits.pop("speed-up", 0) and memory <= limits.pop("memory", math.inf)
+    return is_lean and size <= min(limits.values(), default=math.inf)
 
 
 def is_accurate_enough(report: Report, trade: Trade) -> bool:
@@ -109,5 +106,4 @@ def expected_accuracy(report: Report, gain_db: float) -> str:
 
 
 def aim_flags(fidelity_db: float) -> tuple[str, str]:
-    """Rounded down, so that the plan which had this fidelity meets it."""
-    return "--aim", f"{math.floor(fidelity_db * 10) / 10:g}"
+    return "--aim", f"{fidelity_db:.1f}"

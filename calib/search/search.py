@@ -164,8 +164,11 @@ class Search:
             prices = (prices[0], middle) if is_enough else (middle, prices[1])
         return prices[1] if prices[1] < high and prices[0] > low else math.sqrt(low * high)
 
-    def polish(self, choices: Choices) -> Choices:
-        """Beyond the default aim, buy the accuracy that costs next to no time."""
+    def polish(self, choices: Choices, other_noise: float = 0.0) -> Choices:
+        """Beyond the default aim, buy the accuracy that costs next to no time.
+
+        `other_noise` is that of a program's other graphs, in this graph's terms.
+        """
         trials = self._trials
         if self._planner.solver.covers and not self._planner.settings.target.wide_scheme:
             return choices  # there it would cost coverage
@@ -176,7 +179,8 @@ class Search:
                 break
             noise = trials.judge(choices).noise
             # The layers were measured on hard samples, so their losses may add up to more than the plan's.
-            better = self._cheapest(2 * _TIME_FOR_HALF_THE_NOISE / max(noise, trials.predicted_noise(choices)))
+            whole = max(noise, trials.predicted_noise(choices)) + other_noise
+            better = self._cheapest(2 * _TIME_FOR_HALF_THE_NOISE / whole)
             if (
                 not trials.is_useful(better)
                 or trials.judge(better).missed

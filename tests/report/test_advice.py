@@ -3,10 +3,10 @@
 import json
 import re
 import shlex
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
@@ -60,7 +60,8 @@ def test_a_plan_that_the_search_ran_passes_with_the_figures_promised(here):
 
     promised = re.search(r"near ([\d.]+) dB, about ([\d.]+) kB", advice["text"])
     assert after["passed"]
-    assert advice["command_line"].count("--aim") == 1
+    assert "--aim" not in advice["command_line"]
+    assert after["settings"]["plan"] == advice["flags"][1]
     assert sqnr(after) > float(promised[1]) - 2
     assert after["comparison"]["quantized_model"]["bytes"] < 1100 * float(promised[2])
 
@@ -75,6 +76,7 @@ def test_a_plan_that_the_search_ran_passes_with_the_figures_promised(here):
         "--min-cosine 0.99999999",
         "--max-kl 1e-12",
         "--max-size 1kB",
+        "--max-memory 1kB",
         "--max-size 1kB --min-sqnr 90",
     ],
 )
@@ -85,7 +87,7 @@ def test_a_limit_out_of_reach_is_said_to_be_and_the_one_offered_is_met(here, lim
     assert (failed["passed"], after["passed"], after["next_steps"]) == (False, True, [])
     assert "out of reach" in failed["next_steps"][0]["text"]
     assert re.search("loosens the limit on .* from .* to .* The model stays", failed["next_steps"][0]["text"])
-    assert sqnr(after) > sqnr(failed) - 1
+    assert after["comparison"]["quantized_model"]["sha256"] == failed["comparison"]["quantized_model"]["sha256"]
     advised = {word for step in failed["next_steps"] for word in step["flags"]}
     assert not advised & {"max", "dynamic", "per-sample"}
 
@@ -93,7 +95,7 @@ def test_a_limit_out_of_reach_is_said_to_be_and_the_one_offered_is_met(here, lim
 def test_a_speed_out_of_reach_is_answered_with_one_under_that_measured(here):
     failed = pasted(f"{RUN} --min-speedup 500")
 
-    flag, speed = failed["next_steps"][0]["flags"]
+    *_, flag, speed = failed["next_steps"][0]["flags"]
     assert flag == "--min-speedup"
     assert 0.7 < float(speed) / failed["comparison"]["speedup"] < 0.9
 
@@ -101,12 +103,14 @@ def test_a_speed_out_of_reach_is_answered_with_one_under_that_measured(here):
 def test_a_faster_plan_that_the_search_ran_is_offered_before_a_lower_limit():
     report = example_report(broken=False)
     slow = CandidateRecord(30, 1.0, 1000, {"weights": 4}, "mse", chosen=True)
-    record = replace(report.quantization, candidates=(CandidateRecord(22, 0.5, 1000, {"static": 4}, "mse"), slow))
+    record = replace(
+        report.quantization, candidates=(CandidateRecord(22, 0.5, 1000, {"static": 4}, "mse", plan="fast.json"), slow)
+    )
     comparison, checks = replace(report.comparison, speedup=1.0), (bounded("speed-up", None, 1.0, 1.9, "x"),)
 
     step = with_advice(replace(report, quantization=record, comparison=comparison, checks=checks)).next_steps[0]
 
-    assert step.flags == ("--aim", "22")
+    assert step.flags == ("--plan", "fast.json")
     assert "2.0x" in step.text
     assert "8.0 dB lower" in step.text
 
@@ -114,7 +118,8 @@ def test_a_faster_plan_that_the_search_ran_is_offered_before_a_lower_limit():
 def with_plans(checks, *plans, **changes):
     """Each plan is a fidelity, a share of float's time and a size. The first was written, and timed as predicted."""
     report = example_report(broken=False)
-    candidates = (CandidateRecord(*plan, {"static": 4}, "mse", plan is plans[0]) for plan in plans)
+    candidates = [CandidateRecord(*plans[0], {"static": 4}, "mse", chosen=True)]
+    candidates += (CandidateRecord(*plan, {"static": 4}, "mse", plan=f"{plan[0]}.json") for plan in plans[1:])
     record = replace(report.quantization, candidates=tuple(candidates))
     comparison = replace(report.comparison, speedup=1 / plans[0][1])
     return with_advice(replace(report, quantization=record, comparison=comparison, checks=checks, **changes))
@@ -125,7 +130,7 @@ def test_no_trade_is_offered_twice_or_beside_one_that_beats_it():
     report = with_plans((bounded("sqnr", "y", 20, 24, " dB"),), *plans)
 
     assert [trade.candidate.fidelity_db for trade in best_trades(report)] == [20, 30.1, 40]
-    assert [step.flags for step in report.next_steps] == [("--aim", "30.1")]
+    assert [step.flags for step in report.next_steps] == [("--plan", "30.1.json")]
 
 
 def test_a_faster_plan_is_not_offered_if_it_would_fail_on_accuracy():
@@ -141,7 +146,7 @@ def test_an_offer_that_is_slower_than_float_says_so():
     assert report.next_steps[0].text.endswith("and 2.0x slower than float.")
 
 
-@pytest.mark.parametrize(("kind", "offers"), [("same top token", []), ("agreement", [("--aim", "60")])])
+@pytest.mark.parametrize(("kind", "offers"), [("same top token", []), ("agreement", [("--plan", "60.json")])])
 def test_no_plan_is_offered_where_even_an_exact_one_would_be_undecided(kind, offers):
     check = Claim(Limit(kind, "", 99), "y", estimate("", KEPT, [0] * 40, 1, unseen=1, most=1)).check()
     report = with_plans((check,), (20, 0.5, 1000), (60, 1.0, 1000), thresholds=calib.Thresholds(min_agreement=99))
@@ -220,17 +225,47 @@ def test_excluding_the_harmful_layer_turns_a_failed_gate_into_a_pass(tmp_path, r
     assert before.command_for(before.next_steps[1]) is None  # nothing was typed
 
 
-def test_every_candidate_on_offer_is_reached_by_its_aim(here):
-    candidates = pasted(f"{RUN} --min-sqnr 90")["quantization"]["candidates"]
-    method = next(one["method"] for one in candidates if one["chosen"])
-    offered = [one for one in candidates if one["method"] == method]
+def offers(folder):
+    return sorted(path.name for path in folder.glob("model.int8.onnx.offer-*"))
 
-    assert len(offered) > 2
-    for wanted in offered:
-        again = pasted(f"{RUN} --min-sqnr 90 --aim {np.floor(wanted['fidelity_db'] * 10) / 10}")
-        (got,) = (one for one in again["quantization"]["candidates"] if one["chosen"])
-        assert got["fidelity_db"] > wanted["fidelity_db"] - 0.1
-        assert got["weight_bytes"] <= wanted["weight_bytes"] * 1.1
+
+def test_a_saved_plan_is_the_one_that_the_search_ran_with_its_fitted_rounding(here, monkeypatch):
+    monkeypatch.setattr("calib.plan.file._INLINE_BYTES", 0)
+    limit = round(sqnr(pasted(f"{RUN} --aim 5")) + 3)
+    wanted = next(
+        one for one in pasted(f"{RUN} --aim 5 --min-sqnr {limit}")["quantization"]["candidates"] if one["plan"]
+    )
+    assert f"{wanted['plan']}.rounding" in offers(here)
+
+    followed = pasted(f"{RUN} --plan {wanted['plan']}")
+    searched = pasted(RUN)
+
+    assert Counter(layer["form"] for layer in followed["quantization"]["layers"]) == wanted["forms"]
+    assert sqnr(followed) >= limit
+    assert (searched["passed"], offers(here)) == (True, [])
+
+
+def test_offers_stay_while_they_are_tried_and_an_edited_one_is_the_user_s(here):
+    failing = f"{RUN} --min-sqnr 90"
+    plan = here / pasted(failing)["next_steps"][0]["flags"][1]
+    pasted(f"{RUN} --plan {plan}")
+    assert offers(here) == [plan.name]
+
+    plan.write_text(edited := plan.read_text() + "\n")
+    again = pasted(failing)["next_steps"][0]
+    pasted(RUN)
+
+    assert again["flags"][0] == "--min-sqnr"
+    assert (offers(here), plan.read_text()) == ([plan.name], edited)
+
+
+def test_a_run_that_breaks_off_leaves_the_earlier_offers_and_adds_none(here, monkeypatch):
+    pasted(f"{RUN} --min-sqnr 90")
+    before = offers(here)
+    monkeypatch.delattr("calib.output.file.FileDestination.close")
+
+    assert CliRunner().invoke(cli, shlex.split(f"{RUN} --min-sqnr 90 --per-tensor")[1:]).exit_code not in (0, None)
+    assert offers(here) == before != []
 
 
 def test_a_layer_in_an_if_is_never_answered_by_excluding_the_if():

@@ -137,7 +137,7 @@ def check_commands(page, report, samples):
     """Each offer of the advice, and each other plan, is copied and run."""
     offers = page.locator("#next li:has(.copy), #plans tr:has(.copy)").all()
     assert offers or report["passed"]
-    tried = set()
+    tried, plans = set(), {path: path.read_bytes() for path in Path().glob("*.offer-*")}
     for offer in offers:
         if offer.locator("input").count():
             assert offer.locator(".copy").is_disabled()
@@ -147,6 +147,8 @@ def check_commands(page, report, samples):
         if (command := page.evaluate("navigator.clipboard.readText()")) in tried:
             continue
         tried.add(command)
+        for path, text in plans.items():  # a new search removes them
+            path.write_bytes(text)
         after, promise = ran(command)[0], offer.inner_text().replace(command, "")
         assert after["passed"] or "not known until it has run" in promise, command
         if "kB" in promise:

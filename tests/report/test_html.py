@@ -114,8 +114,8 @@ def test_candidates_are_drawn_and_those_worth_choosing_have_a_command(show):
     report = example_report()
     candidates = (
         CandidateRecord(20.06, 0.5, 1000, {"static": 4}, "mse", chosen=True),
-        CandidateRecord(19.0, 0.6, 1000, {"static": 3, "weights": 1}, "mse"),
-        CandidateRecord(31.29, 1.0, 1000, {"weights": 4}, "mse"),
+        CandidateRecord(19.0, 0.6, 1000, {"static": 4}, "mse"),
+        CandidateRecord(31.29, 1.0, 1000, {"weights": 4}, "mse", plan="offer.json"),
     )
     typed = Invocation("run", ("my_model.onnx",), (("--aim", "20"),))
     comparison = replace(report.comparison, speedup=2.0)
@@ -129,7 +129,7 @@ def test_candidates_are_drawn_and_those_worth_choosing_have_a_command(show):
         heights = [page.locator(f"#trade-chart {shape}").bounding_box()["y"] for shape in shapes]
         assert heights == sorted(heights)
         assert page.locator("#trade-chart text.limit").all_text_contents() == limits
-    assert page.locator("#plans code").all_inner_texts() == ["calib run my_model.onnx --aim 31.2"]
+    assert page.locator("#plans code").all_inner_texts() == ["calib run my_model.onnx --plan offer.json"]
     assert page.inner_text("#run .flags code") == "calib run my_model.onnx --aim 20"
 
 

@@ -10,7 +10,6 @@ from calib.data.dataset import Dataset
 from calib.data.open import DataSource
 from calib.decoding.interface import read_interface
 from calib.decoding.passages import Passage, PassageReader, shuffled, spread, within
-from calib.families.decoder.advice import advise_compare, advise_run
 from calib.families.decoder.gate import DecoderGate
 from calib.families.family import Family, Measured, Source, check_runs_here
 from calib.files import total_size
@@ -22,7 +21,6 @@ from calib.output.destination import QuantizedModel
 from calib.output.folder import FolderDestination
 from calib.overview.model import SHOWN_SAMPLES, ArraySummary, DataOverview, Overview, SampleSummary, overview
 from calib.record import QuantizationRecord
-from calib.report.report import Report
 from calib.strategies.samples import Samples
 from calib.strategies.stagewise import Stagewise
 from calib.strategies.strategy import Strategy
@@ -87,12 +85,6 @@ class DecoderFamily(Family):
     def measure(self, quantized: QuantizedModel, gated: Dataset, record: QuantizationRecord | None) -> Measured:
         gate = DecoderGate(self._model, self._folder, self._interface, self._reader, self.job)
         return gate.measure(quantized, gated, record)
-
-    def advise(self, report: Report) -> Report:
-        if report.quantization is None:
-            return replace(report, next_steps=advise_compare(report))
-        has_4_bits = any(layer.reason.startswith("4 bits") for layer in report.quantization.layers)
-        return replace(report, next_steps=advise_run(report, self.job.options, 4 if has_4_bits else 8))
 
     def overview(self) -> Overview:
         """The caches are state, so one line stands for them all."""
