@@ -149,10 +149,14 @@ class Evaluator:
                 return f"{metric.name}: {after:.4g}, against {before:.4g} in float", False
         return self.objective.unprovable(found, self._gate_samples)
 
+    def written(self, plan: Plan) -> list[ir.Model]:
+        """The graphs as they would be written."""
+        return [build(self._prepared.path, self._prepared.model, plan, self.quantizer).model]
+
     def size(self, plan: Plan) -> int:
-        """Of the written model, or a few bytes for each weight more."""
-        packed = pack(build(self._prepared.path, self._prepared.model, plan, self.quantizer).model)
-        return MARK_BYTES + len(packed.graph) + sum(array.nbytes for array in packed.weights.values())
+        """Of the written files, or a few bytes for each weight more."""
+        packed = map(pack, self.written(plan))
+        return sum(MARK_BYTES + len(one.graph) + sum(array.nbytes for array in one.weights.values()) for one in packed)
 
     def speedup(self, plan: Plan) -> float:
         """Timed as the gate will time it."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,6 @@ from calib.plan.planner import Planner
 from calib.plan.settings import Settings
 from calib.profile.rates import Work
 from calib.rewrite.build import Built
-from calib.runtime.session import pack
 from calib.search.evaluator import Evaluator
 
 
@@ -63,7 +63,7 @@ def _narrowed(layer: Layer, offered: Candidates, *, in_decoder: bool, is_stepped
 
 class SystemEvaluator(Evaluator):
     def __init__(
-        self, rewriter: Rewriter, speedup: Callable[[dict[Any, ir.Model]], float], *arguments: Any, **named: Any
+        self, rewriter: Rewriter, speedup: Callable[[dict[Path, ir.Model]], float], *arguments: Any, **named: Any
     ) -> None:
         """`speedup` times the graphs that the rewriter gives. The other arguments are those of `Evaluator`."""
         super().__init__(*arguments, **named)
@@ -74,12 +74,14 @@ class SystemEvaluator(Evaluator):
         range_for_each_token(built.model, self._rewriter.stepped)
         return built
 
-    def size(self, plan: Plan) -> int:
-        packed = map(pack, self._rewriter.build(plan, self.quantizer).values())
-        return sum(len(one.graph) + sum(array.nbytes for array in one.weights.values()) for one in packed)
+    def written(self, plan: Plan) -> list[ir.Model]:
+        return list(self._graphs(plan).values())
 
     def speedup(self, plan: Plan) -> float:
-        return self._timed(self._rewriter.build(plan, self.quantizer))
+        return self._timed(self._graphs(plan))
+
+    def _graphs(self, plan: Plan) -> dict[Path, ir.Model]:
+        return self._rewriter.build(replace(plan, roundings=self.build(plan).roundings), self.quantizer)
 
 
 def range_for_each_token(model: ir.Model, stepped: Collection[str]) -> None:

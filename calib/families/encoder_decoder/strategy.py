@@ -35,9 +35,10 @@ from calib.search.evaluator import Evaluator
 from calib.strategies.float_model import FloatModel, check_origin
 from calib.strategies.samples import Samples
 from calib.strategies.searched import Searched
+from calib.targets.table import TARGETS
 
 # The others need static shapes, or have no integer form that follows each token's range.
-_TARGETS = ("cpu", "arm", "web", "webgpu")
+_TARGETS = [name for name, target in TARGETS.items() if target.has_runtime_ops]
 
 
 class JoinedSearch(Searched):
