@@ -58,7 +58,8 @@ def test_the_written_folder_replaces_the_float_one(app, tmp_path):
     assert len(after["classes.onnx"]) < len(before["classes.onnx"]) / 3
     jsonschema.validate(report, json.loads((Path(calib.__file__).parent / "report/report.schema.json").read_text()))
     assert report["comparison"]["samples"] == 8
-    notes = " ".join(report["warnings"])
+    notes = " ".join([*report["warnings"], *report["quantization"]["notes"]])
+    assert "Integer kernels" in result.output
     assert "never ran them: unused.onnx" in notes
     assert "Two float runs differ in at," in notes
     assert "Only at start-up: classes.onnx" in notes

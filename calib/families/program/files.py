@@ -23,6 +23,8 @@ _ANY_LABEL = LabelSpace(None, frozenset({1}), takes_text=True)
 
 def open_files(data: object, options: DataOptions, others: Iterable[Path], *, labelled: bool) -> Dataset:
     """A sample for each file. `others` are files that may lie among them, such as reports, and are no data."""
+    if options.label_column and not options.labels:
+        raise InputError("--label-column", "a program's files have no columns", "Give a table as --labels too.")
     found, warnings = _listed(data, others), list[str]()
     chosen = set(choose(len(found), options.limit))
     if len(chosen) < len(found):

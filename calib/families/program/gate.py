@@ -12,6 +12,7 @@ from calib.compare.models import summary_of
 from calib.compare.results import Comparison, WeightCount
 from calib.compare.timing import kernel_uses
 from calib.data.dataset import Dataset, Sample
+from calib.decoding.interface import is_cache
 from calib.errors import InputError, suggest
 from calib.families.family import Measured
 from calib.families.program.answers import Answer, Media
@@ -20,23 +21,23 @@ from calib.families.program.errors import ProgramError
 from calib.families.program.fields import ANSWER, Field, Splitter, without_names
 from calib.families.program.files import path_of
 from calib.families.program.judged import Judged, own, qualified
-from calib.families.program.recording import Recorder, Recording
-from calib.families.program.replay import Replayed, replay, weights_of
+from calib.families.program.recording import Recorder, Recording, read_feed
+from calib.families.program.replay import Footprint, Replayed, ranked_together, replay
 from calib.families.program.timing import Timing
 from calib.families.program.verdict import CHARACTER_LIMIT, AnswerJudge, varying
 from calib.folders.earlier import is_copy
 from calib.gate.preflight import check_gate
 from calib.graph.files import load_model, model_files
+from calib.job import Job
 from calib.objective.check import LEAST_SAMPLES, Check, finding, needs_more_samples, uncomputable
 from calib.objective.checks import check_metric
 from calib.objective.metric import Metric, Prediction
-from calib.objective.options import CompareOptions
 from calib.objective.resolve import by_name
 from calib.objective.results import Example, MetricResult, TaskFigure, TaskResult
-from calib.objective.thresholds import Thresholds
 from calib.record import QuantizationRecord
 from calib.report.wording import some_of
-from calib.runtime.machine import Machine, usable_cores
+from calib.runtime.machine import usable_cores
+from calib.strategies.samples import Samples
 
 PROGRAM = "program"
 """The kind of the check that it runs with the quantized graphs, and the name of the task that holds its speed."""
@@ -46,6 +47,7 @@ _REPEATED_FILES = 4
 _REHEARSED_FILES = 16
 # Each costs the program's start-up.
 _MOST_ONE_BY_ONE = 32
+_NOT_TRACED = "The layers' errors were not measured, because a program needs --layers for that."
 
 
 @dataclass
@@ -68,15 +70,18 @@ class _Passes:
 
 
 class ProgramGate:
-    def __init__(
-        self, recorder: Recorder, files: Dataset, thresholds: Thresholds, options: CompareOptions, machine: Machine
-    ) -> None:
+    def __init__(self, recorder: Recorder, job: Job) -> None:
+        self._recorder, self._machine = recorder, job.machine
+        self._thresholds, self._options, self._passes = job.thresholds, job.compare_options, _Passes()
+        self._unsteady: list[str] | None = None
+        self.calibrated: list[Recording] = []
+        """The pass that the graphs were quantized on, if calib did that."""
+
+    def start(self, files: Dataset) -> None:
         """It runs the float program at once, so that what cannot be gated is refused before any long work."""
+        recorder, thresholds, options, self._files = self._recorder, self._thresholds, self._options, files
         usual = {name: one for name, one in thresholds.limits.items() if not name.startswith(CHARACTER_LIMIT.kind)}
         check_gate(files, replace(thresholds, limits=usual), options)
-        self._recorder, self._files, self._machine = recorder, files, machine
-        self._thresholds, self._options, self._passes = thresholds, options, _Passes()
-        self._unsteady: list[str] | None = None
         self._record(list(files))
         self.first = self._passes.floats[0]
         recorder.check_called(self.first)
@@ -103,8 +108,33 @@ class ProgramGate:
         if (name := self._options.label_output) is not None and name not in fields:
             raise InputError("--label-output", f"the answers have no field {name!r}", suggest(name, fields))
 
-    def rehearse(self, recording: Recording, swaps: Mapping[str, Path], *, decodes: bool) -> list[str]:
-        """For the search: the checks whose limits the answers miss on some of the files that it recorded."""
+    def record_calibration(self, samples: Samples) -> Recording:
+        recording = self.first
+        if samples.measured_on != "calibration":
+            recording = self._recorder.record(list(samples.calibration), "Recording its calls")
+        self._recorder.check_called(recording)
+        self.calibrated = [recording]
+        return recording
+
+    def speedup(self, swaps: Mapping[str, Path]) -> float:
+        """For the search, on calibration files."""
+        files, stage = self.calibrated[0].files[:_REHEARSED_FILES], "Timing the program"
+        try:
+            turn = self._recorder.repeat(files, stage), self._recorder.rerun(files, stage, swaps)
+        except ProgramError:
+            return 0.0  # the gate will say so
+        start_up, each_time = (
+            start_up_graphs([self.first, *self.calibrated]),
+            self._recorder.program.starts_for_each_file,
+        )
+        before, after = (Timing.of([one], start_up, starts_each_time=each_time).per_file for one in turn)
+        return before / after
+
+    def rehearse(self, swaps: Mapping[str, Path]) -> list[str]:
+        """For the search: the checks whose limits the answers miss on some of the calibration files."""
+        (recording,) = self.calibrated
+        feeds = (read_feed(file) for graph in recording.called for _, file in recording.kept(graph)[:1])
+        decodes = any(is_cache(name) for feed in feeds for name in feed)
         files = recording.files[:_REHEARSED_FILES]
         before = _answers([recording], len(files))
         try:
@@ -126,15 +156,9 @@ class ProgramGate:
             self._unsteady = varying(splitter.fields(before[: len(again)], again))
         return missed()
 
-    def measure(
-        self,
-        quantized: Mapping[str, Path],
-        shown_path: Path,
-        record: QuantizationRecord | None,
-        calibrated: Sequence[Recording] = (),
-    ) -> Measured:
-        """`quantized` are the graphs to open in the float ones' places. `calibrated` are passes over other files."""
-        passes, paths = self._passes, self._recorder.graphs.paths
+    def measure(self, quantized: Mapping[str, Path], shown_path: Path, record: QuantizationRecord | None) -> Measured:
+        """`quantized` are the graphs to open in the float ones' places."""
+        passes, paths, calibrated = self._passes, self._recorder.graphs.paths, self.calibrated
         sizes = {name: (model_files(paths[name]), model_files(path)) for name, path in quantized.items()}
         swaps = {name: path for name, path in quantized.items() if not _are_same(*sizes[name])}
         found, replayed, start_up = Judged(), dict[str, Replayed](), set[str]()
@@ -145,7 +169,7 @@ class ProgramGate:
             if problem:
                 found = problem
                 break
-            start_up = self._start_up(calibrated)
+            start_up = self._start_up()
             ran = {*passes.called, *(graph for recording in calibrated for graph in recording.called)}
             for graph in (graph for graph in paths if graph in ran and graph in quantized):
                 if graph in swaps and not (graph in start_up and graph in replayed):
@@ -170,7 +194,7 @@ class ProgramGate:
 
     @property
     def recordings(self) -> list[Recording]:
-        return [*self._passes.floats, *self._passes.quantized]
+        return [*self.calibrated, *self._passes.floats, *self._passes.quantized]
 
     def run_again(self, recorder: Recorder) -> tuple[Recording, list[str]]:
         """After `measure`, on a few files. With the steady fields in which it differs from the quantized run."""
@@ -207,9 +231,9 @@ class ProgramGate:
         count = len(recording.runs[0].files) if is_batched else _REPEATED_FILES
         return self._recorder.repeat(recording.files[:count], "Running it in float again")
 
-    def _start_up(self, calibrated: Sequence[Recording]) -> set[str]:
+    def _start_up(self) -> set[str]:
         """A graph that only the first file needs looks the same, until the program starts on another."""
-        passes, calibrated = self._passes, [one for one in calibrated if one is not self.first]
+        passes, calibrated = self._passes, [one for one in self.calibrated if one is not self.first]
         runs = [run for one in (*passes.by_file, *calibrated) for run in one.runs]
         late = {call.graph for run in runs for call in run.calls if not call.is_early}
         if len(runs) == 1 and len(self.first.files) > 1 and not late.issuperset(self.first.called):
@@ -287,16 +311,21 @@ class ProgramGate:
         pairs = sorted(([*map(timed, turn)] for turn in turns), key=lambda pair: pair[0].per_file / pair[1].per_file)
         before, after = pairs[len(pairs) // 2]
         ours, theirs = ([*dict.fromkeys(file for pair in files.values() for file in pair[at])] for at in (0, 1))
-        counts = [one.weights for one in replayed.values() if one.weights]
-        for graph in (graph for graph in files if graph not in replayed):
-            counts.append(weights_of(graph, *(load_model(side[0]) for side in files[graph])))
+        footprints = [
+            replayed[name].footprint if name in replayed else Footprint.of(name, *(load_model(one[0]) for one in sides))
+            for name, sides in files.items()
+        ]
+        counts = [one.weights for one in footprints]
         in_float = sorted((held for count in counts for held in count.in_float), key=lambda held: -held.count)
+        memory = [sum(one.memory[side] for one in footprints) for side in (0, 1)]
+        loads = [one.load_seconds for one in replayed.values() if one.load_seconds]
+        load_ms = [1000 * sum(one[side] for one in loads) if len(loads) == len(files) else None for side in (0, 1)]
         layers = {one.name: one for one in recorded_layers(record.layers if record else (), {}, ())}
         layers |= {layer.name: layer for one in replayed.values() for layer in one.layers}
         timing = _timing(before, after, start_up) if is_timed else Judged(notes=("No quantized run could be timed.",))
         return Comparison(
-            float_model=summary_of(self._recorder.graphs.given, ours, 1000 * before.per_file),
-            quantized_model=summary_of(shown_path, theirs, 1000 * after.per_file),
+            float_model=summary_of(self._recorder.graphs.given, ours, 1000 * before.per_file, memory[0], load_ms[0]),
+            quantized_model=summary_of(shown_path, theirs, 1000 * after.per_file, memory[1], load_ms[1]),
             speedup=before.per_file / after.per_file,
             samples=len(passes.files),
             samples_sha256=hashlib.sha256("".join(str(file.stretch) for file in passes.files).encode()).hexdigest(),
@@ -305,8 +334,8 @@ class ProgramGate:
             metric=None,
             ports=(),
             kernels=kernel_uses([run for one in replayed.values() for run in one.kernels]),
-            layers=tuple(layers.values()),
-            layers_note="A program is judged by its answers and its graphs' outputs, so layers' errors are not traced.",
+            layers=ranked_together(layers.values()),
+            layers_note=" ".join(filter(None, (one.layers_note for one in replayed.values()))) or _NOT_TRACED,
             warnings=(*found.notes, *timing.notes),
             tasks=(*found.tasks, *timing.tasks),
             weights=WeightCount(sum(count.total for count in counts), tuple(in_float)) if counts else None,

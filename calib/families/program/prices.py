@@ -1,4 +1,4 @@
-"""One price for time and one for bytes in all of a program's graphs, so that they go where the program gains."""
+"""Each graph's time and bytes as shares of the whole program's, so that one price serves all graphs."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass

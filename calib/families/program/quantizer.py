@@ -1,247 +1,251 @@
-"""Quantizing each of a program's graphs on its recorded calls, by the stages that suit it."""
+"""One of a program's graphs, quantized on its recorded calls by the stages that suit it."""
 
-import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 
+from calib.compare.reference import Reference
 from calib.compare.runner import Runner, detached
 from calib.data.dataset import Dataset
-from calib.decoding.interface import has_cache, is_cache
+from calib.decoding.interface import has_cache
 from calib.errors import InputError, suggest
 from calib.families.program.calls import calls_of, in_rows
 from calib.families.program.judged import qualified
 from calib.families.program.prices import ProgramPlanner, Share
-from calib.families.program.recording import Recording, read_feed
+from calib.families.program.recording import Recording
 from calib.families.program.request import graph_request, reference_for
-from calib.files import total_size
+from calib.families.program.search import GraphSearch
 from calib.graph.files import load_model, weight_bytes
 from calib.graph.walk import name_of, stored
-from calib.language import plan as language_plan
-from calib.language.rewrite import rewrite
+from calib.job import Job, because
 from calib.objective.intervals import decibels
-from calib.objective.options import CompareOptions
+from calib.objective.resolve import Request
 from calib.objective.thresholds import Thresholds
 from calib.options import Options
-from calib.plan.file import load_plan, save_plan
-from calib.plan.model import Plan
-from calib.plan.settings import matches
+from calib.plan.account import account
+from calib.plan.observed import ObservedTensors
+from calib.plan.planner import Planner
+from calib.plan.settings import Settings, matches
+from calib.plan.solver import Choices
 from calib.prepare.prepared import Prepared
-from calib.progress import Progress
-from calib.record import QuantizationRecord
-from calib.rewrite.build import build
-from calib.runtime.machine import Machine
 from calib.runtime.session import pack
 from calib.runtime.workers import map_threads
-from calib.search.evaluator import Evaluator, Verdict
-from calib.strategies.calibration import Calibration
-from calib.strategies.float_model import FloatModel, check_quantizes
-from calib.strategies.recorded import Matrices, honoured
+from calib.search.evaluator import Evaluator
+from calib.search.search import Found
+from calib.search.trials import Trials
+from calib.strategies.float_model import FloatModel
+from calib.strategies.recorded import Matrices, honoured, is_matrix_plan
 from calib.strategies.samples import Samples
-from calib.strategies.stagewise import layer_records
+from calib.strategies.searched import Searched
+from calib.strategies.strategy import Planned
 
 logger = logging.getLogger(__name__)
 # With fewer calls than the search takes samples, each row of a call is a sample.
 _ENOUGH_CALLS = 16
-# Up to here, a few layers in another form make up for it.
+# Up to this far short of the aim, a few layers in another form make up for it.
 _FAR_OFF_DB = 3.0
 # At 8 bits, the rotation needs only each channel's size.
 _ROTATED_CALLS = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class QuantizedGraph:
-    model: ir.Model
-    record: QuantizationRecord
-    has_external_data: bool
-    save_plan: Callable[[Path], None]
-    fidelity: float | None = None
-    """In decibels, where it was measured."""
-
-    def __post_init__(self) -> None:
-        ir.external_data.load_to_model(self.model)  # its float weights may lie in a temporary folder
-
-
-@dataclass(frozen=True)
-class GraphQuantizer:
-    recording: Recording
-    options: Options
-    thresholds: Thresholds
-    compare_options: CompareOptions
-    gated_files: int
-    may_thin: bool
-    machine: Machine
-    progress: Progress
+    planned: Planned
+    """Its model is built once, for the program's trials and for the output."""
+    search: GraphSearch | None = None
+    """None for a decoder, a given plan or --effort fast."""
+    choices: Choices | None = None
+    """None too if it was rotated."""
+    noise: float = 0.0
 
     @property
-    def decodes(self) -> bool:
-        """Whether the program has a decoder with a cache."""
-        feeds = (read_feed(kept[0][1]) for graph in self.recording.called if (kept := self.recording.kept(graph)))
-        return any(is_cache(name) for feed in feeds for name in feed)
+    def error(self) -> float:
+        return self.noise / self.search.allowed_noise if self.search else 0.0
 
-    def follow(self, graph: str, plan: Path) -> QuantizedGraph:
-        path, calls = self.recording.graphs.paths[graph], calls_of([self.recording], graph, by_file=False)
-        if not calls:
-            raise InputError(graph, "no call was recorded", "Feed it arrays.")
-        if json.loads(plan.read_bytes()).get("format") == language_plan.FORMAT:
-            matrices = Matrices.of(path, next(iter(calls)).feed)
-            return _from_matrices(matrices, matrices.stored_plan(plan), 0)
-        source, given = FloatModel(path), load_plan(plan)
-        prepared = source.prepared_as(given.origin, plan)
-        reference = reference_for(Runner(source.path, source.path, self.machine.provider), source.graph)
-        samples = Samples(calls.spread(1), calls.subset([]), "evaluation", [])
-        job = Calibration(prepared, reference, given.origin, self.options, samples, self.machine, 1, self.progress)
-        return _from_plan(prepared, *job.follow(given, plan))
+    @property
+    def model(self) -> ir.Model:
+        (only,) = self.planned.build().values()
+        return only
 
-    def check_patterns(self) -> None:
-        """Each graph sees only the rules that are for it, so none would miss one that names nothing."""
-        unused = [*self.options.exclude, *(rule.match for rule in self.options.rules)]
-        names = list(self.recording.graphs.paths)
-        for graph in self.recording.called if unused else ():
-            nodes = list(load_model(self.recording.graphs.paths[graph]).graph.all_nodes())
-            unused = [one for one in unused if one not in self.recording.graphs.paths and not _local(one, graph, nodes)]
-            names += (qualified(graph, name_of(node)) for node in nodes if unused)
-        for pattern in unused:
-            raise InputError(pattern, "no graph that ran has a layer of this name or op type", suggest(pattern, names))
 
-    def quantize(self, graph: str, share: Share, most_bytes: int | None) -> QuantizedGraph:
-        """It raises InputError for a graph that has to stay as it is."""
-        if graph in self.options.exclude:
-            raise InputError(graph, "it is excluded", "Exclude fewer graphs.")
-        source, calls = FloatModel(self.recording.graphs.paths[graph]), calls_of([self.recording], graph, by_file=False)
-        if not calls:
-            raise InputError(graph, self.recording.unrecorded.get(graph, "no call was recorded"), "Feed it arrays.")
-        job, notes = replace(self, options=_own_options(self.options, graph, source.graph)), []
-        job = replace(job, progress=lambda stage, done, total: self.progress(f"{graph}: {stage}", done, total))
-        job.progress("Preparing the model", 0, None)
-        if has_cache(source.graph.graph):
-            path = source.path
-            del source
+class RecordedGraph(Searched):
+    """It keeps its trials, so that the program's search can ask for other choices."""
+
+    def __init__(self, graph: str, recording: Recording, job: Job, share: Share) -> None:
+        """It raises InputError, here or in `quantized`, for a graph that has to stay as it is."""
+        self._name, self._recording, self._share = graph, recording, share
+        self._calls = calls_of([recording], graph, by_file=False)
+        if not self._calls:
+            raise InputError(graph, recording.unrecorded.get(graph, "no call was recorded"), "Feed it arrays.")
+        source = FloatModel(recording.graphs.paths[graph], job.machine.threads)
+
+        def progress(stage: str, done: int, total: int | None) -> None:
+            job.progress(f"{graph}: {stage}", done, total)
+
+        super().__init__(
+            source, replace(job, options=_own_options(job.options, graph, source.graph), progress=progress)
+        )
+        self._notes: list[str] = []
+        self._has_rows = False
+        self._search: GraphSearch | None = None
+        self._choices: Choices | None = None
+        self._rotated: QuantizedGraph | None = None
+
+    def quantized(self, files: Samples) -> QuantizedGraph:
+        """As cheaply as this graph's own aim allows."""
+        self.job.progress("Preparing the model", 0, None)
+        if has_cache(self.source.graph.graph):
             try:
-                return job._as_matrices(path, calls)
+                return QuantizedGraph(self._as_matrices(self._calls))
             except InputError as error:
-                notes.append(f"{graph} was not quantized as a language model. {error.subject}: {error.cause}.")
-                source = FloatModel(path)
-        result = job._searched(graph, source, calls, share, most_bytes)
-        return replace(result, record=replace(result.record, notes=(*notes, *result.record.notes)))
+                self._notes.append(f"it was not quantized as a language model. {error.subject}: {error.cause}.")
+        if len(self._calls) < _ENOUGH_CALLS and (rows := in_rows(self._calls, self._reference())):
+            self._calls, self._has_rows = rows[0], True
+        gated = Dataset([""] * files.provable_on, lambda index: None)  # the search needs only their number
+        planned = self.search(Samples(self._calls, gated, "evaluation", [], files.may_thin))
+        self._record = planned.record
+        return self._rotated or self._result(planned, self._choices)
 
-    def _searched(
-        self, graph: str, source: FloatModel, calls: Dataset, share: Share, most_bytes: int | None
-    ) -> QuantizedGraph:
-        path, recordings = source.path, [self.recording]
-        request = graph_request(graph, source.graph, recordings, self.thresholds, self.compare_options)
-        request = request or graph_request(graph, source.graph, recordings, Thresholds(), self.compare_options)
-        assert request is not None
-        request = replace(request, thresholds=replace(request.thresholds, max_size=most_bytes))
-        reference = reference_for(Runner(path, path, self.machine.provider), source.graph)
-        if len(calls) < _ENOUGH_CALLS and (rows := in_rows(calls, reference)):
-            calls, request = rows[0], replace(request, options=replace(request.options, batches=True))
-        may_rotate = most_bytes is None and not reference.noise_names and _is_mostly_matrices(source.graph)
-        prepared, origin = source.prepared_for(calls)
-        total_size(source.files)
-        del source
-        gated = Dataset([""] * self.gated_files, lambda index: None)  # the search needs only their number
-        samples = Samples(calls, gated, "evaluation", [], self.may_thin)
-        job = Calibration(prepared, reference, origin, self.options, samples, self.machine, 1, self.progress)
-        search = partial(job.search, request, partial(ProgramPlanner, share))
-        try:
-            plan, record = search(_Scout if may_rotate else Evaluator)
-        except _FarOff as far_off:
-            if rotated := self._rotated(path, calls, far_off.evaluator):
-                return rotated
-            plan, record = search(Evaluator)
-        del job, reference, search
-        check_quantizes(path, plan)
-        return _from_plan(prepared, plan, record)
+    def planned_as(self, plan: Path) -> QuantizedGraph:
+        if is_matrix_plan(plan):
+            self.source.unload()
+            matrices = Matrices.of(self.source.path, next(iter(self._calls)).feed)
+            return QuantizedGraph(_built_once(matrices.planned(matrices.stored_plan(plan), 0)))
+        samples = Samples(self._calls.spread(1), self._calls.subset([]), "evaluation", [])
+        return self._result(self.follow(plan, samples), None)
 
-    def _as_matrices(self, path: Path, calls: Dataset) -> QuantizedGraph:
-        honoured(self.options)
+    def with_choices(self, choices: Choices) -> QuantizedGraph:
+        """After `quantized`, if that made a search."""
+        assert self._search and self._record
+        trials = self._search.trials
+        with threadpool_limits(1):
+            trials.judge(choices)
+            plan = trials.finished(choices)
+        record = replace(self._record, layers=account(trials.planner.observed, plan, None, []).layers)
+        return self._result(self._planned(self._prepared, plan, record=record), choices)
+
+    def _result(self, planned: Planned, choices: Choices | None) -> QuantizedGraph:
+        if self._search is None or choices is None:
+            return QuantizedGraph(_built_once(planned))
+        return QuantizedGraph(_built_once(planned), self._search, choices, self._search.trials.judge(choices).noise)
+
+    @property
+    def notes(self) -> list[str]:
+        return self._notes
+
+    def request(self, samples: Samples) -> Request:
+        """The limits on bytes are this graph's part. The one on speed is met jointly, where those leave room."""
+        asked, job = self.job.thresholds, self.job
+        request = partial(graph_request, self._name, self.source.graph, [self._recording], options=job.compare_options)
+        found = request(asked) or request(Thresholds())
+        assert found is not None
+        limits = {name: getattr(asked, name) for name in ("max_size", "max_memory", "min_speedup") if has_budget(asked)}
+        options = replace(found.options, batches=self._has_rows)
+        return replace(found, thresholds=replace(found.thresholds, **limits), options=options)
+
+    def reference(self, prepared: Prepared, samples: Dataset) -> Reference:
+        self._prepared = prepared
+        return self._reference()
+
+    def _reference(self) -> Reference:
+        path = self.source.path
+        return reference_for(Runner(path, path, self.job.machine.provider), self.source.graph)
+
+    def planner(self, settings: Settings, observed: ObservedTensors) -> Planner:
+        return ProgramPlanner(self._share, settings, observed)
+
+    def choose(self, trials: Trials) -> Found:
+        self._search = GraphSearch(trials, self._share)
+        fastest, evaluator = trials.planner.fastest, trials.evaluator
+        may_rotate = not has_budget(self.job.thresholds) and _is_mostly_matrices(trials.planner.topology.model)
+        if may_rotate and trials.judge(fastest).db < evaluator.loss.aim_db - _FAR_OFF_DB:
+            self._rotated = self._rotate(evaluator)
+        found = Found(trials.plan(fastest)) if self._rotated else self._search.run()
+        self._choices = found.choices
+        return found
+
+    def _as_matrices(self, calls: Dataset) -> Planned:
+        job = self.job
+        job.refuse(because("each token gets its range at run time", "export_encodings"))
+        honoured(job.options)
+        self.source.unload()
         feeds = [call.feed for call in calls]
-        matrices = Matrices.of(path, feeds[0])
-        return _from_matrices(matrices, matrices.plan(feeds, self.options, self.machine, self.progress), len(feeds))
+        matrices = Matrices.of(self.source.path, feeds[0])
+        plan = matrices.plan(feeds, job.options, job.machine, job.progress)
+        return _built_once(matrices.planned(plan, len(feeds)))
 
-    def _rotated(self, path: Path, calls: Dataset, evaluator: Evaluator) -> QuantizedGraph | None:
+    def _rotate(self, evaluator: Evaluator) -> QuantizedGraph | None:
         """None unless it meets the search's aim, on the calls that the search judges by."""
-        judged = {one.sample.name for one in evaluator.expected}
-        others = calls.subset(index for index, name in enumerate(calls.names) if name not in judged)
+        path, machine, judged = self.source.path, self.job.machine, {one.sample.name for one in evaluator.expected}
+        others = self._calls.subset(index for index, name in enumerate(self._calls.names) if name not in judged)
         try:
-            result = self._as_matrices(path, (others or calls).spread(_ROTATED_CALLS))
-            runner = Runner(pack(result.model), path, self.machine.provider)
-            outputs = map_threads(lambda one: detached(runner(one.sample)), evaluator.expected, self.machine.threads)
-            fidelity = decibels(1, evaluator.loss.worst(list(map(evaluator.loss.errors, evaluator.expected, outputs))))
+            planned = self._as_matrices((others or self._calls).spread(_ROTATED_CALLS))
+            runner = Runner(pack(planned.build()[path]), path, machine.provider)
+            outputs = map_threads(lambda one: detached(runner(one.sample)), evaluator.expected, machine.threads)
+            noise = evaluator.loss.worst(list(map(evaluator.loss.errors, evaluator.expected, outputs)))
         except InputError as error:
             logger.info("Its products cannot be rotated: %s", error.cause)
             return None
-        logger.info("Rotated, with a scale for each token: fidelity %.1f dB", fidelity)
+        logger.info("Rotated, with a scale for each token: fidelity %.1f dB", fidelity := decibels(1, noise))
+        if fidelity < evaluator.loss.aim_db or planned.record is None:
+            return None
         note = f"a few loud channels spoil 8 bits, so it was rotated, for a fidelity of {fidelity:.0f} dB."
-        record = replace(result.record, notes=(note, *result.record.notes))
-        return replace(result, record=record, fidelity=fidelity) if fidelity >= evaluator.loss.aim_db else None
+        record = replace(planned.record, notes=(note, *planned.record.notes))
+        return QuantizedGraph(replace(planned, record=record), self._search, None, noise)
 
 
-class _FarOff(Exception):
-    def __init__(self, evaluator: Evaluator) -> None:
-        self.evaluator = evaluator
+def _built_once(planned: Planned) -> Planned:
+    return replace(planned, build=cache(planned.build))
 
 
-class _Scout(Evaluator):
-    """It breaks the search off if the fastest plan is so noisy that many layers would have to give way."""
-
-    _is_first = True
-
-    def judge(self, plan: Plan) -> Verdict:
-        verdict, is_first, self._is_first = super().judge(plan), self._is_first, False
-        if is_first and verdict.db < self.loss.aim_db - _FAR_OFF_DB:
-            raise _FarOff(self)
-        return verdict
+def has_budget(asked: Thresholds) -> bool:
+    return asked.max_size is not None or asked.max_memory is not None
 
 
 def _is_mostly_matrices(model: ir.Model) -> bool:
-    """A first look, which spares a convolutional graph a second start of its search."""
     weights = (value for node in model.graph if node.op_type in ("MatMul", "Gemm") for value in node.inputs)
     return 2 * sum(tensor.nbytes for value in weights if (tensor := stored(value)) is not None) > weight_bytes(model)
 
 
-def _from_plan(prepared: Prepared, plan: Plan, record: QuantizationRecord) -> QuantizedGraph:
-    model = build(prepared.path, prepared.model, plan).model
-    fidelity = next((one.fidelity_db for one in record.candidates if one.chosen), None)
-    return QuantizedGraph(model, record, prepared.has_external_data, partial(save_plan, plan), fidelity)
+def check_names(options: Options, recording: Recording) -> None:
+    """Each graph sees only the settings that are for it, so none would miss one that names nothing."""
+    paths, patterns = recording.graphs.paths, [*options.exclude, *(rule.match for rule in options.rules)]
+    patterns, ranges = [pattern for pattern in patterns if pattern not in paths], dict(options.ranges)
+    names = list(paths)
+    for graph in recording.called if patterns or ranges else ():
+        nodes = list(load_model(paths[graph]).graph.all_nodes())
+        patterns = [pattern for pattern in patterns if not _own_pattern(pattern, graph, nodes)]
+        ranges = {name: span for name, span in ranges.items() if not _own_ranges({name: span}, graph, nodes)}
+        names += (qualified(graph, name) for name in (*map(name_of, nodes), *_tensors(nodes)))
+    for name in (*patterns, *ranges):
+        kind = "layer of this name or op type" if name in patterns else "tensor of this name"
+        raise InputError(name, f"no graph that ran has a {kind}", suggest(name, names))
 
 
-def _from_matrices(matrices: Matrices, plan: language_plan.Plan, calls: int) -> QuantizedGraph:
-    record = layer_records(plan, {one.name: one.nodes[0].op_type for one in matrices.prepared.matrices}, calls)
-    model = rewrite(matrices.prepared, plan.weights)
-    return QuantizedGraph(model, record, matrices.has_external_data, partial(language_plan.save_plan, plan))
+def _own_options(options: Options, graph: str, model: ir.Model) -> Options:
+    """The settings that name layers or tensors of this graph, with or without the graph's name before them."""
+    nodes = list(model.graph.all_nodes())
+    own = partial(_own_pattern, graph=graph, nodes=nodes)
+    rules = tuple(replace(rule, match=match) for rule in options.rules if (match := own(rule.match)))
+    exclude = tuple(filter(None, map(own, options.exclude)))
+    return replace(options, rules=rules, exclude=exclude, ranges=_own_ranges(options.ranges, graph, nodes))
 
 
-def _local(pattern: str, graph: str, nodes: Sequence[ir.Node]) -> str | None:
+def _own_pattern(pattern: str, graph: str, nodes: Sequence[ir.Node]) -> str | None:
     pattern = "*" if pattern == graph else pattern.removeprefix(qualified(graph, ""))
     return pattern if any(matches(pattern, node) for node in nodes) else None
 
 
-def _own_options(options: Options, graph: str, model: ir.Model) -> Options:
-    """The rules that name layers of this graph, with or without the graph's name before them."""
-    local = partial(_local, graph=graph, nodes=list(model.graph.all_nodes()))
-    rules = [replace(rule, match=match) for rule in options.rules if (match := local(rule.match))]
-    return replace(options, rules=tuple(rules), exclude=tuple(filter(None, map(local, options.exclude))))
+def _own_ranges(ranges: Mapping[str, Any], graph: str, nodes: Sequence[ir.Node]) -> dict[str, Any]:
+    tensors = _tensors(nodes) if ranges else ()
+    return {own: span for name, span in ranges.items() if (own := name.removeprefix(qualified(graph, ""))) in tensors}
 
 
-def joined_record(records: Mapping[str, QuantizationRecord], files: int, notes: Sequence[str]) -> QuantizationRecord:
-    """The tensors' ranges for each batch are left out, since each graph has batches of its own."""
-    each = records.items()
-    failures = [f"{graph}: {record.failure}" for graph, record in each if record.failure]
-    return QuantizationRecord(
-        layers=tuple(replace(one, name=qualified(graph, one.name)) for graph, record in each for one in record.layers),
-        tensors=(),
-        calibration_samples=files,
-        batch_count=sum(record.batch_count for _, record in each),
-        batch_names={},
-        outliers=tuple(dict.fromkeys(name for _, record in each for name in record.outliers)),
-        method=", ".join(dict.fromkeys(record.method for _, record in each)),
-        failure=" ".join(failures) or None,
-        notes=(*notes, *(f"{graph}: {note}" for graph, record in each for note in record.notes)),
-        profile=next((record.profile for _, record in each if record.profile), None),
-    )
+def _tensors(nodes: Iterable[ir.Node]) -> Collection[str]:
+    return {name_of(value) for node in nodes for value in (*node.inputs, *node.outputs) if value is not None}

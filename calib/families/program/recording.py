@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calib.data.dataset import Feed, Sample
+from calib.data.dataset import Dataset, Feed, Sample
 from calib.families.program.answers import Answer
 from calib.families.program.errors import ProgramError
 from calib.families.program.files import path_of
@@ -155,6 +155,30 @@ class Recorder:
             recording.answers += result.answers
             recording.error_output = result.error_output
         return recording
+
+    def without_bad(self, files: Dataset) -> Dataset:
+        """Without the files that the float program fails on. If it fails on all, the fault is the program's."""
+        samples, errors = list(files), dict[int, ProgramError]()
+
+        def try_out(places: range) -> None:
+            try:
+                self.repeat([samples[place] for place in places], "Looking for files that it fails on")
+            except ProgramError as error:
+                if len(places) == 1:
+                    errors[places[0]] = error
+                for half in (places[: len(places) // 2], places[len(places) // 2 :]) if len(places) > 1 else ():
+                    try_out(half)
+
+        for places in (
+            [range(at, at + 1) for at in range(len(files))]
+            if self.program.starts_for_each_file
+            else [range(len(files))]
+        ):
+            try_out(places)
+        if len(errors) == len(files):
+            raise errors[0]
+        files.warnings.extend(f"Skipped {files.names[place]}: {error.cause}." for place, error in errors.items())
+        return files.subset(place for place in range(len(files)) if place not in errors)
 
     def check_called(self, recording: Recording) -> None:
         if recording.called:

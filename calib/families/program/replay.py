@@ -1,6 +1,7 @@
 """A graph's recorded calls, fed to its float and its quantized form. These give the gate its smooth figures."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ import onnx_ir as ir
 
 from calib.compare.accuracy import measure_accuracy
 from calib.compare.interface import match_interfaces
+from calib.compare.layers.analysis import analyse_layers
+from calib.compare.layers.draw import GatedSamples
 from calib.compare.layers.forms import kernels_as_layers, layer_owners, recorded_layers
 from calib.compare.results import LayerComparison, WeightCount
 from calib.compare.runner import Runner
@@ -20,7 +23,8 @@ from calib.families.program.calls import calls_of, in_rows
 from calib.families.program.judged import Judged, of_graph, qualified, without_strays
 from calib.families.program.recording import Recording
 from calib.families.program.request import LOGITS, graph_request, reference_for
-from calib.graph.files import load_model, weight_bytes
+from calib.graph.files import load_model
+from calib.graph.held import held_bytes
 from calib.objective.check import LEAST_SAMPLES, Check, Outcome, finding, uncomputable
 from calib.objective.options import CompareOptions
 from calib.objective.thresholds import Thresholds
@@ -28,15 +32,33 @@ from calib.progress import Progress
 from calib.record import LayerRecord
 from calib.runtime.machine import Machine
 
+# As many as for a single graph.
+_TRACED_CALLS = 16
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: WeightCount
+    memory: tuple[int, int]
+    """In float, and quantized."""
+
+    @classmethod
+    def of(cls, graph: str, before: ir.Model, after: ir.Model) -> "Footprint":
+        count = count_weights(before, after)
+        in_float = tuple(replace(one, node=qualified(graph, one.node)) for one in count.in_float)
+        return cls(replace(count, in_float=in_float), (held_bytes(before), held_bytes(after)))
+
 
 @dataclass(frozen=True)
 class Replayed:
     judged: Judged
     is_smooth: bool
-    is_decoder: bool = False
+    is_decoder: bool
+    footprint: Footprint
     kernels: Sequence[KernelRun] = ()
-    weights: WeightCount | None = None
     layers: Sequence[LayerComparison] = ()
+    layers_note: str = ""
+    load_seconds: tuple[float, float] | None = None
 
 
 class _NextToken(Runner):
@@ -65,18 +87,18 @@ def replay(
     path = recordings[0].graphs.paths[graph]
     calls = calls_of(recordings, graph, by_file=not at_start_up, called="start-up" * at_start_up)
     before, after = load_model(path), load_model(quantized)
-    ports, weights = match_interfaces(before.graph, after.graph, quantized), weights_of(graph, before, after)
+    ports, footprint = match_interfaces(before.graph, after.graph, quantized), Footprint.of(graph, before, after)
     # The user's limits on agreement and on labels are for the program's answers.
     thresholds = replace(thresholds, min_agreement=None, max_drop=None)
     request, is_decoder = graph_request(graph, before, recordings, thresholds, options), has_cache(before.graph)
     if request is None:
-        return Replayed(Judged(), False, is_decoder, weights=weights)
+        return Replayed(Judged(), False, is_decoder, footprint)
     if not calls:
-        return Replayed(Judged((_unreplayed(graph, recordings),)), False, is_decoder, weights=weights)
+        return Replayed(Judged((_unreplayed(graph, recordings),)), False, is_decoder, footprint)
     kind = _NextToken if is_decoder else Runner
     reference = reference_for(kind(path, path, machine.provider), before)
     candidate = reference.matched(kind(quantized, quantized, machine.provider, ports), after)
-    _size, is_whole = weight_bytes(before), len(calls) == len({call.digest for call in recordings[0].calls(graph)})
+    is_whole = len(calls) == len({call.digest for call in recordings[0].calls(graph)})
     prefix = qualified(graph, "")
     own_layers = [layer for layer in planned or () if layer.name.startswith(prefix)]
     owners = layer_owners(after.graph, {layer.name.removeprefix(prefix) for layer in own_layers})
@@ -95,22 +117,34 @@ def replay(
         progress(f"Replaying the calls of {graph}", done, total)
 
     found = measure_accuracy(request, reference, candidate, calls, machine, told, shares_ranges=True)
-    reference.close()
-    candidate.close()
     objective, assessment = found.objective, found.assessment
     checks = without_strays(objective.checks(assessment), {*request.thresholds.limits, "kl"})
     checks = tuple(map(_as_exact, checks)) if at_start_up and is_whole else checks
     if found.batches and found.batches.failures:
         checks += (finding("batches", None, False, "; ".join(found.batches.failures)),)
+    note = ""
+    if options.layers not in (None, "off"):
+        drawn = GatedSamples(calls, assessment.outputs, all(check.passed for check in checks))
+        study = reference, candidate, calls.spread(_TRACED_CALLS), drawn, kernels, found.loss, options, machine, told
+        traced, note = analyse_layers(path, quantized, *study, keeps_ranges=planned is not None)
+        layers = [
+            replace(one, name=prefix + one.name, measured_with=one.measured_with and prefix + one.measured_with)
+            for one in traced
+        ]
+    reference.close()
+    candidate.close()
     gated = {name for task in assessment.tasks for name in task.outputs}
     judged = Judged(checks, assessment.tasks, tuple(one for one in assessment.outputs if one.name in gated))
     is_smooth = any(task.is_smooth for task in objective.tasks)
-    return Replayed(of_graph(judged, graph), is_smooth, is_decoder, kernels, weights, layers)
+    load_seconds, note = (reference.runner.load_seconds, candidate.load_seconds), note and f"{graph}: {note}"
+    return Replayed(of_graph(judged, graph), is_smooth, is_decoder, footprint, kernels, layers, note, load_seconds)
 
 
-def weights_of(graph: str, before: ir.Model, after: ir.Model) -> WeightCount:
-    count = count_weights(before, after)
-    return replace(count, in_float=tuple(replace(one, node=qualified(graph, one.node)) for one in count.in_float))
+def ranked_together(layers: Collection[LayerComparison]) -> tuple[LayerComparison, ...]:
+    """Each graph ranked its own. They are merged by the harm to their graphs' outputs."""
+    ranked = sorted((one for one in layers if one.rank), key=lambda one: (one.harm_sqnr_db or math.inf, one.rank))
+    ranks = {layer.name: rank for rank, layer in enumerate(ranked, 1)}
+    return tuple(replace(layer, rank=ranks.get(layer.name)) for layer in layers)
 
 
 def _unreplayed(graph: str, recordings: Sequence[Recording]) -> Check:

@@ -1,123 +1,112 @@
-"""Quantizing all of a program's graphs, and asking more of those whose errors its answers turn out to feel."""
+"""Moving a program's graphs along one price of error.
+
+A graph's error is its noise over the noise that its task allows, so the errors of different graphs add up. The price
+is what one such unit costs, in shares of the whole program's time.
+"""
 
 import logging
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+import math
+from collections.abc import Callable, Mapping
+from functools import cached_property
 
-from calib.errors import InputError
-from calib.families.program.calls import start_up_graphs
-from calib.families.program.gate import ProgramGate
-from calib.families.program.prices import Share, shares
-from calib.families.program.quantizer import GraphQuantizer, QuantizedGraph
-from calib.families.program.recording import Recorder
-from calib.files import total_size
-from calib.graph.files import model_files, save_model
-from calib.plan.model import Form
+from threadpoolctl import threadpool_limits
+
+from calib.families.program.prices import Share
+from calib.plan.solver import Choices
+from calib.search.search import Search
+from calib.search.trials import Trials
 
 logger = logging.getLogger(__name__)
-# Each round asks for a third of the error's amplitude. After two, little is left that 8 bits can give.
-_STEP_DB, _ROUNDS = 10.0, 2
-# About what 8-bit weights alone allow.
-_STORED_DB = 35.0
+# From a price that moves no layer to one that moves all, found to within a few per cent.
+_PRICES, _HALVINGS = (1e-9, 1e9), 10
+# A third of the error's amplitude.
+_CLOSER = 0.1
+# Two timings of a program differ by about this much.
+_SPEED_MARGIN = 1.08
+# Each runs the program. Predictions that are corrected by timing settle within a few.
+_TIMED_ROUNDS = 3
 
 
-@dataclass
-class Found:
-    graphs: dict[str, QuantizedGraph] = field(default_factory=dict)
-    kept: dict[str, InputError] = field(default_factory=dict)
-    """Why each of the others that ran stays as it is."""
-    notes: list[str] = field(default_factory=list)
+class GraphSearch(Search):
+    def __init__(self, trials: Trials, share: Share) -> None:
+        super().__init__(trials)
+        self.trials, self._share = trials, share
+
+    @property
+    def allowed_noise(self) -> float:
+        return float(10 ** (-self.trials.evaluator.loss.aim_db / 10))
+
+    def polish(self, choices: Choices, other_noise: float | None = None) -> Choices:
+        """`run` gives no `other_noise`, and polishing waits until that of the other graphs is known."""
+        if other_noise is None or self.trials.judge(choices).missed:
+            return choices
+        with threadpool_limits(1):
+            return super().polish(choices, other_noise)
+
+    def saving(self, choices: Choices) -> float:
+        """As a share of the program's time. A planner that covers prices no time, and so has the graph's own."""
+        return (1 - self.trials.time_share(choices)) * (self._share.time if self._planner.solver.covers else 1)
+
+    def measure(self) -> None:
+        with threadpool_limits(1):
+            self.trials.probe(self.trials.fastest_trials())
+
+    def at_price(self, price: float) -> Choices:
+        """Or at the highest price whose plan is still useful."""
+        return self._priced(min(price, self._highest_price))
+
+    @cached_property
+    def _highest_price(self) -> float:
+        return _turning_point(lambda price: not self.trials.is_useful(self._priced(price)))[0]
+
+    def closer(self, choices: Choices | None, noise: float) -> Choices | None:
+        """Choices with a tenth of this noise, or as near as useful ones come. None if they gain nothing."""
+        trials, known = self.trials, choices or self._planner.fastest
+        self.measure()
+        most = _CLOSER * noise * trials.predicted_noise(known) / (trials.judge(known).noise or 1)
+        found = self.at_price(_turning_point(lambda price: trials.predicted_noise(self._priced(price)) <= most)[1])
+        with threadpool_limits(1):
+            return found if trials.judge(found).noise < noise else None
+
+    def _priced(self, price: float) -> Choices:
+        return self._cheapest(price / self.allowed_noise)
 
 
-class ProgramSearch:
-    def __init__(self, quantizer: GraphQuantizer, recorder: Recorder, gate: ProgramGate) -> None:
-        self._quantizer, self._recorder, self._gate = quantizer, recorder, gate
-        self._recording, self._files = quantizer.recording, dict[int, tuple[QuantizedGraph, Path]]()
-
-    def follow(self, plans: Mapping[str, Path], shown_path: Path) -> Found:
-        found = Found()
-        for graph, plan in plans.items():
-            try:
-                if graph not in self._recording.called:
-                    raise InputError(graph, "the program did not run such a graph", "Make the plan again.")
-                found.graphs[graph] = self._quantizer.follow(graph, plan)
-            except InputError as error:
-                raise InputError(shown_path, f"for {graph}, {error.cause}", error.fix) from error
-        for graph in (graph for graph in self._recording.called if graph not in plans):
-            found.kept[graph] = InputError(graph, "the plan does not name it", "")
-        return found
-
-    def run(self) -> Found:
-        quantizer, found = self._quantizer, Found()
-        quantizer.check_patterns()
-        each_time = self._recorder.program.starts_for_each_file
-        prices = shares(self._recording, () if each_time else start_up_graphs([self._gate.first, self._recording]))
-        for graph, share in prices.items():
-            logger.info("%s has %.0f%% of the time and %.0f%% of the bytes", graph, 100 * share.time, 100 * share.size)
-            try:
-                found.graphs[graph] = quantizer.quantize(graph, share, self._room(graph, prices, found))
-            except InputError as error:
-                found.kept[graph] = error
-        if not found.graphs:
-            raise next(iter(found.kept.values()))
-        is_free = quantizer.options.aim is None and quantizer.thresholds.max_size is None
-        if is_free and self._recording is not self._gate.first and any(map(_next_aim, found.graphs.values())):
-            self._refine(found, prices)
-        return found
-
-    def _room(self, graph: str, prices: Mapping[str, Share], found: Found) -> int | None:
-        """A graph's part of the bytes that --max-size still allows."""
-        if (most := self._quantizer.thresholds.max_size) is None:
-            return None
-        done = [*self._written(found.graphs).values(), *(self._recording.graphs.paths[name] for name in found.kept)]
-        left = sum(share.size for name, share in prices.items() if name not in {*found.graphs, *found.kept})
-        free = most - total_size(file for path in done for file in model_files(path))
-        return max(int(free * prices[graph].size / left), 0)
-
-    def _refine(self, found: Found, prices: Mapping[str, Share]) -> None:
-        """A graph's own outputs do not show what the program makes of their errors, or how these build up."""
-        if not self._misses(found.graphs):
-            return
-        alone = [name for name, one in found.graphs.items() if len(found.graphs) == 1 or self._misses({name: one})]
-        graphs = dict(found.graphs)
-        for _ in range(_ROUNDS):
-            aims = {name: aim for name in alone or graphs if (aim := _next_aim(graphs[name]))}
-            closer = {name: self._closer(name, aim, prices[name]) for name, aim in aims.items()}
-            better = {name: one for name, one in closer.items() if one and (one.fidelity or 0) > aims[name] - _STEP_DB}
-            if not better:
-                break
-            graphs |= better
-            if not self._misses(graphs):
-                changed = [name for name in graphs if graphs[name] is not found.graphs[name]]
-                found.graphs = graphs
-                found.notes.append(f"The program's answers needed a more accurate plan for {', '.join(changed)}.")
-                return
-        if alone:
-            found.notes.append(f"On calibration files, the answers miss a limit with only {alone[0]} quantized.")
-
-    def _closer(self, graph: str, aim: float, share: Share) -> QuantizedGraph | None:
-        try:
-            aiming = replace(self._quantizer, options=replace(self._quantizer.options, aim=aim))
-            return aiming.quantize(graph, share, None)
-        except InputError:
-            return None
-
-    def _misses(self, graphs: Mapping[str, QuantizedGraph]) -> Collection[str]:
-        missed = self._gate.rehearse(self._recording, self._written(graphs), decodes=self._quantizer.decodes)
-        logger.info("With %s quantized, the answers miss: %s", ", ".join(graphs), ", ".join(missed) or "nothing")
-        return missed
-
-    def _written(self, graphs: Mapping[str, QuantizedGraph]) -> dict[str, Path]:
-        for graph in (graph for graph in graphs.values() if id(graph) not in self._files):
-            self._files[id(graph)] = graph, self._recorder.workplace.new_folder() / "trial.onnx"
-            save_model(graph.model, self._files[id(graph)][1], external=False)
-        return {name: self._files[id(graph)][1] for name, graph in graphs.items()}
-
-
-def _next_aim(graph: QuantizedGraph) -> float | None:
-    """None if there is no more to ask, short of the float graph."""
-    has_integers = any(Form(layer.form).is_integer for layer in graph.record.layers)
-    if graph.fidelity is None or (graph.fidelity > _STORED_DB and not has_integers):
+def fast_enough(
+    searches: Mapping[str, GraphSearch], speedup: float, timed: Callable[[Mapping[str, Choices]], float]
+) -> dict[str, Choices] | None:
+    """The choices at the highest price that leaves the program this fast. None if even the fastest do not."""
+    wanted, fastest = speedup * _SPEED_MARGIN, {name: one.trials.planner.fastest for name, one in searches.items()}
+    most = timed(fastest)
+    logger.info("With the fastest plans, the program is timed at %.2f times its speed in float", most)
+    if most < wanted:
         return None
-    return graph.fidelity + _STEP_DB
+    for search in searches.values():
+        search.measure()
+
+    def at(price: float) -> dict[str, Choices]:
+        return {name: search.at_price(price) for name, search in searches.items()}
+
+    def saving(choices: Mapping[str, Choices]) -> float:
+        return sum(searches[name].saving(own) for name, own in choices.items())
+
+    def saving_at_least(share: float) -> dict[str, Choices]:
+        return at(_turning_point(lambda price: saving(at(price)) < share)[0])
+
+    # The measured saving is taken to grow in step with the predicted one.
+    choices = saving_at_least(saving(fastest) * (1 - 1 / wanted) / (1 - 1 / most) if wanted > 1 else 0)
+    for _ in range(_TIMED_ROUNDS):
+        if choices == fastest or (reached := timed(choices)) >= wanted:
+            return choices
+        lacking = max((1 / reached - 1 / wanted) / (1 / reached - 1 / most), 1 / _TIMED_ROUNDS)
+        choices = saving_at_least(saving(choices) + lacking * (saving(fastest) - saving(choices)))
+    return fastest
+
+
+def _turning_point(holds: Callable[[float], bool]) -> tuple[float, float]:
+    """The prices just under and just over the one from which this holds."""
+    low, high = _PRICES
+    for _ in range(_HALVINGS):
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return low, high

@@ -1,0 +1,222 @@
+"""One search for all of a program's graphs.
+
+Each graph first gets the cheapest plan that meets its own aim, with time and bytes priced as shares of the program's.
+All then move along one price of error: up to the speed that was asked for, or as far as accuracy is nearly free.
+Last, the program is run, and more is asked of the graphs whose errors its answers turn out to feel.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+from weakref import WeakKeyDictionary
+
+from calib.data.dataset import Dataset
+from calib.errors import InputError
+from calib.families.program.calls import start_up_graphs
+from calib.families.program.gate import ProgramGate
+from calib.families.program.judged import qualified
+from calib.families.program.plans import save_plans, unpack_plans
+from calib.families.program.prices import Share, shares
+from calib.families.program.quantizer import QuantizedGraph, RecordedGraph, check_names, has_budget
+from calib.families.program.recording import Recorder
+from calib.families.program.search import fast_enough
+from calib.files import total_size
+from calib.graph.files import load_model, model_files, save_model, weight_bytes
+from calib.graph.held import held_bytes
+from calib.job import Job
+from calib.objective.intervals import decibels
+from calib.plan.settings import check_for_target
+from calib.plan.solver import Choices
+from calib.record import CandidateRecord, QuantizationRecord
+from calib.report.wording import some_of
+from calib.strategies.samples import Samples
+from calib.strategies.strategy import Planned
+
+logger = logging.getLogger(__name__)
+# Each round asks for a third of the error's amplitude. After two, little is left that 8 bits can give.
+_ROUNDS = 2
+
+
+class ProgramStrategy:
+    def __init__(self, job: Job, recorder: Recorder, gate: ProgramGate) -> None:
+        check_for_target(job.options)
+        self._job, self._recorder, self._gate = job, recorder, gate
+        self._sources: dict[str, RecordedGraph] = {}
+        self._graphs: dict[str, QuantizedGraph] = {}
+        self._kept: dict[str, InputError] = {}
+        """Why each of the others that ran stays as it is."""
+        self._notes: list[str] = []
+        self._trial_files = WeakKeyDictionary[QuantizedGraph, Path]()
+
+    def search(self, samples: Samples) -> Planned:
+        job, recording = self._job, self._gate.record_calibration(samples)
+        check_names(job.options, recording)
+        starts_once = not self._recorder.program.starts_for_each_file
+        parts = shares(recording, start_up_graphs([self._gate.first, recording]) if starts_once else ())
+        for name, share in parts.items():
+            logger.info("%s has %.0f%% of the time and %.0f%% of the bytes", name, 100 * share.time, 100 * share.size)
+            try:
+                if name in job.options.exclude:
+                    raise InputError(name, "it is excluded", "Exclude fewer graphs.")
+                self._sources[name] = RecordedGraph(name, recording, self._with_own_budget(name, parts), share)
+                self._graphs[name] = self._sources[name].quantized(samples)
+            except InputError as error:
+                self._kept[name] = error
+        if not self._graphs:
+            raise next(iter(self._kept.values()))
+        speedup, is_free = job.thresholds.min_speedup, job.options.aim is None and not has_budget(job.thresholds)
+        if is_free and (speedup is None or not self._reach(speedup)):
+            self._polish()
+            if recording is not self._gate.first:
+                self._refine()
+        return self._joined(samples)
+
+    def follow(self, plan: Path, samples: Samples | None) -> Planned:
+        assert samples is not None
+        plans, recording = (
+            unpack_plans(plan, self._recorder.workplace.new_folder()),
+            self._gate.record_calibration(samples),
+        )
+        for name, own in plans.items():
+            try:
+                if name not in recording.called:
+                    raise InputError(name, "the program did not run such a graph", "Make the plan again.")
+                self._graphs[name] = RecordedGraph(name, recording, self._job, Share(1, 1, 1)).planned_as(own)
+            except InputError as error:
+                raise InputError(plan, f"for {name}, {error.cause}", error.fix) from error
+        unnamed = (name for name in recording.called if name not in plans)
+        self._kept = {name: InputError(name, "the plan does not name it", "") for name in unnamed}
+        return self._joined(samples)
+
+    def from_statistics(self, path: Path) -> NoReturn:
+        raise InputError("quantize", "a program's graphs are quantized while it runs", "Use `calib run`.")
+
+    def collect(self, samples: Dataset, output: Path, shard: tuple[int, int]) -> NoReturn:
+        raise InputError("collect", "a program's graphs are quantized while it runs", "Use `calib run`.")
+
+    def _with_own_budget(self, name: str, parts: Mapping[str, Share]) -> Job:
+        """The graphs that are still to come share the bytes that are left, so that all get as many bits a weight."""
+        asked, paths = self._job.thresholds, self._recorder.graphs.paths
+        if not has_budget(asked):
+            return self._job
+        done = [*self._written(self._graphs).values(), *(paths[name] for name in self._kept)]
+        part = parts[name].size / sum(
+            one.size for name, one in parts.items() if name not in {*self._graphs, *self._kept}
+        )
+        if asked.max_size is not None:
+            left = asked.max_size - total_size(file for path in done for file in model_files(path))
+            asked = replace(asked, max_size=max(int(left * part), 1))
+        if asked.max_memory is not None:
+            left = asked.max_memory - sum(held_bytes(load_model(path)) for path in done)
+            asked = replace(asked, max_memory=max(int(left * part), 1))
+        return replace(self._job, thresholds=asked)
+
+    def _reach(self, speedup: float) -> bool:
+        """Move to the most accurate plans with which the program is timed at this speed, if there are any."""
+        searches = {name: graph.search for name, graph in self._graphs.items() if graph.search and graph.choices}
+
+        def timed(choices: Mapping[str, Choices]) -> float:
+            return self._gate.speedup(self._written(self._moved(self._graphs, choices)))
+
+        if found := searches and fast_enough(searches, speedup, timed):
+            self._graphs = self._moved(self._graphs, found)
+        return bool(found)
+
+    def _polish(self) -> None:
+        """The noisiest graph goes first, since what it gains makes the others' errors count for more."""
+        for name in sorted(self._graphs, key=lambda name: -self._graphs[name].error):
+            graph = self._graphs[name]
+            if graph.search and graph.choices:
+                others = sum(one.error for one in self._graphs.values() if one is not graph)
+                choices = graph.search.polish(graph.choices, others * graph.search.allowed_noise)
+                self._graphs = self._moved(self._graphs, {name: choices})
+
+    def _refine(self) -> None:
+        """A graph's own outputs do not show what the program makes of their errors, or how these build up."""
+        graphs = self._graphs
+        if not any(graph.search for graph in graphs.values()) or not self._misses(graphs):
+            return
+        alone = [name for name, graph in graphs.items() if len(graphs) == 1 or self._misses({name: graph})]
+        for _ in range(_ROUNDS):
+            suspects = ((name, graphs[name]) for name in alone or graphs)
+            found = {name: one.search.closer(one.choices, one.noise) for name, one in suspects if one.search}
+            if not (closer := {name: choices for name, choices in found.items() if choices}):
+                break
+            if not self._misses(graphs := self._moved(graphs, closer)):
+                changed = [name for name in graphs if graphs[name] is not self._graphs[name]]
+                self._notes.append(f"The program's answers needed a more accurate plan for {', '.join(changed)}.")
+                self._graphs = graphs
+                return
+        if alone:
+            self._notes.append(f"On calibration files, the answers miss a limit with only {alone[0]} quantized.")
+
+    def _moved(self, graphs: Mapping[str, QuantizedGraph], choices: Mapping[str, Choices]) -> dict[str, QuantizedGraph]:
+        new = {
+            name: self._sources[name].with_choices(own) for name, own in choices.items() if own != graphs[name].choices
+        }
+        return {**graphs, **new}
+
+    def _misses(self, graphs: Mapping[str, QuantizedGraph]) -> Collection[str]:
+        missed = self._gate.rehearse(self._written(graphs))
+        logger.info("With %s quantized, the answers miss: %s", ", ".join(graphs), ", ".join(missed) or "nothing")
+        return missed
+
+    def _written(self, graphs: Mapping[str, QuantizedGraph]) -> dict[str, Path]:
+        for graph in (graph for graph in graphs.values() if graph not in self._trial_files):
+            self._trial_files[graph] = self._recorder.workplace.new_folder() / "trial.onnx"
+            save_model(graph.model, self._trial_files[graph], external=False)
+        return {name: self._trial_files[graph] for name, graph in graphs.items()}
+
+    def _joined(self, samples: Samples) -> Planned:
+        each, paths = {name: graph.planned for name, graph in self._graphs.items()}, self._recorder.graphs.paths
+        idle = [name for name in paths if name not in each and name not in self._kept]
+        notes = [
+            *self._notes,
+            *[f"Copied in float, since calibration never ran them: {some_of(idle, 10)}."] * bool(idle),
+        ]
+        notes += [f"{name} was copied as it is: {error.cause.rstrip('.')}." for name, error in self._kept.items()]
+        if (threads := self._job.options.serve_threads) > 1:
+            notes.append(f"The plans are made for {threads} threads, and the program is timed on those that it picks.")
+        records = {name: one.record for name, one in each.items() if one.record}
+        record = replace(_joined_record(records, len(samples.calibration), notes), candidates=self._chosen(records))
+        return Planned(
+            lambda: {path: model for one in each.values() for path, model in one.build().items()},
+            partial(save_plans, {name: one.save for name, one in each.items()}),
+            {qualified(name, layer): plan for name, one in each.items() for layer, plan in one.layers.items()},
+            record=record,
+            gated=samples.gated,
+            with_fixed_ranges=next(iter(each.values())).with_fixed_ranges,  # only a single graph has encodings
+        )
+
+    def _chosen(self, records: Mapping[str, QuantizationRecord]) -> tuple[CandidateRecord, ...]:
+        """For advice on --aim, which each graph has to meet."""
+        if not (searched := [(graph, graph.search) for graph in self._graphs.values() if graph.search]):
+            return ()
+        forms = Counter(layer.form for record in records.values() for layer in record.layers)
+        time = 1 - sum(search.saving(graph.choices or search.trials.planner.fastest) for graph, search in searched)
+        size = sum(weight_bytes(graph.model) for graph in self._graphs.values())
+        noisiest, search = max(searched, key=lambda pair: pair[0].noise)
+        fidelity = decibels(1, noisiest.noise)
+        return (CandidateRecord(fidelity, time, size, dict(forms.most_common()), search.trials.method, chosen=True),)
+
+
+def _joined_record(records: Mapping[str, QuantizationRecord], files: int, notes: Iterable[str]) -> QuantizationRecord:
+    """The tensors' ranges for each batch are left out, since each graph has batches of its own."""
+    each = records.items()
+    failures = [f"{graph}: {record.failure}" for graph, record in each if record.failure]
+    return QuantizationRecord(
+        layers=tuple(replace(one, name=qualified(graph, one.name)) for graph, record in each for one in record.layers),
+        tensors=(),
+        calibration_samples=files,
+        batch_count=sum(record.batch_count for _, record in each),
+        batch_names={},
+        outliers=tuple(dict.fromkeys(name for _, record in each for name in record.outliers)),
+        method=", ".join(dict.fromkeys(record.method for _, record in each)),
+        failure=" ".join(failures) or None,
+        notes=(*notes, *(f"{graph}: {note}" for graph, record in each for note in record.notes)),
+        profile=next((record.profile for _, record in each if record.profile), None),
+    )
