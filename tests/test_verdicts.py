@@ -99,7 +99,7 @@ def test_what_decides_a_length_stays_exact(tmp_path, rng):
         durations = MatMul(shared, w1)
         positive = Exp(durations)
         whole = Ceil(positive)
-        total = ReduceSum<keepdims=0>(whole)
+        total = ReduceMax<keepdims=0>(whole)
         length = Cast<to=7>(total)
         steps = Range(zero, length, one)
         places = Mod(steps, eight)

@@ -61,7 +61,7 @@ def compare_models(
         Runner(float_model, float_model, machine.provider, frugal=huge),
         Runner(quantized, shown_path, machine.provider, ports, frugal=huge),
     ]
-    reference = Reference.of(timed[0], before)
+    reference = Reference.of(timed[0], before, may_force_durations=True)
     candidate = reference.matched(timed[1], after)
     shipping = Shipping(after, candidate)
     memory = held_bytes(before), held_bytes(after)

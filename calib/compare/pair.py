@@ -8,6 +8,7 @@ from calib.compare.runner import Runner
 from calib.data.dataset import Sample
 from calib.objective.expected import Expected, Outputs
 from calib.objective.objective import Objective, Observation
+from calib.prepare.noise import unpinned
 
 _HELD_BYTES = 2**28
 
@@ -29,10 +30,11 @@ class ModelPair:
 
     def __call__(self, item: tuple[int, Sample]) -> SampleResult:
         position, sample = item
-        return self.result(position, self.reference(sample), self.candidate(sample.as_used))
+        expected = self.reference(sample)
+        return self.result(position, expected, self.candidate(expected.sample.as_used))
 
     def result(self, position: int, expected: Expected, got: Outputs) -> SampleResult:
-        return SampleResult(position, expected.sample.sha256(), self.objective.observe(expected, got))
+        return SampleResult(position, unpinned(expected.sample).sha256(), self.objective.observe(expected, got))
 
     def in_turns(self, items: Iterable[tuple[int, Sample]]) -> Iterator[SampleResult]:
         """The same results with one model in memory at a time, for models too large to hold together."""

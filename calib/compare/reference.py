@@ -13,11 +13,12 @@ from calib.data.dataset import Dataset, Sample
 from calib.data.signature import fed_inputs, tensor_spec
 from calib.errors import InputError
 from calib.graph.edit import Editor
-from calib.graph.flow import downstream, holds_layers, multiplies
+from calib.graph.flow import downstream, duration_rounding, holds_layers, multiplies
 from calib.graph.walk import name_of, stored
 from calib.objective.expected import Expected
 from calib.prepare.constants import fold_constants
-from calib.prepare.noise import random_nodes, with_pinned_noise
+from calib.prepare.durations import DURATIONS_INPUT, DURATIONS_OUTPUT
+from calib.prepare.noise import all_seeded, random_nodes, seeded, with_pinned_noise
 from calib.prepare.normalize import normalize
 from calib.runtime.session import pack
 from calib.runtime.workers import map_threads
@@ -37,34 +38,49 @@ class Reference:
     weightless: Runner | None = None
     bypassed: tuple[str, ...] = ()
     """The outputs that an input reaches past every layer."""
+    forces_durations: bool = False
+    """Whether other models are given the durations that this one predicts."""
 
     @classmethod
-    def of(cls, runner: Runner, model: ir.Model) -> "Reference":
+    def of(cls, runner: Runner, model: ir.Model, *, may_force_durations: bool = False) -> "Reference":
         """`runner` runs the file that `model` was read from."""
         specs = filter(None, map(tensor_spec, fed_inputs(model)))
         batched = tuple(spec.name for spec in specs if spec.shape != () and spec.fixed(0) is None)
         names, bypassed = tuple(map(name_of, random_nodes(model))), () if runner.frugal else _bypassed(model)
-        if names:
-            model = with_pinned_noise(runner.shown_path, model, names)
+        forces = may_force_durations and duration_rounding(model) is not None
+        if names or forces:
+            model = with_pinned_noise(runner.shown_path, model, names, with_durations=forces)
             runner = replace(runner, source=pack(model), is_pinned=True)
         weightless = replace(runner, source=pack(_without_weights(model))) if bypassed else None
-        return cls(runner, names, batched, weightless, bypassed)
+        return cls(runner, names, batched, weightless, bypassed, forces)
 
     def matched(self, runner: Runner, model: ir.Model) -> Runner:
         """A runner of another model that draws the same noise as this one."""
-        if not random_nodes(model):
+        if not (random_nodes(model) or self.forces_durations):
             return runner
         return replace(runner, source=pack(self.pinned(runner.shown_path, model)), is_pinned=True)
 
     def pinned(self, path: Path, model: ir.Model) -> ir.Model:
-        return with_pinned_noise(path, model, self.noise_names) if random_nodes(model) else model
+        if not (random_nodes(model) or self.forces_durations):
+            return model
+        return with_pinned_noise(path, model, self.noise_names, with_durations=self.forces_durations)
+
+    def pinned_samples(self, samples: Dataset) -> Dataset:
+        """With this model's noise and durations in each feed."""
+        if self.forces_durations:
+            return replace(samples, read=lambda index: (sample := samples.read(index)) and self(sample).sample)
+        return all_seeded(samples) if self.noise_names else samples
 
     def __call__(self, sample: Sample) -> Expected:
         bypass = {}
         with suppress(InputError):  # without its weights, a model may well make no sense
             bypass = self.weightless(sample) if self.weightless else {}
         kept = {name: bypass[name] for name in self.bypassed if name in bypass}
-        return Expected(sample, detached(self.runner(sample)), detached(kept))
+        outputs = detached(self.runner(sample))
+        if self.forces_durations:
+            durations = np.nan_to_num(outputs[DURATIONS_OUTPUT][1]).astype(np.int64)
+            sample = replace(sample, feed=seeded(sample).feed | {DURATIONS_INPUT: durations})
+        return Expected(sample, outputs, detached(kept))
 
     def hold(self, samples: Dataset, positions: Sequence[int], threads: int) -> dict[int, Expected]:
         """For the first of these positions, as many as fit in memory."""

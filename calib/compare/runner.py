@@ -14,7 +14,7 @@ from calib.compare.results import QuantizedPort
 from calib.data.dataset import Sample
 from calib.errors import InputError
 from calib.files import total_size
-from calib.prepare.noise import seeded
+from calib.prepare.noise import seeded, unpinned
 from calib.runtime.session import OnDemand, PackedModel, RuntimeRefusal, Session, session_options
 
 _HUGE_BYTES = 3 * 2**29
@@ -67,7 +67,7 @@ class Runner:
         self._session.close()
 
     def feed(self, sample: Sample) -> dict[str, Any]:
-        return convert_ports((seeded(sample) if self.is_pinned else sample).feed, self.ports, "input")
+        return convert_ports((seeded(sample) if self.is_pinned else unpinned(sample)).feed, self.ports, "input")
 
     def __call__(self, sample: Sample) -> dict[str, Any]:
         return convert_ports(self.timed(sample)[0], self.ports, "output")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
-from calib.graph.walk import name_of, op_of, subgraphs, values_read
+from calib.graph.walk import input_of, name_of, op_of, subgraphs, values_read
 
 # These read a tensor's size and not its values.
 _SIZE_READERS = {"Shape", "Size", "RandomNormalLike", "RandomUniformLike", "EyeLike"}
@@ -20,6 +20,7 @@ _LENGTH_INPUTS = {
     "Slice": (1, 2),
     **dict.fromkeys(("Expand", "Reshape", "Tile", "Pad", "Split", "SplitToSequence", "OneHot"), (1,)),
 }
+_ROUNDINGS = ("Round", "Ceil", "Floor")
 _MULTIPLYING = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
 
 
@@ -84,16 +85,29 @@ def row_choosers(model: ir.Model) -> dict[str, frozenset[str]]:
 
 def length_deciders(model: ir.Model) -> set[ir.Node]:
     """The nodes whose values are rounded to a length, as a speech model's durations are."""
-    if all(value.shape is not None and value.shape.is_static() for value in model.graph.outputs):
-        return set()
-    lengths = (
-        value
-        for node in model.graph.all_nodes()
-        for index in _LENGTH_INPUTS.get(op_of(node), ())
-        if index < len(node.inputs) and (value := node.inputs[index]) is not None
-    )
-    nodes = upstream(lengths, lambda node: op_of(node) not in _DECIDERS)
+    nodes = upstream(_lengths(model), lambda node: op_of(node) not in _DECIDERS)
     return nodes | {inner for node in nodes for body in subgraphs(node) for inner in body.all_nodes()}
+
+
+def duration_rounding(model: ir.Model) -> ir.Node | None:
+    """The one node that rounds what layers predict to whole steps, which are then added up to a length."""
+
+    def is_arithmetic(node: ir.Node) -> bool:
+        return op_of(node) not in _DECIDERS and op_of(node) not in _ROUNDINGS and not holds_layers(node)
+
+    sums = (node for node in upstream(_lengths(model), is_arithmetic) if op_of(node) in ("CumSum", "ReduceSum"))
+    summing = upstream((node.outputs[0] for node in sums), is_arithmetic)
+    sources = {value.producer() for node in summing for value in values_read(node)}
+    roundings = [node for node in model.graph if node in sources and op_of(node) in _ROUNDINGS]
+    predicted = [node for node in roundings if any(map(holds_layers, upstream(node.outputs)))]
+    return predicted[0] if len(predicted) == 1 else None
+
+
+def _lengths(model: ir.Model) -> Iterator[ir.Value]:
+    if all(value.shape is not None and value.shape.is_static() for value in model.graph.outputs):
+        return
+    for node in model.graph.all_nodes():
+        yield from filter(None, (input_of(node, index) for index in _LENGTH_INPUTS.get(op_of(node), ())))
 
 
 def _ops_in(node: ir.Node) -> Iterator[str]:

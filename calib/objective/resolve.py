@@ -25,6 +25,7 @@ from calib.objective.tasks.discrete import AGREEMENT_LIMIT
 from calib.objective.tasks.task import Task
 from calib.objective.tasks.words import FRAME_LIMITS
 from calib.objective.thresholds import OutputThresholds, Thresholds
+from calib.prepare.durations import DURATIONS_OUTPUT
 
 logger = logging.getLogger(__name__)
 Setting = TypeVar("Setting")
@@ -66,16 +67,19 @@ class Request:
 
     def objective(self, expected: Sequence[Expected]) -> Objective:
         """`expected` are a few samples, spread over those that the objective will measure."""
-        own = {name: self.thresholds.outputs.get(name, OutputThresholds()) for name in self.last_ops}
+        measured = {name for one in expected[:1] for name in one.outputs if name == DURATIONS_OUTPUT}
+        last_ops = {**self.last_ops, **dict.fromkeys(measured, "")}
+        own = {name: self.thresholds.outputs.get(name, OutputThresholds()) for name in last_ops}
         selected = {name: ops for name, ops in self.selected.items() if not own[name].ignore}
         info = {
             name: OutputInfo(name, expected, self.options, op, self.config, selected, self.folder, self.metadata)
-            for name, op in self.last_ops.items()
+            for name, op in last_ops.items()
         }
         with np.errstate(all="ignore"):
             tasks = self._tasks({name: found for name, found in info.items() if not own[name].ignore})
         any_real = any(info[name].kind == "f" for task in tasks for name in task.outputs)
         limits = {name: self._limits(own[name], info[name].kind == "f" or not any_real) for name in own}
+        limits |= {name: own[name] for name in measured}  # the user's limits are for real outputs
         decided = {task.output: task.choice for task in tasks}
         argmax = Choice(self.options.argmax_axis, self.options.argmin)
         # An earlier report may hold any output's agreement.
@@ -88,6 +92,7 @@ class Request:
         # Class labels say nothing of an embedding or a picture, unless the user says that they are for this model.
         is_asked = self.thresholds.max_drop is not None
         names = [name for task in tasks for name in task.outputs if task.takes_classes or is_asked]
+        names = [name for name in names if name in self.last_ops]
         names = [self.options.label_output] if self.options.label_output else names
         label_choices = {} if scored.issuperset(names) else {name: decided.get(name) or argmax for name in names}
         return Objective(tuple(tasks), limits, choices, label_choices, self.thresholds)
@@ -98,7 +103,7 @@ class Request:
         return replace(own, **{key: getattr(self.thresholds, key) for key in shared if getattr(own, key) is None})
 
     def _tasks(self, info: Mapping[str, OutputInfo]) -> list[Task]:
-        declared = self._declared(info)
+        declared = self._declared({name: found for name, found in info.items() if name in self.last_ops})
         tasks: list[Task] = []
         for name in sorted(info, key=lambda name: name not in declared):
             if any(name in task.outputs for task in tasks):

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 import onnx_ir as ir
 
-from calib.graph.flow import length_deciders
+from calib.graph.flow import length_deciders, upstream
 from calib.graph.layers import Kind, Layer
 from calib.graph.ops import Role, role_of
 from calib.graph.topology import input_layout, past_clamp
@@ -22,6 +22,7 @@ from calib.plan.observed import ObservedTensors
 from calib.plan.settings import Settings
 from calib.plan.solver import Choices, Solver
 from calib.plan.tensors import TensorPlanner
+from calib.prepare.durations import DURATIONS_OUTPUT
 from calib.profile.file import load_profile
 
 LEAST_LOCAL_DB = 25.0
@@ -71,8 +72,10 @@ class Planner:
         return solver(covers=True)
 
     def _keep_lengths_exact(self) -> None:
-        """One duration that rounds the other way shifts all that follows it. Some layer must be left to quantize."""
-        deciders = length_deciders(self.topology.model)
+        """Unless the search measures them, as it does a speech model's durations. Some layer must be left."""
+        model, is_searched = self.topology.model, self.settings.options.effort != "fast"
+        measured = (value for value in model.graph.outputs if value.name == DURATIONS_OUTPUT and is_searched)
+        deciders = length_deciders(model) - upstream(measured)
         if all(layer.node in deciders or layer.obstacle for layer in self.candidates):
             return
         for layer in [layer for layer in self.candidates if layer.node in deciders and not layer.obstacle]:

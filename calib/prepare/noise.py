@@ -20,6 +20,7 @@ from calib.graph.flow import every_node
 from calib.graph.opset import PER_CHANNEL_OPSET
 from calib.graph.walk import attribute, graph_of, input_of, name_of, op_of, operand
 from calib.prepare.constants import is_random
+from calib.prepare.durations import DURATIONS_INPUT, force_durations
 from calib.prepare.normalize import normalize
 from calib.prepare.prepared import at_opset
 
@@ -34,7 +35,7 @@ def random_nodes(model: ir.Model) -> list[ir.Node]:
     return list(filter(is_random, every_node(model)))
 
 
-def with_pinned_noise(path: Path, model: ir.Model, names: Sequence[str]) -> ir.Model:
+def with_pinned_noise(path: Path, model: ir.Model, names: Sequence[str], *, with_durations: bool = False) -> ir.Model:
     """A copy whose noise follows from NOISE_INPUT. `names` are those of the random nodes in the model it must match."""
     model.graph.sort()
     pinned = model.clone()
@@ -42,7 +43,10 @@ def with_pinned_noise(path: Path, model: ir.Model, names: Sequence[str]) -> ir.M
     pinned = at_opset(path, pinned, PER_CHANNEL_OPSET)
     nodes, editor = random_nodes(pinned), Editor(pinned)
     start = ir.val(NOISE_INPUT, ir.DataType.INT64, ir.Shape([]))
-    pinned.graph.inputs.append(start)
+    durations = ir.val(DURATIONS_INPUT, ir.DataType.INT64, ir.Shape([None]))
+    pinned.graph.inputs.extend((start, durations))
+    if with_durations:
+        force_durations(editor, durations)
     # A quantizer may reorder nodes, or rename them, but hardly does both.
     by_name = sorted(map(name_of, nodes)) == sorted(names)
     for place, node in enumerate(nodes):
@@ -56,12 +60,19 @@ def seeded(sample: Sample) -> Sample:
     if NOISE_INPUT in sample.feed:
         return sample
     start = zlib.crc32(sample.sha256() + ascii(sample.name).encode()) % _TABLE_SIZE
-    return replace(sample, feed={**sample.feed, NOISE_INPUT: np.array(start, np.int64)})
+    pins = {NOISE_INPUT: np.array(start, np.int64), DURATIONS_INPUT: np.zeros(0, np.int64)}
+    return replace(sample, feed=sample.feed | pins)
+
+
+def unpinned(sample: Sample) -> Sample:
+    """As the user gave it."""
+    feed = {name: array for name, array in sample.feed.items() if name not in (NOISE_INPUT, DURATIONS_INPUT)}
+    return sample if len(feed) == len(sample.feed) else replace(sample, feed=feed)
 
 
 def feed_for(model: ir.Model, sample: Sample) -> Feed:
     is_pinned = any(value.name == NOISE_INPUT for value in model.graph.inputs)
-    return dict((seeded(sample) if is_pinned else sample).feed)
+    return dict((seeded(sample) if is_pinned else unpinned(sample)).feed)
 
 
 def all_seeded(samples: Dataset) -> Dataset:

@@ -105,7 +105,7 @@ class Trials:
             aim_db=planner.settings.options.aim,
         )
         if layers and len(fitted):
-            self._fit_rounding(layers, all_seeded(fitted) if reference.noise_names else fitted)
+            self._fit_rounding(layers, all_seeded(fitted) if reference.runner.is_pinned else fitted)
         options = replace(planner.settings.options, aim=None, cache=None)
         # The objective is taken whole, so that labels, configs and whatever else shaped it all count.
         evaluator, batches = (

@@ -138,7 +138,7 @@ class Calibration:
             )
 
     def _seeded(self, samples: Dataset) -> Dataset:
-        return all_seeded(samples) if self._reference.noise_names else samples
+        return all_seeded(samples) if self._reference.runner.is_pinned else samples
 
     def _gather(self, observer: Observer, samples: Dataset) -> Statistics:
         samples, size = self.samples.as_fed(samples), self._batch_size

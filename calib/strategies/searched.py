@@ -144,7 +144,8 @@ class Searched:
     def reference(self, prepared: Prepared, samples: Dataset) -> Reference:
         """The float model that candidates are held against, on these samples."""
         path, is_frugal = self.source.path, is_huge(self.source.files)
-        return Reference.of(Runner(path, path, self.job.machine.provider, frugal=is_frugal), self.source.graph)
+        runner = Runner(path, path, self.job.machine.provider, frugal=is_frugal)
+        return Reference.of(runner, self.source.graph, may_force_durations=True)
 
     def as_fed(self, samples: Dataset) -> Dataset:
         """From samples as the gate takes them, to samples as the prepared model does."""

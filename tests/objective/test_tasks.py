@@ -14,7 +14,7 @@ def figures(wanted, got, **info):
 
 
 def test_the_flag_offers_every_task():
-    assert set(TASK_NAMES) == set(TASKS)
+    assert set(TASK_NAMES) == set(TASKS) - {"durations"}
 
 
 @pytest.mark.parametrize(("make", "info", "task"), CASES.values(), ids=CASES)

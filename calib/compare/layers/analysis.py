@@ -28,7 +28,6 @@ from calib.objective.intervals import decibels
 from calib.objective.loss import Errors, Loss
 from calib.objective.options import CompareOptions
 from calib.prepare.needed_rows import keep_needed_rows, keeps_needed_rows
-from calib.prepare.noise import all_seeded
 from calib.prepare.normalize import forget_inner_shapes, normalize
 from calib.progress import Progress
 from calib.runtime.machine import Machine
@@ -92,8 +91,8 @@ def analyse_layers(
         try:
             tracer = Tracer(before, after, matches, machine.provider)
             study = _Study(tracer, candidate, loss, machine, progress, keeps_ranges)
-            if reference.noise_names:
-                samples, gated = all_seeded(samples), replace(gated, samples=all_seeded(gated.samples))
+            gated = replace(gated, samples=reference.pinned_samples(gated.samples))
+            samples = reference.pinned_samples(samples)
             return study.run(matches, rows, samples, gated, depth)
         except RuntimeRefusal as error:
             obstacle = f"ONNX Runtime will not run the model in parts ({str(error)[:200]})"

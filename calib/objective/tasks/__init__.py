@@ -5,6 +5,7 @@ from calib.objective.tasks.boxes import Boxes
 from calib.objective.tasks.classes import Classes, Tokens
 from calib.objective.tasks.detection import Detection
 from calib.objective.tasks.discrete import Discrete
+from calib.objective.tasks.durations import Durations
 from calib.objective.tasks.embeddings import Embeddings
 from calib.objective.tasks.image import Picture
 from calib.objective.tasks.ranking import Ranking
@@ -19,6 +20,7 @@ from calib.objective.tasks.yes_no import YesNo
 
 # In the order in which they are asked: those with the most telling signs first, and the two that take anything last.
 _ORDER = (
+    Durations,
     Transcript,
     Spans,
     Detection,

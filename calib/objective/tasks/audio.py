@@ -13,6 +13,7 @@ from calib.objective.slices import DROWNED_DB
 from calib.objective.tasks.task import Readings, Task
 from calib.objective.tasks.tensor import CORRECTION, CORRECTION_LIMIT
 from calib.objective.variation import Level, Shortcut
+from calib.prepare.durations import DURATIONS_OUTPUT
 
 DISTANCE, SPECTRUM, WORST, DURATION = "Spectral distance", "SQNR, spectrum", "Worst recording", "Change in length"
 # About 25 ms at the rates of speech.
@@ -75,7 +76,10 @@ class Audio(Task):
         wanted, actual = self._both(expected, got)
         distances = np.abs(_levels(wanted, wanted) - _levels(actual, wanted))
         is_heard = bool(before.any())
-        return [distances.sum(), distances.size * is_heard, abs(after.size - before.size), before.size]
+        length = after.size
+        if np.size(got.get(DURATIONS_OUTPUT, ())):  # it was made with the float model's durations, not its own
+            length *= got[DURATIONS_OUTPUT][1].sum() / max(expected.outputs[DURATIONS_OUTPUT][1].sum(), 1)
+        return [distances.sum(), distances.size * is_heard, abs(length - before.size), before.size]
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
         distances, bands, changes, lengths = readings.tallies.T
