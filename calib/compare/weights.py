@@ -9,7 +9,7 @@ from calib.compare.encodings import MOVERS
 from calib.compare.results import FloatWeights, WeightCount
 from calib.graph.flow import every_node, multiplies
 from calib.graph.ops import Role, role_of
-from calib.graph.walk import name_of, op_of
+from calib.graph.walk import name_of, op_of, operand, stored
 
 _CARRIERS = MOVERS | {"Cast", "Concat"}
 # Where blocked formats keep their scales, which are matrices too.
@@ -47,7 +47,14 @@ def _holder(value: ir.Value) -> ir.Node | None:
         if op_of(node) not in _CARRIERS or not node.outputs[0].uses():
             break
         node, index = next(iter(node.outputs[0].uses()))
+    if op_of(node) == "Mul" and _widens_integers(operand(node, 1 - index).producer()):
+        return None
     return None if node.op_type == "QuantizeLinear" or index >= _SCALE_INPUTS.get(node.op_type, index + 1) else node
+
+
+def _widens_integers(node: ir.Node | None) -> bool:
+    tensor = stored(node.inputs[0]) if node is not None and op_of(node) == "Cast" else None
+    return tensor is not None and tensor.dtype.is_integer()
 
 
 def _described(model: ir.Model, node: ir.Node, count: int) -> FloatWeights:

@@ -41,6 +41,7 @@ def test_stacked_experts_are_stored_in_eight_bits(tmp_path, rng, pick):
     result.assert_sound(30)
     assert result.sqnr([{"x": quiet}]) > 30
     assert result.path.stat().st_size < result.source.stat().st_size / 3.7
+    assert not result.report.comparison.weights.in_float
     assert result.forms.get("e", "float") in ("float", "weights")
 
 
