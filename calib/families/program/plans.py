@@ -1,7 +1,7 @@
 """A program's plan: the plans of its graphs in one file, with their rounded weights in another beside it."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,11 @@ class _Entry:
     plan: dict[str, Any]
     rounding: int | None = None
     """The number of its array in the rounding file."""
+    float16: bool = False
+    """Whether the weights that the plan passes over are stored so."""
 
 
-def save_plans(writers: Mapping[str, Callable[[Path], None]], path: Path) -> None:
+def save_plans(writers: Mapping[str, Callable[[Path], None]], in_float16: Collection[str], path: Path) -> None:
     """Each of the `writers` saves one graph's plan to a path."""
     entries, roundings = {}, list[Path]()
     with Scratch() as folder:
@@ -34,6 +36,7 @@ def save_plans(writers: Mapping[str, Callable[[Path], None]], path: Path) -> Non
             entries[graph] = {
                 "plan": json.loads(own.read_bytes()),
                 "rounding": len(roundings) if has_rounding else None,
+                "float16": graph in in_float16,
             }
             roundings += [rounding_path(own)] * has_rounding
         if roundings:
@@ -43,8 +46,8 @@ def save_plans(writers: Mapping[str, Callable[[Path], None]], path: Path) -> Non
     path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
 
-def unpack_plans(path: Path, folder: Path) -> dict[str, Path]:
-    """Each graph's plan, as a file in `folder`."""
+def unpack_plans(path: Path, folder: Path) -> dict[str, tuple[Path, bool]]:
+    """Each graph's plan, as a file in `folder`, and its `float16`."""
     file = StoredFile(path, "a plan for a program", "Write it again with --save-plan.")
     try:
         document = file.parse(path.read_bytes(), FORMAT, VERSION)
@@ -53,12 +56,12 @@ def unpack_plans(path: Path, folder: Path) -> dict[str, Path]:
     file.check_keys(document, ("format", "version", "graphs"))
     plans = {}
     for index, (graph, entry) in enumerate(file.check(document.get("graphs"), dict[str, _Entry], "graphs").items()):
-        plans[graph] = folder / f"{index}.json"
+        plans[graph] = (own := folder / f"{index}.json"), entry.float16
         if isinstance(named := entry.plan.get("rounding"), dict) and "file" in named:
-            named["file"] = rounding_path(plans[graph]).name
-        plans[graph].write_text(json.dumps(entry.plan), encoding="utf-8")
+            named["file"] = rounding_path(own).name
+        own.write_text(json.dumps(entry.plan), encoding="utf-8")
         if entry.rounding is not None:
-            rounding_path(plans[graph]).write_bytes(_rounding(rounding_path(path), str(entry.rounding)))
+            rounding_path(own).write_bytes(_rounding(rounding_path(path), str(entry.rounding)))
     if not plans:
         raise file.invalid("graphs", "there is none")
     return plans

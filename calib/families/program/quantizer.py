@@ -17,6 +17,7 @@ from calib.decoding.interface import has_cache
 from calib.errors import InputError, suggest
 from calib.families.program.calls import calls_of, in_rows
 from calib.families.program.judged import qualified
+from calib.families.program.leftovers import store_in_float16
 from calib.families.program.prices import ProgramPlanner, Share
 from calib.families.program.recording import Recording
 from calib.families.program.request import graph_request, reference_for
@@ -63,6 +64,8 @@ class QuantizedGraph:
     choices: Choices | None = None
     """None too if it was rotated."""
     noise: float = 0.0
+    has_float16: bool = False
+    """Whether the weights that its plan passes over are stored so."""
 
     @property
     def error(self) -> float:
@@ -102,7 +105,7 @@ class RecordedGraph(Searched):
         self.job.progress("Preparing the model", 0, None)
         if has_cache(self.source.graph.graph):
             try:
-                return QuantizedGraph(self._as_matrices(self._calls))
+                return QuantizedGraph(_built_once(self._as_matrices(self._calls)))
             except InputError as error:
                 self._notes.append(f"it was not quantized as a language model. {error.subject}: {error.cause}.")
         if len(self._calls) < _ENOUGH_CALLS and (rows := in_rows(self._calls, self._reference())):
@@ -112,11 +115,12 @@ class RecordedGraph(Searched):
         self._record = planned.record
         return self._rotated or self._result(planned, self._choices)
 
-    def planned_as(self, plan: Path) -> QuantizedGraph:
+    def planned_as(self, plan: Path, *, has_float16: bool) -> QuantizedGraph:
         if is_matrix_plan(plan):
             self.source.unload()
             matrices = Matrices.of(self.source.path, next(iter(self._calls)).feed)
-            return QuantizedGraph(_built_once(matrices.planned(matrices.stored_plan(plan), 0)))
+            planned = _built_once(matrices.planned(matrices.stored_plan(plan), 0), has_float16=has_float16)
+            return QuantizedGraph(planned, has_float16=has_float16)
         samples = Samples(self._calls.spread(1), self._calls.subset([]), "evaluation", [])
         return self._result(self.follow(plan, samples), None)
 
@@ -178,14 +182,16 @@ class RecordedGraph(Searched):
         feeds = [call.feed for call in calls]
         matrices = Matrices.of(self.source.path, feeds[0])
         plan = matrices.plan(feeds, job.options, job.machine, job.progress)
-        return _built_once(matrices.planned(plan, len(feeds)))
+        return matrices.planned(plan, len(feeds))
 
     def _rotate(self, evaluator: Evaluator) -> QuantizedGraph | None:
         """None unless it meets the search's aim, on the calls that the search judges by."""
         path, machine, judged = self.source.path, self.job.machine, {one.sample.name for one in evaluator.expected}
         others = self._calls.subset(index for index, name in enumerate(self._calls.names) if name not in judged)
+        has_float16 = not (self.job.options.exclude or self.job.options.rules)  # what the user excludes stays exact
         try:
             planned = self._as_matrices((others or self._calls).spread(_ROTATED_CALLS))
+            planned = _built_once(planned, has_float16=has_float16)
             runner = Runner(pack(planned.build()[path]), path, machine.provider)
             outputs = map_threads(lambda one: detached(runner(one.sample)), evaluator.expected, machine.threads)
             noise = evaluator.loss.worst(list(map(evaluator.loss.errors, evaluator.expected, outputs)))
@@ -197,11 +203,14 @@ class RecordedGraph(Searched):
             return None
         note = f"a few loud channels spoil 8 bits, so it was rotated, for a fidelity of {fidelity:.0f} dB."
         record = replace(planned.record, notes=(note, *planned.record.notes))
-        return QuantizedGraph(replace(planned, record=record), self._search, None, noise)
+        return QuantizedGraph(replace(planned, record=record), self._search, None, noise, has_float16)
 
 
-def _built_once(planned: Planned) -> Planned:
-    return replace(planned, build=cache(planned.build))
+def _built_once(planned: Planned, *, has_float16: bool = False) -> Planned:
+    def build() -> dict[Path, ir.Model]:
+        return {path: store_in_float16(model) if has_float16 else model for path, model in planned.build().items()}
+
+    return replace(planned, build=cache(build))
 
 
 def has_budget(asked: Thresholds) -> bool:

@@ -81,11 +81,12 @@ class ProgramStrategy:
             unpack_plans(plan, self._recorder.workplace.new_folder()),
             self._gate.record_calibration(samples),
         )
-        for name, own in plans.items():
+        for name, (own, has_float16) in plans.items():
             try:
                 if name not in recording.called:
                     raise InputError(name, "the program did not run such a graph", "Make the plan again.")
-                self._graphs[name] = RecordedGraph(name, recording, self._job, Share(1, 1, 1)).planned_as(own)
+                graph = RecordedGraph(name, recording, self._job, Share(1, 1, 1))
+                self._graphs[name] = graph.planned_as(own, has_float16=has_float16)
             except InputError as error:
                 raise InputError(plan, f"for {name}, {error.cause}", error.fix) from error
         unnamed = (name for name in recording.called if name not in plans)
@@ -183,9 +184,10 @@ class ProgramStrategy:
             notes.append(f"The plans are made for {threads} threads, and the program is timed on those that it picks.")
         records = {name: one.record for name, one in each.items() if one.record}
         record = replace(_joined_record(records, len(samples.calibration), notes), candidates=self._chosen(records))
+        in_float16 = [name for name, graph in self._graphs.items() if graph.has_float16]
         return Planned(
             lambda: {path: model for one in each.values() for path, model in one.build().items()},
-            partial(save_plans, {name: one.save for name, one in each.items()}),
+            partial(save_plans, {name: one.save for name, one in each.items()}, in_float16),
             {qualified(name, layer): plan for name, one in each.items() for layer, plan in one.layers.items()},
             record=record,
             gated=samples.gated,
