@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from calib.data.source import Request, decoding, read_text
+from calib.data.source import ReadRequest, decoding, read_text
 from calib.errors import InputError, suggest
 
 _PLACEHOLDER = re.compile(r"(label|class)?[_ ]?\d+", re.IGNORECASE)
@@ -38,7 +38,7 @@ class ClassMap:
         return self.indices[number]
 
 
-def match_classes(names: Mapping[int, str], guess: Mapping[int, int], path: Path, request: Request) -> ClassMap:
+def match_classes(names: Mapping[int, str], guess: Mapping[int, int], path: Path, request: ReadRequest) -> ClassMap:
     """By name where both sides have real names. Otherwise as `guess` numbers them."""
     own = _model_names(request)
     if _are_real(own) and _are_real(names):
@@ -55,7 +55,7 @@ def match_classes(names: Mapping[int, str], guess: Mapping[int, int], path: Path
     return ClassMap(names, {number: index for number, index in guess.items() if not own or index in own}, own)
 
 
-def _model_names(request: Request) -> dict[int, str]:
+def _model_names(request: ReadRequest) -> dict[int, str]:
     if "names" in request.metadata:  # Ultralytics writes a Python dict
         with decoding(request.model, "a model whose `names` metadata lists its classes"):
             return _numbered(ast.literal_eval(request.metadata["names"]))

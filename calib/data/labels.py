@@ -12,12 +12,12 @@ from calib.data.files.coco import CocoFile, read_coco
 from calib.data.files.labels import LabelFile, name_key, read_label_file
 from calib.data.label_values import LabelSpace, class_index
 from calib.data.signature import TensorSpec
-from calib.data.source import LABEL, PICTURE, Labeller, Pieces, Request, counted, plain_suffix
+from calib.data.source import LABEL, PICTURE, Labeller, Pieces, ReadRequest, counted, plain_suffix
 from calib.errors import InputError
 
 
 def choose_labeller(
-    names: Sequence[str] | None, first: Mapping[str, Any], scores: Sequence[TensorSpec], request: Request
+    names: Sequence[str] | None, first: Mapping[str, Any], scores: Sequence[TensorSpec], request: ReadRequest
 ) -> Labeller | None:
     """None if the data has no labels. `names` is None for a stream, and `first` is its first sample as read.
 
@@ -49,7 +49,7 @@ def choose_labeller(
     return None if names is None or isinstance(names, Pieces) else _from_folders(names, space.classes, request)
 
 
-def _from_data(class_names: Mapping[str, Label], space: LabelSpace, request: Request, *, asked: bool) -> Labeller:
+def _from_data(class_names: Mapping[str, Label], space: LabelSpace, request: ReadRequest, *, asked: bool) -> Labeller:
     def label(index: int, name: str, arrays: Mapping[str, Any]) -> Label:
         value = _single(arrays.get(LABEL, ""))
         found = class_names.get(name_key(str(value)), space.number(value))
@@ -64,7 +64,7 @@ def _from_data(class_names: Mapping[str, Label], space: LabelSpace, request: Req
     return label
 
 
-def _from_folders(names: Sequence[str], classes: int | None, request: Request) -> Labeller | None:
+def _from_folders(names: Sequence[str], classes: int | None, request: ReadRequest) -> Labeller | None:
     folders = {name.partition("/")[0] for name in names if "/" in name}
     if len(folders) < 2:
         return None
@@ -95,7 +95,7 @@ def _in_order(file: LabelFile, names: Sequence[str] | None, path: Path) -> Label
     return label
 
 
-def _by_name(file: LabelFile, names: Sequence[str], path: Path, request: Request) -> Labeller:
+def _by_name(file: LabelFile, names: Sequence[str], path: Path, request: ReadRequest) -> Labeller:
     # The file may have been written from a parent folder, so the end of a path serves where it has one meaning.
     endings: dict[str, set[Label]] = {}
     for key, found in file.by_name.items():
@@ -120,7 +120,7 @@ def _by_name(file: LabelFile, names: Sequence[str], path: Path, request: Request
     return label
 
 
-def _from_coco(coco: CocoFile, names: Sequence[str], path: Path, request: Request) -> Labeller:
+def _from_coco(coco: CocoFile, names: Sequence[str], path: Path, request: ReadRequest) -> Labeller:
     find = _by_name(LabelFile(dict(coco.objects)), names, path, request)
 
     def label(index: int, name: str, arrays: Mapping[str, Any]) -> Label:

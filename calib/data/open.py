@@ -20,7 +20,7 @@ from calib.data.loader import run_loader
 from calib.data.options import READER_OPTIONS, DataOptions
 from calib.data.readers.listing import parts_of, read_files
 from calib.data.signature import TensorSpec, input_specs, score_outputs, tensor_spec
-from calib.data.source import LABEL, PARTIAL, PICTURE, Labeller, Request, Source
+from calib.data.source import LABEL, PARTIAL, PICTURE, Labeller, ReadRequest, SampleSource
 from calib.data.spool import Spool
 from calib.data.supplied import Supplied
 from calib.errors import InputError
@@ -76,7 +76,7 @@ def open_dataset(
     graph = graph or load_model(model)
     supplied = Supplied.parse(input_specs(graph, model), options)
     outputs = tuple(spec for value in graph.graph.outputs if (spec := tensor_spec(value)))
-    request = Request(supplied.inputs, supplied.wanted, options, model, outputs, dict(graph.metadata_props))
+    request = ReadRequest(supplied.inputs, supplied.wanted, options, model, outputs, dict(graph.metadata_props))
     maker = _SampleMaker(request, supplied.taken, score_outputs(graph) if labels else None)
 
     source, part = (source.path, source.name) if isinstance(source, Part) else (source, None)
@@ -84,14 +84,14 @@ def open_dataset(
     subject = (
         function_name(options.loader) if options.loader else (source if isinstance(source, str | Path) else "data")
     )
-    recording: Callable[[int], object] = found.recording if isinstance(found, Source) else lambda index: 0
-    if isinstance(found, Source):
+    recording: Callable[[int], object] = found.recording if isinstance(found, SampleSource) else lambda index: 0
+    if isinstance(found, SampleSource):
         dataset = _from_source(found, maker, subject)
     else:
         dataset = _from_stream(found, maker, subject, None if options.state else options.limit, progress)
     dataset = fill_batches(dataset, supplied.taken, repeat=dataset.labelled or bool(options.state))
 
-    ignores = frozenset(READER_OPTIONS).difference(found.options if isinstance(found, Source) else ())
+    ignores = frozenset(READER_OPTIONS).difference(found.options if isinstance(found, SampleSource) else ())
     chosen = sampling.choose(len(dataset), options.limit)
     if len(chosen) < len(dataset):
         request.warn(sampling.left_out(len(chosen), len(dataset)))
@@ -109,7 +109,7 @@ def open_dataset(
 
 @dataclass
 class _SampleMaker:
-    request: Request
+    request: ReadRequest
     specs: Sequence[TensorSpec]
     scores: Sequence[TensorSpec] | None
     """None if labels are not wanted."""
@@ -135,7 +135,7 @@ class _SampleMaker:
         return Sample(name, feed, label, arrays.get(PICTURE))
 
 
-def _find(source: DataSource, part: str | None, model: Path, request: Request) -> Source | Iterable[Any]:
+def _find(source: DataSource, part: str | None, model: Path, request: ReadRequest) -> SampleSource | Iterable[Any]:
     path = Path(source) if isinstance(source, str | Path) else None
     if request.options.loader and (source is None or path is not None):
         return run_loader(request.options.loader, path)
@@ -143,14 +143,14 @@ def _find(source: DataSource, part: str | None, model: Path, request: Request) -
         return read_files(path, request, _settings_files(model, request.options), part)
     if isinstance(source, Sequence):
         feeds = source
-        return Source(Path(), [_feed_name(i) for i in range(len(feeds))], lambda i: _arrays(feeds[i], i, request))
+        return SampleSource(Path(), [_feed_name(i) for i in range(len(feeds))], lambda i: _arrays(feeds[i], i, request))
     if isinstance(source, Iterable) and not isinstance(source, Mapping):
         return source
     if source is not None:
         raise InputError("data", f"is a {type(source).__name__}", "Give a path, or an iterable of feeds.")
     if request.wanted:
         raise InputError("--data", "no samples were given", "Pass --data PATH, or --loader file.py:function.")
-    return Source(Path(), [_feed_name(0)], lambda index: {})
+    return SampleSource(Path(), [_feed_name(0)], lambda index: {})
 
 
 def _settings_files(model: Path, options: DataOptions) -> list[Path]:
@@ -158,7 +158,7 @@ def _settings_files(model: Path, options: DataOptions) -> list[Path]:
     return [Path(file) for file in settings if file and len(str(file)) < 4096]
 
 
-def _from_source(source: Source, maker: _SampleMaker, subject: object) -> Dataset:
+def _from_source(source: SampleSource, maker: _SampleMaker, subject: object) -> Dataset:
     request = maker.request
 
     def arrays(index: int) -> Mapping[str, Any] | None:
@@ -220,7 +220,7 @@ def _from_stream(
     return spool.dataset(maker.labeller is not None, request.warnings)
 
 
-def _arrays(feed: Any, index: int, request: Request) -> Mapping[str, Any]:
+def _arrays(feed: Any, index: int, request: ReadRequest) -> Mapping[str, Any]:
     """A feed is a mapping, or one array for a model with one input, and may come in a pair with its label."""
     if isinstance(feed, tuple) and len(feed) == 2 and (isinstance(feed[0], Mapping) or len(request.wanted) == 1):
         return {**_arrays(feed[0], index, request), LABEL: feed[1]}
@@ -235,7 +235,7 @@ def _feed_name(index: int) -> str:
     return f"feed[{index}]"
 
 
-def _nothing_usable(subject: object, request: Request) -> InputError:
+def _nothing_usable(subject: object, request: ReadRequest) -> InputError:
     if request.options.skip_bad and request.warnings:
         return InputError(
             subject, f"holds no usable sample. {request.warnings[-1]}", "Run without --skip-bad for the fix."

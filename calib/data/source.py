@@ -34,7 +34,7 @@ Labeller = Callable[[int, str, Mapping[str, Any]], Label]
 
 
 @dataclass
-class Request:
+class ReadRequest:
     """One opening of one data set."""
 
     inputs: tuple[TensorSpec, ...]
@@ -106,7 +106,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Source:
+class SampleSource:
     """Samples as a reader finds them: arrays by name, not yet in the model's types."""
 
     folder: Path

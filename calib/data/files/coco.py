@@ -12,7 +12,7 @@ import numpy as np
 from calib.data.class_names import match_classes
 from calib.data.dataset import Objects
 from calib.data.files.labels import name_key
-from calib.data.source import Request, decoding, read_text
+from calib.data.source import ReadRequest, decoding, read_text
 from calib.stored import StoredFile
 
 _Place = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
@@ -59,7 +59,7 @@ class CocoFile:
     """The width and height that the boxes were drawn on, where the file says."""
 
 
-def read_coco(path: Path, request: Request) -> CocoFile | None:
+def read_coco(path: Path, request: ReadRequest) -> CocoFile | None:
     """None for JSON of another kind."""
     with decoding(path, "JSON"):
         document = json.loads(read_text(path))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from calib.data.source import Request, decoding
+from calib.data.source import ReadRequest, decoding
 from calib.errors import InputError
 
 MAX_PIXELS = 150_000_000
@@ -28,7 +28,7 @@ def is_image(path: Path) -> bool:
         return False
 
 
-def open_image(path: Path, mode: str, request: Request) -> Image.Image:
+def open_image(path: Path, mode: str, request: ReadRequest) -> Image.Image:
     with decoding(path, "an image"):
         try:
             image = Image.open(path, formats=_formats())
@@ -42,7 +42,7 @@ def open_image(path: Path, mode: str, request: Request) -> Image.Image:
             return _eight_bit(image, path, request).convert(mode)
 
 
-def _eight_bit(image: Image.Image, path: Path, request: Request) -> Image.Image:
+def _eight_bit(image: Image.Image, path: Path, request: ReadRequest) -> Image.Image:
     """Pillow's own conversion clips deeper images at 255 instead of scaling them."""
     if not image.mode.startswith(("I", "F")):
         return image

@@ -17,11 +17,11 @@ from calib.data.preprocess.config_file import config_in
 from calib.data.preprocess.presets import choose_recipe
 from calib.data.preprocess.recipe import PixelRecipe, Size
 from calib.data.signature import PIXEL_MASK, TensorSpec, image_layout, is_from_ultralytics
-from calib.data.source import PICTURE, Request
+from calib.data.source import PICTURE, ReadRequest
 from calib.errors import InputError
 
 
-def image_encoder(subject: object, request: Request) -> Callable[[Path], dict[str, Any]]:
+def image_encoder(subject: object, request: ReadRequest) -> Callable[[Path], dict[str, Any]]:
     mask = request.find_input(PIXEL_MASK)
     spec = request.only_input(subject, "images", besides=mask)
     layout = image_layout(spec)
@@ -58,7 +58,7 @@ def image_encoder(subject: object, request: Request) -> Callable[[Path], dict[st
     return encode
 
 
-def _own_recipe(request: Request, spec: TensorSpec) -> str | Path | None:
+def _own_recipe(request: ReadRequest, spec: TensorSpec) -> str | Path | None:
     if is_from_ultralytics(request.metadata):
         return "yolo"
     config = None if spec.dtype == np.uint8 else request.found(config_in, "pictures")
@@ -66,7 +66,7 @@ def _own_recipe(request: Request, spec: TensorSpec) -> str | Path | None:
 
 
 def _fit_model(
-    recipe: PixelRecipe, height: int | None, width: int | None, spec: TensorSpec, request: Request
+    recipe: PixelRecipe, height: int | None, width: int | None, spec: TensorSpec, request: ReadRequest
 ) -> PixelRecipe:
     size, name = request.options.size, request.options.preprocess
     if size is not None:

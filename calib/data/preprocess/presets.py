@@ -10,7 +10,7 @@ from calib.data.preprocess import yolo
 from calib.data.preprocess.config_file import config_file
 from calib.data.preprocess.image_config import from_config
 from calib.data.preprocess.recipe import PixelRecipe, levels
-from calib.data.source import Request
+from calib.data.source import ReadRequest
 from calib.errors import InputError, suggest
 
 _PRESETS = {
@@ -33,7 +33,7 @@ _CHOICES = (
 )
 
 
-def choose_recipe(request: Request, subject: object, *, takes_bytes: bool) -> PixelRecipe:
+def choose_recipe(request: ReadRequest, subject: object, *, takes_bytes: bool) -> PixelRecipe:
     """`takes_bytes` is for a model with a uint8 input, which normalizes the pixels itself."""
     options, name = request.options, request.options.preprocess
     if name is None and not takes_bytes and not (options.mean and options.std):

@@ -13,7 +13,7 @@ from calib.data.options import DataOptions
 from calib.data.preprocess.languages import marked_source
 from calib.data.preprocess.sentence_model import default_prompt, reading_in
 from calib.data.signature import TensorSpec
-from calib.data.source import Request, decoding, read_text
+from calib.data.source import ReadRequest, decoding, read_text
 from calib.errors import InputError, import_extra
 
 DEFAULT_MAX_LENGTH = 512
@@ -24,7 +24,7 @@ _ROLES = {"mask": "mask", "types": "type|segment", "positions": "position|^pos_"
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>")
 
 
-def text_encoder(path: Path, request: Request) -> Callable[[Sequence[str]], Feed]:
+def text_encoder(path: Path, request: ReadRequest) -> Callable[[Sequence[str]], Feed]:
     """A function from one text, or a pair, to the inputs."""
     roles = {spec.name: _role(spec, request) for spec in request.wanted}
     fixed_length = next((spec.fixed(-1) for spec in request.wanted if spec.fixed(-1)), None)
@@ -60,7 +60,7 @@ def text_role(spec: TensorSpec) -> str | None:
     return None if "decoder" in spec.name or (role == "ids" and spec.dtype.kind not in "iu") else role
 
 
-def _role(spec: TensorSpec, request: Request) -> str:
+def _role(spec: TensorSpec, request: ReadRequest) -> str:
     if len(request.wanted) == 1 and spec.dtype.kind in "iu":
         return "ids"
     if (role := text_role(spec)) is None:

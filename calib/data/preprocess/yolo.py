@@ -10,7 +10,7 @@ from PIL import Image
 
 from calib.data.preprocess.recipe import PixelRecipe, Size
 from calib.data.signature import is_from_ultralytics
-from calib.data.source import Request, decoding
+from calib.data.source import ReadRequest, decoding
 
 LETTERBOX = PixelRecipe(std=(255,), resample=None, mode="letterbox", frame=(640, 640), size=(640, 640), fill=114)
 _CLASSIFY = PixelRecipe(std=(255,), mode="crop", frame=(224, 224), size=(224, 224), rounds_down=True)
@@ -18,7 +18,7 @@ _CLASSIFY = PixelRecipe(std=(255,), mode="crop", frame=(224, 224), size=(224, 22
 _STEPS = 2**11
 
 
-def recipe_for(request: Request) -> PixelRecipe:
+def recipe_for(request: ReadRequest) -> PixelRecipe:
     metadata = request.metadata if is_from_ultralytics(request.metadata) else {}
     if metadata.get("task") == "classify":
         return _CLASSIFY
@@ -29,7 +29,7 @@ def recipe_for(request: Request) -> PixelRecipe:
     return replace(LETTERBOX, rounds_up=request.validates)
 
 
-def exported_size(request: Request) -> Size | None:
+def exported_size(request: ReadRequest) -> Size | None:
     if not is_from_ultralytics(request.metadata) or "imgsz" not in request.metadata:
         return None
     with decoding(request.model, "a model whose `imgsz` metadata is a height and a width"):

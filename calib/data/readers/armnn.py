@@ -7,19 +7,19 @@ from calib.data.files.delimited import split_rows
 from calib.data.readers.arrays import read_bundles
 from calib.data.readers.bundles import Bundle, listed_file
 from calib.data.readers.reader import Listing, ListReader
-from calib.data.source import Request, Source, first_lines
+from calib.data.source import ReadRequest, SampleSource, first_lines
 from calib.errors import InputError, suggest
 
 _ID = re.compile(r"\d{1,30}")
 _FILE_NAME = re.compile(r"[^,;\t]*\.[a-zA-Z]{2,11}")
 
 
-def read_list(listing: Listing, request: Request) -> Source:
+def read_list(listing: Listing, request: ReadRequest) -> SampleSource:
     path = listing.folder / listing.files[0]
     return read_bundles(path.parent, _bundles(path, request), request)
 
 
-def _recognizes(path: Path, request: Request) -> bool:
+def _recognizes(path: Path, request: ReadRequest) -> bool:
     """Whether the first row of three cells ends in the name of a file, which no header and no number does."""
     if request.options.tokenizer or request.options.columns:
         return False
@@ -31,7 +31,7 @@ def _recognizes(path: Path, request: Request) -> bool:
     return False
 
 
-def _bundles(path: Path, request: Request) -> list[Bundle]:
+def _bundles(path: Path, request: ReadRequest) -> list[Bundle]:
     """Rows with one pass id form a sample, and samples come in the order of their ids."""
     passes: dict[int, dict[str, str]] = {}
     rows = split_rows(path)
@@ -53,7 +53,7 @@ def _is_header(cells: list[str]) -> bool:
     return cells[0].lower().startswith("pass") and cells[1].lower().startswith("binding")
 
 
-def _input_name(binding: str, request: Request, where: str) -> str:
+def _input_name(binding: str, request: ReadRequest, where: str) -> str:
     names = [spec.name for spec in request.inputs]
     if binding in names:
         return binding

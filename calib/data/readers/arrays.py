@@ -14,7 +14,7 @@ from calib.data.files.arrays import Loaded, Stored, is_headerless, open_arrays, 
 from calib.data.readers.bundles import Bundle, bundle_files
 from calib.data.readers.reader import Listing, Reader
 from calib.data.signature import TensorSpec
-from calib.data.source import LABEL, Pieces, Request, Source, shared_cache
+from calib.data.source import LABEL, Pieces, ReadRequest, SampleSource, shared_cache
 from calib.errors import InputError
 
 LARGEST_BATCH = 64
@@ -24,11 +24,11 @@ _BATCH_AXIS = re.compile(r"batch", re.IGNORECASE)
 _OTHER_AXIS = re.compile(r"seq|time|len|frame|node|point|token|^t$", re.IGNORECASE)
 
 
-def read_arrays(listing: Listing, request: Request) -> Source:
+def read_arrays(listing: Listing, request: ReadRequest) -> SampleSource:
     return read_bundles(listing.folder, bundle_files(listing, request), request)
 
 
-def read_bundles(folder: Path, bundles: Sequence[Bundle], request: Request) -> Source:
+def read_bundles(folder: Path, bundles: Sequence[Bundle], request: ReadRequest) -> SampleSource:
     """The first file says whether these are stacks, so that a folder of single samples opens without reading them."""
     alone = len(bundles) == 1
     specs = {spec.name: spec for spec in request.inputs}
@@ -44,7 +44,7 @@ def read_bundles(folder: Path, bundles: Sequence[Bundle], request: Request) -> S
         with request.skipping():
             arrays = arrays_of(first)
             if _stacked_rows(arrays, specs) is None or _is_one_feed(arrays, specs, alone, request):
-                return Source(folder, names, whole)
+                return SampleSource(folder, names, whole)
             break
 
     @shared_cache(8)
@@ -67,10 +67,10 @@ def read_bundles(folder: Path, bundles: Sequence[Bundle], request: Request) -> S
         arrays, _, stacked = stack(file)
         return {key: array.row(row) if key in stacked else array.whole() for key, array in arrays.items()}
 
-    return Source(folder, pieces, read)
+    return SampleSource(folder, pieces, read)
 
 
-def _open_bundle(folder: Path, bundle: Bundle, request: Request, alone: bool) -> dict[str, Stored]:
+def _open_bundle(folder: Path, bundle: Bundle, request: ReadRequest, alone: bool) -> dict[str, Stored]:
     """The arrays by input name, and the label if there is one."""
     path = folder / bundle.name
     if bundle.files is not None:
@@ -88,7 +88,7 @@ def _open_bundle(folder: Path, bundle: Bundle, request: Request, alone: bool) ->
     return arrays | {spec.name: stored[spec.name] for spec in request.inputs if spec.name in stored}
 
 
-def _open_one(path: Path, key: str, request: Request, alone: bool, raw_type: np.dtype[Any] | None = None) -> Stored:
+def _open_one(path: Path, key: str, request: ReadRequest, alone: bool, raw_type: np.dtype[Any] | None = None) -> Stored:
     spec = next((spec for spec in request.inputs if spec.name == key), None)
     if not is_headerless(path):
         stored = open_arrays(path)
@@ -116,7 +116,9 @@ def _stacked_rows(arrays: Mapping[str, Stored], specs: Mapping[str, TensorSpec])
     return counts.pop() if len(counts) == 1 else None
 
 
-def _is_one_feed(arrays: Mapping[str, Stored], specs: Mapping[str, TensorSpec], alone: bool, request: Request) -> bool:
+def _is_one_feed(
+    arrays: Mapping[str, Stored], specs: Mapping[str, TensorSpec], alone: bool, request: ReadRequest
+) -> bool:
     """Whether arrays that could be a stack are better taken as they are."""
     shapes = [(arrays[key].shape, specs[key]) for key in arrays.keys() & specs.keys()]
     if any(batched_shape(shape, spec) is None for shape, spec in shapes):

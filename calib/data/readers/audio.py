@@ -13,7 +13,7 @@ from calib.data.preprocess.config_file import config_in
 from calib.data.preprocess.sound import Extractor, Floats, describes_audio, find_extractor
 from calib.data.readers.reader import Listing, Reader
 from calib.data.signature import ATTENTION_MASK, TensorSpec
-from calib.data.source import PARTIAL, Pieces, Request, Source, check_size, decoding, shared_cache
+from calib.data.source import PARTIAL, Pieces, ReadRequest, SampleSource, check_size, decoding, shared_cache
 from calib.errors import InputError, import_extra
 
 # libsndfile reads what is left of a cut WAV file, and only notes the difference in its log.
@@ -23,7 +23,7 @@ _LEAST_MIXED_POWER = 0.1
 _UNKNOWN_LENGTH = 0x7FFF0000  # programs that write to a pipe put about this much, or more, in the header
 
 
-def read_audio(listing: Listing, request: Request) -> Source:
+def read_audio(listing: Listing, request: ReadRequest) -> SampleSource:
     options, mask = request.options, request.find_input(ATTENTION_MASK)
     spec = request.only_input(listing.folder, "audio", besides=mask)
     extractor = _extractor(listing.folder, request)
@@ -51,7 +51,9 @@ def read_audio(listing: Listing, request: Request) -> Source:
         return found | ({PARTIAL: True} if is_partial else {})
 
     if window is None:
-        return Source(listing.folder, listing.files, lambda file: inputs(waveform(file), (0, 0), is_partial=False))
+        return SampleSource(
+            listing.folder, listing.files, lambda file: inputs(waveform(file), (0, 0), is_partial=False)
+        )
 
     check_size("--window", 4 * window * channels)
     hop, counts = options.hop or window, [0] * len(paths)
@@ -68,10 +70,10 @@ def read_audio(listing: Listing, request: Request) -> Source:
         part, before = wave[max(0, start) : start + window], max(0, -start)
         return inputs(part, (before, window - before - len(part)), is_partial=len(part) < len(wave))
 
-    return Source(listing.folder, pieces, read)
+    return SampleSource(listing.folder, pieces, read)
 
 
-def _extractor(subject: object, request: Request) -> Extractor:
+def _extractor(subject: object, request: ReadRequest) -> Extractor:
     options = request.options
     if options.preprocess is None and options.sample_rate is None:
         options = replace(options, preprocess=request.found(config_in, "recordings"))
@@ -128,7 +130,7 @@ def _length(path: Path, rate: int) -> int:
     return length
 
 
-def _decode(path: Path, rate: int, channels: int, request: Request) -> NDArray[np.float32]:
+def _decode(path: Path, rate: int, channels: int, request: ReadRequest) -> NDArray[np.float32]:
     _length(path, rate)
     with decoding(path, "a recording"), path.open("rb") as file:
         wave, own_rate = import_extra("soundfile", "audio").read(file, dtype="float32", always_2d=True)
@@ -137,7 +139,7 @@ def _decode(path: Path, rate: int, channels: int, request: Request) -> NDArray[n
     return np.asarray(wave if own_rate == rate else import_extra("soxr", "audio").resample(wave, own_rate, rate))
 
 
-def _mono(wave: Floats, request: Request) -> Floats:
+def _mono(wave: Floats, request: ReadRequest) -> Floats:
     mixed, powers = wave.mean(axis=1), wave.var(axis=0)
     if mixed.var() >= _LEAST_MIXED_POWER * powers.mean() / wave.shape[1]:
         return np.asarray(mixed)

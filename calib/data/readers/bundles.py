@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from calib.data.readers.reader import Listing
-from calib.data.source import LABEL, Request, decoding, suffix
+from calib.data.source import LABEL, ReadRequest, decoding, suffix
 from calib.errors import InputError
 
 _TEST_SET_FILE = re.compile(r"(input|output)_(\d+)\.pb", re.IGNORECASE)
@@ -26,7 +26,7 @@ class Bundle:
     """Of the values in headerless files, if that is not the input's own."""
 
 
-def bundle_files(listing: Listing, request: Request) -> Sequence[Bundle]:
+def bundle_files(listing: Listing, request: ReadRequest) -> Sequence[Bundle]:
     # Names such as gpu_0/data:0 cannot be file names as they are.
     keys = {re.sub(r"[/:]", "_", spec.name): spec.name for spec in request.inputs}
     keys |= {spec.name: spec.name for spec in request.inputs} | dict.fromkeys(request.label_names, LABEL)
@@ -45,7 +45,7 @@ def listed_file(file: str, folder: Path) -> Path:
         return named if named.exists() and not (folder / named).exists() else folder / named
 
 
-def _test_sets(listing: Listing, request: Request) -> list[Bundle]:
+def _test_sets(listing: Listing, request: ReadRequest) -> list[Bundle]:
     """test_data_set_0/input_0.pb, test_data_set_0/input_1.pb, ..."""
     sets: dict[str, dict[str, str]] = {}
     for name in listing.files:

@@ -4,14 +4,14 @@ from pathlib import Path
 
 from calib.data.preprocess.sound import describes_audio
 from calib.data.readers.reader import PICTURE_OPTIONS, Listing, Reader
-from calib.data.source import Request, Source
+from calib.data.source import ReadRequest, SampleSource
 
 
-def read_images(listing: Listing, request: Request) -> Source:
+def read_images(listing: Listing, request: ReadRequest) -> SampleSource:
     from calib.data.preprocess.pixels import image_encoder
 
     encode = image_encoder(listing.folder, request)
-    return Source(listing.folder, listing.files, lambda index: encode(listing.folder / listing.files[index]))
+    return SampleSource(listing.folder, listing.files, lambda index: encode(listing.folder / listing.files[index]))
 
 
 def _recognizes(path: Path) -> bool:

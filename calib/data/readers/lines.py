@@ -12,17 +12,17 @@ from calib.data.files.tables import Table, headed_table, line_table
 from calib.data.readers.reader import TABLE_OPTIONS, Listing, Rank, Reader
 from calib.data.readers.tables import read_tables
 from calib.data.signature import TensorSpec
-from calib.data.source import Request, Source, decoding, first_lines
+from calib.data.source import ReadRequest, SampleSource, decoding, first_lines
 from calib.errors import InputError
 
 
-def read_lines(listing: Listing, request: Request) -> Source:
+def read_lines(listing: Listing, request: ReadRequest) -> SampleSource:
     first = listing.folder / listing.files[0]
     takes_text = request.options.tokenizer or any(spec.dtype.kind == "O" for spec in request.wanted)
     if takes_text or not _has_numbers(first):
         return read_tables(listing, request, lambda path, expected, numbered: line_table(path))
     if len(request.wanted) == 1 and not request.options.columns and _is_one_sample(first, spec := request.wanted[0]):
-        return Source(
+        return SampleSource(
             listing.folder,
             listing.files,
             lambda index: {spec.name: _sample(listing.folder / listing.files[index], spec)},

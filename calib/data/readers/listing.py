@@ -8,7 +8,7 @@ from calib.data.readers import armnn, arrays, audio, images, json_tables, lines,
 from calib.data.readers.folders import natural as natural
 from calib.data.readers.folders import walk
 from calib.data.readers.reader import Listing, ListReader, Rank, Reader
-from calib.data.source import Request, Source, counted, suffix
+from calib.data.source import ReadRequest, SampleSource, counted, suffix
 from calib.errors import InputError
 
 READERS = (
@@ -31,7 +31,7 @@ _FORMATS = (
 _PROBED_FILES = 8
 
 
-def read_files(path: Path, request: Request, settings: Iterable[Path], part: str | None = None) -> Source:
+def read_files(path: Path, request: ReadRequest, settings: Iterable[Path], part: str | None = None) -> SampleSource:
     """The samples at `path`. `settings` are files, such as the labels, that may lie among them."""
     reader, listing = list_files(path, request, settings)
     return replace(reader.read(replace(listing, part=part), request), options=reader.options)
@@ -42,7 +42,7 @@ def parts_of(path: Path) -> tuple[str, str | None] | None:
     return reader.parts(path) if reader and path.is_file() else None
 
 
-def list_files(path: Path, request: Request, settings: Iterable[Path]) -> tuple[Reader | ListReader, Listing]:
+def list_files(path: Path, request: ReadRequest, settings: Iterable[Path]) -> tuple[Reader | ListReader, Listing]:
     if not path.exists():
         raise InputError(path, "no such file or folder", "Check the path.")
     folder, names = (path, _samples_in(path, settings)) if path.is_dir() else (path.parent, [path.name])
@@ -70,7 +70,7 @@ def _samples_in(folder: Path, settings: Iterable[Path]) -> list[str]:
     return sorted(name for name in walk(folder) if name not in known)
 
 
-def _share_out(folder: Path, names: Sequence[str], request: Request) -> dict[Reader, list[str]]:
+def _share_out(folder: Path, names: Sequence[str], request: ReadRequest) -> dict[Reader, list[str]]:
     """The files that each reader takes: by their suffix, or else by their content."""
     taken: dict[Reader, list[str]] = {}
     unknown: dict[str, list[str]] = {}
@@ -89,14 +89,14 @@ def _share_out(folder: Path, names: Sequence[str], request: Request) -> dict[Rea
     return taken
 
 
-def _choose(taken: Mapping[Reader, Sequence[str]], request: Request) -> Reader | None:
+def _choose(taken: Mapping[Reader, Sequence[str]], request: ReadRequest) -> Reader | None:
     def standing(reader: Reader) -> tuple[bool, int, int]:
         return not reader.asked_for(request.options), reader.rank, -len(taken[reader])
 
     return min((reader for reader in READERS if reader in taken), key=standing, default=None)
 
 
-def _only_list(lister: ListReader, folder: Path, names: Sequence[str], request: Request) -> str | None:
+def _only_list(lister: ListReader, folder: Path, names: Sequence[str], request: ReadRequest) -> str | None:
     candidates = [name for name in names if suffix(name) in lister.suffixes]
     if len(candidates) > _PROBED_FILES:  # so many are samples or annotations
         return None

@@ -10,14 +10,14 @@ from calib.data.readers.arrays import read_bundles
 from calib.data.readers.bundles import Bundle, listed_file
 from calib.data.readers.reader import Listing, ListReader
 from calib.data.signature import image_layout
-from calib.data.source import Request, Source, decoding, first_lines, read_text
+from calib.data.source import ReadRequest, SampleSource, decoding, first_lines, read_text
 from calib.errors import InputError, suggest
 
 _OUTPUT_NAMES = ("#", "%")
 _SNIFFED_VALUES = 4096
 
 
-def read_list(listing: Listing, request: Request) -> Source:
+def read_list(listing: Listing, request: ReadRequest) -> SampleSource:
     path = listing.folder / listing.files[0]
     bundles = [
         Bundle(f"{path.name}:{number}", _files(line, path, number, request))
@@ -40,7 +40,7 @@ def read_list(listing: Listing, request: Request) -> Source:
     return read_bundles(path.parent, bundles, request)
 
 
-def _recognizes(path: Path, request: Request) -> bool:
+def _recognizes(path: Path, request: ReadRequest) -> bool:
     lines = (line.strip() for line in first_lines(path))
     first = next((line for line in lines if line and not line.startswith(_OUTPUT_NAMES)), "")
     takes_text = request.options.tokenizer or any(spec.dtype.kind == "O" for spec in request.wanted)
@@ -48,7 +48,7 @@ def _recognizes(path: Path, request: Request) -> bool:
     return not takes_text and bool(words) and all(":=" in word or word.endswith((".raw", ".bin")) for word in words)
 
 
-def _files(line: str, path: Path, number: int, request: Request) -> dict[str, str]:
+def _files(line: str, path: Path, number: int, request: ReadRequest) -> dict[str, str]:
     # Qualcomm's converters keep only letters, digits and underscores of a name.
     names = {re.sub(r"\W", "_", spec.name): spec.name for spec in request.inputs}
     names |= {spec.name: spec.name for spec in request.inputs}
@@ -77,7 +77,7 @@ def _located(file: str, folder: Path) -> Path:
         return next((place for place in places if place.exists()), named)
 
 
-def _are_float32(first: Bundle, request: Request) -> bool:
+def _are_float32(first: Bundle, request: ReadRequest) -> bool:
     """Qualcomm's tools read float32 whatever the input's type, unless told otherwise. The bytes show which it is."""
     for spec in request.wanted:
         file = Path((first.files or {}).get(spec.name, ""))

@@ -6,7 +6,7 @@ from enum import IntEnum
 from pathlib import Path
 
 from calib.data.options import DataOptions
-from calib.data.source import Request, Source
+from calib.data.source import ReadRequest, SampleSource
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Reader:
     kind: str
     """What its files are called in messages."""
     suffixes: tuple[str, ...]
-    read: Callable[[Listing, Request], Source]
+    read: Callable[[Listing, ReadRequest], SampleSource]
     rank: Rank = Rank.SAMPLES
     options: tuple[str, ...] = ()
     """The fields of `DataOptions` that it follows, of those that are for some kinds of data only."""
@@ -55,6 +55,6 @@ class ListReader:
     """For one file that names the files of the samples."""
 
     suffixes: tuple[str, ...]
-    read: Callable[[Listing, Request], Source]
-    recognizes: Callable[[Path, Request], bool]
+    read: Callable[[Listing, ReadRequest], SampleSource]
+    recognizes: Callable[[Path, ReadRequest], bool]
     options: tuple[str, ...] = ()

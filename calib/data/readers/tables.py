@@ -14,7 +14,7 @@ from calib.data.conform import batched_shape, unflatten
 from calib.data.files.tables import Table, open_table
 from calib.data.readers.reader import TABLE_OPTIONS, Listing, Rank, Reader
 from calib.data.signature import TensorSpec, listed
-from calib.data.source import LABEL, Pieces, Request, Source, decoding, plain_suffix
+from calib.data.source import LABEL, Pieces, ReadRequest, SampleSource, decoding, plain_suffix
 from calib.errors import InputError
 
 Encoder = Callable[[Sequence[str]], Mapping[str, NDArray[Any]]]
@@ -26,7 +26,7 @@ _TEXT_COLUMNS = ("text", "sentence")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 
 
-def read_tables(listing: Listing, request: Request, opener: Opener = open_table) -> Source:
+def read_tables(listing: Listing, request: ReadRequest, opener: Opener = open_table) -> SampleSource:
     options = request.options
     named = [*options.text_columns, *options.columns]
     expected = [*named, *request.label_names, *_TEXT_COLUMNS, *(spec.name for spec in request.wanted)]
@@ -59,10 +59,10 @@ def read_tables(listing: Listing, request: Request, opener: Opener = open_table)
         arrays = readers[file](cells, where)
         return arrays if label is None else {**arrays, LABEL: tables[file].as_number(cells.get(label, ""))}
 
-    return Source(listing.folder, pieces, read)
+    return SampleSource(listing.folder, pieces, read)
 
 
-def _needs_tokenizer(table: Table, request: Request) -> bool:
+def _needs_tokenizer(table: Table, request: ReadRequest) -> bool:
     has_text = request.options.text_columns or any(map(table.find, _TEXT_COLUMNS))
     is_encoded = request.options.columns or all(table.find(spec.name) for spec in request.wanted)
     return bool(has_text) and not is_encoded and any(spec.dtype.kind in "iu" for spec in request.wanted)
@@ -72,7 +72,7 @@ def _tokenizer_in(folder: Path) -> Path | None:
     return file if (file := folder / "tokenizer.json").is_file() else None
 
 
-def _row_reader(table: Table, first: Table, request: Request, encode: Encoder | None) -> RowReader:
+def _row_reader(table: Table, first: Table, request: ReadRequest, encode: Encoder | None) -> RowReader:
     """The first table sets the order of the features for all."""
     options, wanted = request.options, request.wanted
     if encode is not None:
@@ -99,7 +99,7 @@ def _row_reader(table: Table, first: Table, request: Request, encode: Encoder | 
     return lambda cells, where: {spec.name: _array(cells, features, spec, table, where)}
 
 
-def _features(table: Table, request: Request) -> list[str]:
+def _features(table: Table, request: ReadRequest) -> list[str]:
     """Every column but the label. Where those are too many, the model's size may single out the numeric ones."""
     spec, labels = request.wanted[0], [table.find(name) for name in request.label_names]
     columns = [column for column in table.columns if column and column not in labels]

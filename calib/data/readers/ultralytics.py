@@ -15,7 +15,7 @@ from calib.data.dataset import Objects
 from calib.data.readers import images
 from calib.data.readers.folders import natural, walk
 from calib.data.readers.reader import PICTURE_OPTIONS, Listing, Rank, Reader
-from calib.data.source import PICTURE, Labeller, Request, Source, decoding, read_text, suffix
+from calib.data.source import PICTURE, Labeller, ReadRequest, SampleSource, decoding, read_text, suffix
 from calib.errors import InputError
 from calib.stored import StoredFile
 
@@ -60,7 +60,7 @@ def _parts(path: Path) -> tuple[str, str | None]:
     return "train", "val" if found.val and found.val != found.train else None
 
 
-def read_data_set(listing: Listing, request: Request) -> Source:
+def read_data_set(listing: Listing, request: ReadRequest) -> SampleSource:
     path = listing.folder / listing.files[0]
     found, part = _open(path), listing.part or _parts(path)[0]
     entries = found.train if part == "train" else found.val
@@ -102,7 +102,7 @@ def _label_file(picture: Path) -> Path:
     return (Path(f"{before}/labels/{after}") if found else picture).with_suffix(".txt")
 
 
-def _labeller(found: _DataSet, pictures: list[Path], path: Path, request: Request) -> Labeller | None:
+def _labeller(found: _DataSet, pictures: list[Path], path: Path, request: ReadRequest) -> Labeller | None:
     files = [*map(_label_file, pictures)]
     with decoding(path, "a list of paths"):
         present = [file.exists() for file in files]
