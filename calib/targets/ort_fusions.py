@@ -3,8 +3,6 @@
 A Sum of one input is the cheapest no-op that it neither removes nor looks through.
 """
 
-from collections.abc import Iterable
-
 import numpy as np
 import onnx_ir as ir
 
@@ -13,7 +11,7 @@ from calib.graph.layers import Kind, Layer
 from calib.graph.ops import Role, data_inputs, role_of
 from calib.graph.walk import constant, graph_of, input_of, name_of, op_of, operand, other_operand, sole_reader, stored
 from calib.targets.passes import Lowering
-from calib.targets.qdq import TURNING, is_weight
+from calib.targets.qdq import is_weight
 
 
 def keep_in_float(lowering: Lowering, barrier: tuple[str, int] = ("Sum", 1)) -> None:
@@ -90,20 +88,25 @@ def unshare_weights(model: ir.Model, *, only_zero_points: bool) -> None:
         if weight is None or zero_point is None or not is_weight(operand(node, weight)):
             continue
         for index in (zero_point,) if only_zero_points else (weight, zero_point):
-            value, turns = input_of(node, index), list[ir.Node]()
-            while value is not None and (turn := value.producer()) is not None and op_of(turn) in TURNING:
-                value, turns = operand(turn, 0), [turn, *turns]
-            if value is not None and (tensor := stored(value)) is not None and tensor.dtype == ir.DataType.INT8:
-                if value in seen:
-                    node.replace_input_with(
-                        index, _turned(editor, editor.constant(name_of(value), tensor.numpy()), turns)
-                    )
-                seen.add(value)
+            if (value := input_of(node, index)) is None or not is_weight(value):
+                continue
+            source = _unturned(value)
+            if (tensor := stored(source)) is None or tensor.dtype == ir.DataType.INT8:
+                if source in seen:
+                    node.replace_input_with(index, _copy(editor, value))
+                seen.add(source)
     if not only_zero_points:
         tidy(model)
 
 
-def _turned(editor: Editor, value: ir.Value, turns: Iterable[ir.Node]) -> ir.Value:
-    for turn in turns:
-        value = editor.op(graph_of(turn), turn.op_type, value, **turn.attributes)
+def _unturned(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) is not None and op_of(node) in ("Transpose", "Flatten", "Reshape"):
+        value = operand(node, 0)
     return value
+
+
+def _copy(editor: Editor, value: ir.Value) -> ir.Value:
+    """From a constant of its own, or the runtime would see that the two are one."""
+    if (node := value.producer()) is None:
+        return editor.constant(name_of(value), np.asarray(constant(value)))
+    return editor.op(graph_of(node), node.op_type, _copy(editor, operand(node, 0)), *node.inputs[1:], **node.attributes)

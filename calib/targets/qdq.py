@@ -8,7 +8,8 @@ import onnx_ir as ir
 from calib.graph.ops import Role, role_of
 from calib.graph.walk import attribute, constant, input_of, op_of, operand, stored
 
-TURNING = ("Transpose", "Flatten")
+_EXPANDING = ("Gather", "BitShift", "MatMulInteger", "Mul", "Round", "GatherElements", "Reshape", "Slice")
+_ON_WEIGHTS = frozenset({"Transpose", "Flatten", "QuantizeLinear", "Cast", "Add", *_EXPANDING})
 """What may stand between a stored weight and its reader. Runtimes fold these at load."""
 
 
@@ -18,11 +19,11 @@ def is_op(node: ir.Node | None, op_type: str) -> bool:
 
 
 def is_weight(value: ir.Value) -> bool:
-    while (node := value.producer()) is not None and node.op_type in (*TURNING, "QuantizeLinear", "Cast", "Add"):
-        if node.op_type == "Add" and stored(node.inputs[1]) is None:
-            return False
-        value = operand(node, 0)
-    return stored(value) is not None
+    """Whether it is a constant, or made from constants by the nodes that lay out, shift or expand stored weights."""
+    node = value.producer()
+    if node is None or node.op_type not in _ON_WEIGHTS:
+        return stored(value) is not None
+    return all(is_weight(one) for one in node.inputs[: 1 if node.op_type == "QuantizeLinear" else None] if one)
 
 
 def quantizes_activation(node: ir.Node) -> bool:
