@@ -13,7 +13,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "optimize": ("speed", "size", "coverage"),
     "activations": ("auto", "static", "dynamic", "per-sample", "per-row"),
     "scheme": ("qasymmu8", "qasymms8", "qsymms8", "qsymm16", "qasymmu16"),
-    "weights": ("int8", "int4", "float16"),
+    "weights": ("int8", "int4", "float16", "int2", "int3", "int4-expanded", "int5", "int6", "int7"),
     "float_type": ("float32", "float16"),
     "file_names": ("same", "transformers.js"),
     "io": ("float", "quantized"),

@@ -78,7 +78,7 @@ def encode(placement: Placement, quantizer: WeightQuantizer) -> Encoding:
 
 
 def _encode_weight(placement: Placement, quantizer: WeightQuantizer, layer: Layer, weight: Weight) -> EncodedWeight:
-    spec = weight_spec(placement, layer, weight)
+    spec = _spec(placement, layer, weight)
     quantized = quantizer.quantize(layer, weight, spec, _input_means(placement, layer))
     unsigned = not spec.format.is_expanded and all(_is_unsigned(placement, one) for one in _sharers(placement, weight))
     return EncodedWeight(layer, weight, spec.format, quantized, spec.grid.per_tensor or weight.axis is None, unsigned)
@@ -88,7 +88,7 @@ def _sharers(placement: Placement, weight: Weight) -> list[Layer]:
     return [layer for layer in placement.topology.sharers[weight.source] if placement.has_integer_weights(layer)]
 
 
-def weight_spec(placement: Placement, layer: Layer, weight: Weight) -> WeightSpec:
+def _spec(placement: Placement, layer: Layer, weight: Weight) -> WeightSpec:
     """The same for all the layers that share the weight, so that it is stored once."""
     sharers = _sharers(placement, weight)
     decided = [placement.plan.layers[other.name] for other in sharers]

@@ -74,17 +74,6 @@ class WeightQuantizer:
             self._known[key] = self._quantize(layer, weight, spec, means)
         return self._known[key]
 
-    def errors(self, layer: Layer, weight: Weight, specs: Iterable[WeightSpec]) -> list[float]:
-        """The squared error that each would add to the layer's result. It costs far less than quantizing does."""
-        inputs: dict[Equalization | None, tuple[Floats, Basis]] = {}
-        errors = []
-        for spec in specs:
-            if spec.equalization not in inputs:
-                inputs[spec.equalization] = self._inputs(layer, weight, spec)
-            rows, basis = inputs[spec.equalization]
-            errors.append(basis.error(rows, spec.matrix_format, spec.grid))
-        return errors
-
     def keep_only(self, used: Iterable[QuantizedWeight]) -> None:
         kept = set(used)
         self._known = {key: quantized for key, quantized in self._known.items() if quantized in kept}

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from calib.numerics.compensation import USUAL_BLOCK, Compensation, no_compensation
 from calib.numerics.palettes import NO_PALETTES, Palettes, palettes
-from calib.numerics.rounding_loops import pick_best, round_block
 from calib.numerics.weights import ANY_KERNEL, Floats, GridSpec, WeightFormat, int8_grid
 
 Bytes = NDArray[np.uint8]
@@ -176,6 +175,8 @@ class _BlockScales(_Grid):
 
 
 def _round_rows(rows: Floats, grid: _Grid, plan: Compensation) -> tuple[NDArray[np.int8], Bytes]:
+    from calib.numerics.rounding_loops import pick_best, round_block  # Numba is slow to import
+
     (count, columns), width = rows.shape, grid.format.block or USUAL_BLOCK
     padded = sum(len(band.order) for band in plan)
     by_column = np.zeros((padded, count), np.float32)

@@ -1,10 +1,14 @@
 """A plan and its statistics, as the report shows them."""
 
+from collections import Counter
+from collections.abc import Iterator
+
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calib.graph.walk import name_of
+from calib.numerics.rounding import Format
 from calib.numerics.schemes import SCHEMES, Scheme
 from calib.plan.model import Plan
 from calib.plan.observed import ObservedTensors
@@ -51,8 +55,22 @@ def account(observed: ObservedTensors, plan: Plan, failure: str | None, notes: l
         outliers=tuple(statistics.batches[index].name for index in np.flatnonzero(observed.outliers).tolist()),
         method=plan.method,
         failure=failure,
-        notes=tuple(notes),
+        notes=(*notes, *_widths(placement)),
     )
+
+
+def _widths(placement: Placement) -> Iterator[str]:
+    """What share of the weights has each format, if any has under 8 bits."""
+    counts: Counter[tuple[int, str]] = Counter()
+    for layer in placement.topology.layers:
+        words = 32, "in float"
+        if placement.has_integer_weights(layer):
+            decided = placement.plan.layers[layer.name]
+            words = decided.weight_format.bits, f"at {Format.of(decided.weight_format, decided.block_size)}"
+        counts[words] += sum(one.size // len(placement.topology.sharers[one.source]) for one in layer.weights)
+    if any(bits < 8 for bits, _ in +counts):
+        shares = ((count / counts.total(), words) for (_, words), count in sorted(counts.items()))
+        yield f"Weights: {', '.join(f'{share:.0%} {words}' for share, words in shares if round(100 * share))}."
 
 
 def batch_parameters(ranges: NDArray[np.float32], scheme: Scheme, listed: NDArray[np.int64]) -> BatchParameters:

@@ -1,15 +1,18 @@
 """The forms that each layer may take."""
 
+import math
 from dataclasses import dataclass, replace
 
 from calib.graph.layers import Kind, Layer
-from calib.graph.topology import past_clamp
+from calib.graph.topology import Topology, past_clamp
 from calib.graph.walk import attribute, constant, graph_of, input_of, name_of, op_of
+from calib.numerics.rounding import Format
 from calib.numerics.schemes import DYNAMIC_SCHEME, MASK_MAGNITUDE
+from calib.numerics.weights import INT8, WeightFormat
 from calib.plan.half import fits_half
 from calib.plan.model import Form, LayerPlan, Plan
 from calib.plan.observed import ObservedTensors
-from calib.plan.settings import LayerSettings, Settings
+from calib.plan.settings import LayerSettings, Settings, weight_formats
 from calib.targets.target import Target
 
 # Any trained net has a few dead channels. More are likely to wait for inputs of another kind.
@@ -38,17 +41,38 @@ def candidates_for(layer: Layer, settings: Settings, observed: ObservedTensors) 
         return Candidates((plain,), obstacle, _unmet(layer, asked, ("activations", "scheme", "weights"), obstacle))
     if asked.weight_format.grid is None:
         return _in_floats(layer, plain, asked)
-    unmet: tuple[str, ...] = ()
-    if asked.weight_format.is_blocked:
-        sharers = [other for weight in layer.weights for other in observed.topology.sharers[weight.source]]
-        if layer.kind is Kind.LINEAR and len(sharers) == 1:
-            block_size = asked.block_size or asked.weight_format.default_block_size
-            packed = replace(plain, form=Form.WEIGHTS, weights=asked.weights, block_size=block_size, per_tensor=False)
-            reason = f"{asked.weights} weights were asked for"
-            return Candidates((packed,), reason, _unmet(layer, asked, ("activations", "scheme"), reason))
-        unmet = _unmet(
-            layer, asked, ("weights",), f"only an unshared matrix of a MatMul or Gemm can be {asked.weights}"
-        )
+    wanted, unmet = asked.weight_format, tuple[str, ...]()
+    # A table's errors reach the model undamped, so in blocks it takes a rule to narrow one.
+    is_spared = wanted.is_blocked and layer.kind is Kind.TABLE and not asked.ruled("weights")
+    if (obstacle := format_obstacle(layer, wanted, target, observed.topology)) or is_spared:
+        wanted, unmet = INT8, _unmet(layer, asked, ("weights",), obstacle or "")
+    if wanted.is_blocked:
+        reason = f"{asked.weights} weights were asked for"
+        unmet = _unmet(layer, asked, ("activations", "scheme"), reason)
+        return Candidates((plain.stored_as(wanted, asked.block_size),), reason, unmet)
+    offered = _in_int8(layer, plain, settings, observed)
+    if wanted.is_expanded and (narrow := [one for one in offered.choices if one.form is not Form.FLOAT]):
+        offered = replace(offered, choices=tuple(one.stored_as(wanted) for one in narrow))
+    return replace(offered, unmet=unmet + offered.unmet)
+
+
+def format_obstacle(layer: Layer, stored: WeightFormat, target: Target, topology: Topology) -> str | None:
+    """Why a layer's weights cannot have an integer format."""
+    if stored.name not in weight_formats(target):
+        return f"the target {target.name} does not accept {stored.name}"
+    if stored.is_expanded:
+        rows = [math.prod(weight.scale_shape) for weight in layer.weights]
+        size = sum(Format.of(stored).bytes(n, one.size // n) for n, one in zip(rows, layer.weights, strict=True))
+        saves = size < sum(weight.size + 4 * n for n, weight in zip(rows, layer.weights, strict=True))
+        return None if saves else "its rows are so short that it would be no smaller than in int8"
+    is_shared = any(len(topology.sharers[weight.source]) > 1 for weight in layer.weights)
+    if stored.is_blocked and (is_shared or layer.kind is not Kind.LINEAR):
+        return f"only an unshared matrix of a MatMul, a Gemm or a Gather can be {stored.name}"
+    return None
+
+
+def _in_int8(layer: Layer, plain: LayerPlan, settings: Settings, observed: ObservedTensors) -> Candidates:
+    asked, target = settings.layers[layer], settings.target
     stored = (replace(plain, form=Form.WEIGHTS),) if layer.weights and layer.kind in target.stored_kinds else ()
     obstacles = {
         choice: _obstacle(layer, choice.form, settings, observed)
@@ -62,10 +86,10 @@ def candidates_for(layer: Layer, settings: Settings, observed: ObservedTensors) 
     if integer := [choice for choice, obstacle in obstacles.items() if obstacle is None]:
         is_forced = has_range or any(asked.ruled(key) for key in ("activations", "scheme"))
         others: tuple[LayerPlan, ...] = () if settings.options.integer_only else (*stored, plain)
-        return Candidates((*integer, *others), "", unmet, is_forced, bool(asked.method or asked.scheme))
+        return Candidates((*integer, *others), "", (), is_forced, bool(asked.method or asked.scheme))
     limit = next(filter(None, obstacles.values()))
     others = stored if stored and settings.options.integer_only else (*stored, plain)
-    return Candidates(others, limit, unmet + _unmet(layer, asked, ("activations", "scheme"), limit))
+    return Candidates(others, limit, _unmet(layer, asked, ("activations", "scheme"), limit))
 
 
 def _in_floats(layer: Layer, plain: LayerPlan, asked: LayerSettings) -> Candidates:
@@ -127,10 +151,14 @@ def plan_obstacle(layer: Layer, decided: LayerPlan, plan: Plan) -> str | None:
         return obstacle
     if stored.grid is None:
         return _half_obstacle(layer) if decided.form is Form.WEIGHTS else f"{stored.name} is only for the weights form"
-    if decided.form not in target.forms or decided.scheme not in target.schemes or stored.name not in target.weights:
+    if (
+        decided.form not in target.forms
+        or decided.scheme not in target.schemes
+        or stored.name not in weight_formats(target)
+    ):
         return f"the target {target.name} does not accept that"
     if stored.is_blocked and (decided.form is not Form.WEIGHTS or layer.kind is not Kind.LINEAR):
-        return f"{stored.name} is only for the weights form of a MatMul or Gemm"
+        return f"{stored.name} is only for the weights form of a MatMul, a Gemm or a Gather"
     if decided.form is Form.WEIGHTS:
         if layer.kind not in target.stored_kinds:
             return f"the target {target.name} does not accept that"

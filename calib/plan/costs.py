@@ -5,22 +5,25 @@ No clock is read while planning, so the same inputs give the same plan on any ma
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import onnx_ir as ir
 
-from calib.graph.layers import Kind, Layer
+from calib.graph.layers import Kind, Layer, Weight
 from calib.graph.ops import Role, role_of
 from calib.graph.rows import has_plain_patches, taps
 from calib.graph.topology import past_clamp
 from calib.graph.walk import op_of, operand, stored
+from calib.numerics.rounding import Format
+from calib.numerics.weights import INT8
 from calib.plan.model import Form, LayerPlan
 from calib.plan.observed import ObservedTensors
 from calib.profile.rates import Kernel, Rates, Work
 from calib.profile.work import conv_work, linear_work, plain_work, recurrent_work, transposed_conv_work
 
-# The scales, the nodes and their names that come with a quantized weight.
-_OVERHEAD_BYTES = 120
+# The scales, the nodes and their names that come with a quantized weight, and the nodes that expand one.
+_OVERHEAD_BYTES, _EXPANSION_BYTES = 120, 560
 # Taken for a stack of matrices whose size the graph does not state. The time goes only with its square root.
 _USUAL_HEADS = 8
 
@@ -80,12 +83,14 @@ class Costs:
 
     def size(self, layer: Layer, choice: LayerPlan) -> float:
         """In bytes, with a shared weight split among its layers."""
-        total = 0.0
-        for weight in layer.weights:
-            channels = math.prod(weight.scale_shape)
-            size = 4 * weight.size if choice.form is Form.FLOAT else weight.size + 4 * channels + _OVERHEAD_BYTES
-            total += size / len(self._topology.sharers[weight.source])
-        return total
+        return sum(_stored_bytes(layer, one, choice) / len(self._topology.sharers[one.source]) for one in layer.weights)
+
+    def memory(self, layer: Layer, choice: LayerPlan) -> float:
+        """The same once it is loaded. A float kernel's weights are floats again by then."""
+        if choice.weight_format.is_blocked:
+            return self.size(layer, choice)
+        is_narrow = choice.form.is_integer or (layer.kind is Kind.TABLE and choice.weight_format.grid is not None)
+        return self.size(layer, choice.stored_as(INT8) if is_narrow else replace(choice, form=Form.FLOAT))
 
     def _can_be_integer(self, node: ir.Node | None, made: ir.Value | None = None) -> bool:
         if made is not None and node is not None and role_of(node) is Role.CLAMP:
@@ -174,6 +179,16 @@ class Costs:
             return recurrent_work(steps, steps, weights, integer=integer)
         rows = outputs / layer.output_channels
         return linear_work(rows, layer.input_channels * taps(layer), layer.output_channels, integer=integer)
+
+
+def _stored_bytes(layer: Layer, weight: Weight, choice: LayerPlan) -> float:
+    stored, rows = choice.weight_format, math.prod(weight.scale_shape)
+    if choice.form is Form.FLOAT or stored.grid is None:
+        return weight.size * (4 if choice.form is Form.FLOAT else stored.bits / 8)
+    form, columns = Format.of(stored, choice.block_size), weight.size // rows
+    size = form.bytes(rows, columns) + (_EXPANSION_BYTES if stored.is_expanded else 0) + _OVERHEAD_BYTES
+    # A product's blocks have a float32 scale and a 4-bit zero point each, in place of one byte.
+    return size + 3.5 * rows * form.blocks(columns) * (stored.is_blocked and layer.kind is Kind.LINEAR)
 
 
 def _as_product(layer: Layer, form: Form) -> bool:

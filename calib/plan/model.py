@@ -1,7 +1,7 @@
 """A plan: with the float model, everything that the quantized one is made from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,12 @@ class LayerPlan:
     @property
     def weight_format(self) -> WeightFormat:
         return WEIGHT_FORMATS[self.weights]
+
+    def stored_as(self, stored: WeightFormat, block_size: int | None = None) -> "LayerPlan":
+        if not stored.is_blocked:
+            return replace(self, weights=stored.name, block_size=None)
+        block_size = block_size or stored.default_block_size
+        return replace(self, form=Form.WEIGHTS, weights=stored.name, block_size=block_size, per_tensor=False)
 
 
 @dataclass(frozen=True, eq=False)

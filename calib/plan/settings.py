@@ -11,7 +11,7 @@ from calib.graph.packed import pack_products
 from calib.graph.topology import Topology
 from calib.graph.walk import name_of, subgraphs
 from calib.numerics.schemes import DYNAMIC_SCHEME
-from calib.numerics.weights import FLOAT16, WEIGHT_FORMATS, WeightFormat
+from calib.numerics.weights import EXPANDED, FLOAT16, WEIGHT_FORMATS, WeightFormat
 from calib.options import Options, Rule
 from calib.plan.model import Form, Plan
 from calib.plan.server import Server
@@ -54,7 +54,7 @@ def check_for_target(options: Options) -> None:
         where = f"the rule for {asked.match!r}" if isinstance(asked, Rule) else None
         offers = {
             "scheme": target.schemes,
-            "weights": (*target.weights, FLOAT16.name),
+            "weights": (*weight_formats(target), FLOAT16.name),
             "activations": _activations(target),
         }
         for key, offered in offers.items():
@@ -82,6 +82,12 @@ def _check_blocks(options: Options) -> None:
     asked = (options.weights, *(rule.weights for rule in options.rules))
     if options.block_size and not any(name and WEIGHT_FORMATS[name].is_blocked for name in asked):
         raise InputError("--block-size", "only int4 weights have blocks", "Add --weights int4, or leave it out.")
+
+
+def weight_formats(target: Target) -> tuple[str, ...]:
+    """The integer ones. Expansion needs a runtime that folds it once, and then has int8 kernels."""
+    expands = target.folds_constants and Form.DYNAMIC in target.forms
+    return (*target.weights, *(entry.name for entry in EXPANDED if expands))
 
 
 def _activations(target: Target) -> tuple[str, ...]:

@@ -12,6 +12,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calib.graph.edit import Editor
+from calib.graph.layers import Kind, Layer, Weight
+from calib.graph.rows import taps
+from calib.graph.walk import name_of
 from calib.numerics.palettes import levels
 from calib.numerics.rounding import Rounded
 
@@ -32,14 +35,24 @@ class Expander:
         codes = self._unpacked(graph, editor.constant(name, _packed(rounded)), bits, width)
         picks = editor.op(graph, "Cast", editor.constant("picks", rounded.picks), to=ir.DataType.INT32)
         palettes = editor.op(graph, "Gather", self._palette_table(graph, bits), picks)
-        rows = self.reshaped(
+        rows = self._reshaped(
             graph, editor.op(graph, "GatherElements", palettes, codes, axis=2), (count, blocks * width)
         )
         if blocks * width == columns:
             return rows
         return editor.op(graph, "Slice", rows, *map(editor.index, (0, columns, 1)))
 
-    def reshaped(self, graph: ir.Graph, value: ir.Value, shape: Sequence[int]) -> ir.Value:
+    def weight(self, graph: ir.Graph, layer: Layer, weight: Weight, rounded: Rounded) -> ir.Value:
+        """The same in the shape of the layer's weight."""
+        value, shape = self.rows(graph, rounded, f"{name_of(weight.source)}_q"), rounded.codes.shape
+        split, order = row_layout(layer, weight)
+        moved = [axis for axis in order if split[axis] > 1]
+        if moved != sorted(moved):
+            value = value if split == shape else self._reshaped(graph, value, split)
+            value, shape = self._editor.op(graph, "Transpose", value, perm=order), tuple(split[axis] for axis in order)
+        return value if shape == weight.shape else self._reshaped(graph, value, weight.shape)
+
+    def _reshaped(self, graph: ir.Graph, value: ir.Value, shape: Sequence[int]) -> ir.Value:
         return self._editor.op(graph, "Reshape", value, self._once(np.array(shape, np.int64)))
 
     def _unpacked(self, graph: ir.Graph, packed: ir.Value, bits: int, width: int) -> ir.Value:
@@ -65,6 +78,16 @@ class Expander:
         if key not in self._constants:
             self._constants[key] = self._editor.constant("shared", array)
         return self._constants[key]
+
+
+def row_layout(layer: Layer, weight: Weight) -> tuple[tuple[int, ...], list[int]]:
+    """The shape that splits the rows' axes, and the order in which the weight has those."""
+    shape = weight.shape
+    if layer.kind is Kind.CONV:
+        run = shape[1] if shape[1] % 2 else 2
+        return (shape[0], shape[1] // run, taps(layer), run), [0, 1, 3, 2]
+    axis = 0 if weight.axis is None or weight.is_stack else weight.axis
+    return (shape[axis], *shape[:axis], *shape[axis + 1 :]), [*range(1, axis + 1), 0, *range(axis + 1, len(shape))]
 
 
 def _packed(rounded: Rounded) -> NDArray[np.uint8]:

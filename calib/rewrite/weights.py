@@ -14,6 +14,7 @@ from calib.graph.walk import attribute, graph_of, name_of, op_of, operand
 from calib.numerics.rotation import Rotation
 from calib.numerics.weights import Floats, WeightFormat
 from calib.plan.model import Form
+from calib.rewrite.expansion import Expander
 from calib.rewrite.lstm import replace_lstm
 from calib.rewrite.runtime_ranges import RuntimeRanges
 from calib.targets.target import Target
@@ -28,7 +29,7 @@ class WeightWriter:
         self._casts_integers = target.folds_constants
         self._editor, self._layers, self._weights = editor, encoding.layers, encoding.weights
         self._ranges = RuntimeRanges(editor, encoding.layers, target)
-        self._floats = encoding.floats
+        self._floats, self._expander = encoding.floats, Expander(editor)
         self._stored: dict[ir.Value, ir.Value] = {}
         self._restorations: dict[tuple[ir.Value, ir.Graph], ir.Value] = {}
 
@@ -53,6 +54,10 @@ class WeightWriter:
 
     def _store(self, encoded: EncodedWeight) -> ir.Value:
         name, rows = f"{name_of(encoded.weight.source)}_q", encoded.quantized.rows
+        if encoded.format.is_expanded and (rounded := encoded.quantized.rounded):
+            graphs = {reader.graph for reader in encoded.weight.source.consumers()}
+            graph = graph_of(encoded.layer.node) if len(graphs) == 1 and not encoded.weight.transposed else None
+            return self._expander.weight(graph or self._editor.model.graph, encoded.layer, encoded.weight, rounded)
         if encoded.format.is_blocked:
             return self._editor.constant(name, _tensor(rows.T, encoded.format))
         array = from_rows(encoded.layer, encoded.weight, rows)

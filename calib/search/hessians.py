@@ -6,25 +6,36 @@ from typing import Any
 import numpy as np
 
 from calib.data.dataset import Dataset, Sample
+from calib.graph.files import weight_bytes
 from calib.graph.layers import Kind, Layer
 from calib.graph.rows import conv_columns, taps
 from calib.graph.topology import Topology
 from calib.graph.walk import attribute, name_of
 from calib.numerics.compensation import band_width, banded_hessian, damped
-from calib.numerics.weights import Floats
-from calib.options import BLOCK_SIZES
+from calib.numerics.weights import WEIGHT_FORMATS, Floats
+from calib.objective.thresholds import Thresholds
+from calib.options import BLOCK_SIZES, Options
 from calib.runtime.stages import StagedModel
 from calib.runtime.workers import map_threads
 
 # Bands of 32 channels of a 3x3 filter serve 8 bits, whose errors are small beside the activations'. They keep the cost
 # linear in a layer's size. Fewer bits gain from all the correlations, and those need more rows.
-_BAND, _ROWS_FOR_BANDS, _ROWS_FOR_WHOLE = 288, 4096, 16384
+_BAND = 288
+# The rows that are sampled for a layer: this many, or so many for each column of a band if that is more.
+_ROWS_WANTED, _ROWS_PER_COLUMN = 4096, 4
 # Whole Hessians that would take more than this are cut into wide bands.
 _MOST_BYTES = 1 << 30
 # With fewer rows than this for each column of a band, the rounding would fit the samples and nothing else.
 _LEAST_ROWS_PER_COLUMN = 2
 # Sums over fewer rows take nearly as long.
 _ROWS_PER_PRODUCT = 100
+
+
+def needs_few_bits(topology: Topology, options: Options, thresholds: Thresholds) -> bool:
+    """Whether weights of under 8 bits are asked for, or a byte for each would be too much."""
+    asked = (WEIGHT_FORMATS[name] for name in (options.weights, *(rule.weights for rule in options.rules)) if name)
+    limits = (limit for limit in (thresholds.max_size, thresholds.max_memory) if limit is not None)
+    return any(one.bits < 8 for one in asked) or any(limit < weight_bytes(topology.model) / 4 for limit in limits)
 
 
 def can_compensate(topology: Topology, layer: Layer) -> bool:
@@ -34,7 +45,7 @@ def can_compensate(topology: Topology, layer: Layer) -> bool:
 
 
 def measure_hessians(
-    staged: StagedModel, layers: Sequence[Layer], samples: Dataset, threads: int, *, whole: bool = False
+    staged: StagedModel, layers: Sequence[Layer], samples: Dataset, threads: int, whole: bool
 ) -> dict[str, Floats]:
     """Damped, as [band, column, column]. `staged` must hook the layers' inputs.
 
@@ -50,17 +61,19 @@ def measure_hessians(
     for layer in tallies:
         readers.setdefault(name_of(layer.inputs[0]), []).append(layer)
 
-    most = -(-(_ROWS_FOR_WHOLE if whole else _ROWS_FOR_BANDS) // len(samples))
+    most = {layer: -(-max(_ROWS_WANTED, _ROWS_PER_COLUMN * width) // len(samples)) for layer, width in widths.items()}
 
     def rows_of(sample: Sample) -> dict[Layer, Floats]:
         rows = {
-            layer: _input_rows(layer, array, most)
+            layer: _input_rows(layer, array, most[layer])
             for name, array in sample.feed.items()
             for layer in readers.get(name, ())
         }
         for stage, values in staged.steps(sample.feed):
             rows |= {
-                layer: _input_rows(layer, values[name], most) for name in stage.hooks for layer in readers.get(name, ())
+                layer: _input_rows(layer, values[name], most[layer])
+                for name in stage.hooks
+                for layer in readers.get(name, ())
             }
         return rows
 

@@ -1,4 +1,4 @@
-"""The search for the most accurate plan within a size, or at a speed."""
+"""The search for the most accurate plan at a speed."""
 
 import logging
 import math
@@ -12,35 +12,26 @@ from calib.search.trials import Trials
 logger = logging.getLogger(__name__)
 # Timings of one model differ by about this much from run to run.
 _SPEED_MARGIN = 1.08
-# Predictions are corrected by what was built or timed, and settle within a few rounds.
+# Predictions are corrected by what was timed, and settle within a few rounds.
 _ROUNDS = 4
 _PRICES, _HALVINGS = (1e-3, 1e12), 20
-# With no limit on size, weights stay narrow unless one layer's take this share of the noise that is aimed for.
+# Weights stay narrow unless one layer's take this share of the noise that is aimed for.
 _NOTABLE_SHARE = 0.1
 
 
-def most_accurate_within(trials: Trials) -> Choices | None:
-    """None if there is no such limit, or if the usual search serves it better."""
-    planner, thresholds = trials.planner, trials.evaluator.objective.thresholds
-    size, speed = thresholds.max_size, thresholds.min_speedup
-    if size is None and speed is None:
+def most_accurate_at_speed(trials: Trials) -> Choices | None:
+    """None without --min-speedup, or if the usual search serves it better."""
+    speed = trials.evaluator.objective.thresholds.min_speedup
+    # Whoever asks for a target or a format wants it used, whatever its speed here.
+    if speed is None or trials.planner.settings.optimize == "coverage":
         return None
-    # Whoever asks for a target or a format wants it used, so there a limit can only take room away.
-    if planner.settings.optimize == "coverage" and (
-        size is None or trials.evaluator.size(trials.plan(planner.fastest)) <= size
-    ):
-        return None
-    choices = _most_exact_storage(trials) if speed is None else _fast_enough(trials, speed * _SPEED_MARGIN)
+    choices = _fast_enough(trials, speed * _SPEED_MARGIN)
     if choices is None:
         return None
     trials.probe([trial for trial in choices.items() if _may_be_float(trials, *trial)])
-    if size is None:
-        notable = _NOTABLE_SHARE * 10 ** (-trials.evaluator.loss.aim_db / 10)
-        stored = trials.storage_trials(choices)
-        return choices | {
-            layer: _as_float(trials, layer) for layer, one in stored if trials.penalty(layer, one) > notable
-        }
-    return _filled(trials, choices, size, keeps_integers=speed is not None)
+    notable = _NOTABLE_SHARE * 10 ** (-trials.evaluator.loss.aim_db / 10)
+    stored = trials.storage_trials(choices)
+    return choices | {layer: _as_float(trials, layer) for layer, one in stored if trials.penalty(layer, one) > notable}
 
 
 def _as_float(trials: Trials, layer: Layer) -> LayerPlan:
@@ -49,19 +40,6 @@ def _as_float(trials: Trials, layer: Layer) -> LayerPlan:
 
 def _may_be_float(trials: Trials, layer: Layer, choice: LayerPlan) -> bool:
     return choice.form is not Form.FLOAT and _as_float(trials, layer).form is Form.FLOAT
-
-
-def _most_exact_storage(trials: Trials) -> Choices:
-    """Each weight at its smallest, with float activations where the target and the user's rules allow them."""
-    planner = trials.planner
-
-    def rank(layer: Layer, choice: LayerPlan) -> tuple[bool, float, bool]:
-        is_asked = planner.candidates[layer].is_forced or planner.settings.optimize == "coverage"
-        return is_asked and choice != planner.fastest[layer], planner.costs.size(layer, choice), choice.form.is_integer
-
-    return {
-        layer: min(one.choices, key=lambda choice: rank(layer, choice)) for layer, one in planner.candidates.items()
-    }
 
 
 def _fast_enough(trials: Trials, speed: float) -> Choices | None:
@@ -102,29 +80,3 @@ def _saving(trials: Trials, solver: Solver, share: float) -> Choices | None:
 
 def _integer_penalty(trials: Trials, price: float, layer: Layer, choice: LayerPlan) -> float:
     return price * trials.penalty(layer, choice) if choice.form.is_integer else 0
-
-
-def _filled(trials: Trials, smallest: Choices, size: int, *, keeps_integers: bool) -> Choices:
-    """Spend the room that is left on float weights, for the layers that gain most by each byte."""
-    costs = trials.planner.costs
-    free = [item for item in smallest.items() if _may_be_float(trials, *item)]
-    free = [
-        (layer, choice)
-        for layer, choice in free
-        if not (choice.form.is_integer and (keeps_integers or trials.planner.candidates[layer].is_forced))
-    ]
-    prices = {
-        layer: max(costs.size(layer, _as_float(trials, layer)) - costs.size(layer, one), 1) for layer, one in free
-    }
-    order = sorted(prices, key=lambda layer: -trials.sensitivities[layer, smallest[layer]] / prices[layer])
-    room = size - trials.evaluator.size(trials.plan(smallest))
-    for _ in range(_ROUNDS):
-        choices, left = smallest, float(room)
-        for layer in order:
-            wider = choices | {layer: _as_float(trials, layer)}
-            if prices[layer] <= left and trials.is_useful(wider):
-                choices, left = wider, left - prices[layer]
-        if choices is smallest or (excess := trials.evaluator.size(trials.plan(choices)) - size) <= 0:
-            return choices
-        room -= round(left) + excess
-    return smallest

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from calib.plan.model import Form, Plan
 from calib.plan.solver import Choices
 from calib.record import CandidateRecord
-from calib.search.limits import most_accurate_within
+from calib.search.budgets import within_budgets
+from calib.search.limits import most_accurate_at_speed
 from calib.search.trials import Trials
 
 # A change must win by more than the samples' own noise.
@@ -57,11 +58,12 @@ class Search:
         evaluator = trials.evaluator
         self._planner.float_types.keep_sensitive(plainest, lambda plan: evaluator.judge(plan).db, evaluator.loss.aim_db)
         if all(len(candidates.choices) == 1 for candidates in self._planner.candidates.values()):
+            choices = within_budgets(trials, choices)
             return Found(trials.finished(choices), choices=choices)
         if not self._is_comfortable(choices):
             self._choose_method()
-        if evaluator.given_aim is None and (limited := most_accurate_within(trials)) is not None:
-            return self._found(limited, reason=", and the limits on size and speed leave room to avoid that")
+        if evaluator.given_aim is None and (limited := most_accurate_at_speed(trials)) is not None:
+            return self._found(limited, reason=", and the limit on speed leaves room to avoid that")
         if trials.judge(choices).missed:
             trials.probe(trials.fastest_trials())
             met, missed = self._bisect()
@@ -86,6 +88,8 @@ class Search:
 
     def _found(self, choices: Choices, shortfall: str | None = None, reason: str = "") -> Found:
         trials = self._trials
+        trials.judge(choices)
+        choices = within_budgets(trials, choices)
         trials.judge(choices)
         # A limit of the user's may yet fail on the gate's samples. The advice then needs a more accurate plan to offer.
         if not trials.evaluator.loss.is_default and trials.is_useful(stored := self._without_integers()):

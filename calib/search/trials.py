@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -25,7 +25,7 @@ from calib.progress import Progress
 from calib.record import CandidateRecord
 from calib.runtime.machine import Machine
 from calib.search.evaluator import Evaluator, Verdict
-from calib.search.hessians import can_compensate, measure_hessians
+from calib.search.hessians import can_compensate, measure_hessians, needs_few_bits
 from calib.search.probing import staged_model
 from calib.search.sensitivity import Sensitivities, Trial
 
@@ -54,6 +54,8 @@ EFFORTS = {
 _LEAST_SAMPLES = 16
 # One sample can leave a layer's weak spot untouched.
 _LEAST_PROBED_SAMPLES = 2
+# The time and the samples of a close probe, against a usual one.
+_CLOSER = 4
 # Of the loss that is aimed for, and over the root of the number of layers. The rest gain little from another form.
 _NOTABLE_SHARE = 0.1
 # A plan that quantizes less of the weights and of the work is the float model by another name.
@@ -89,10 +91,15 @@ class Trials:
         order = [index for index in order if index not in loud]
         place = min(_LEAST_SAMPLES, len(order)) // 4
         order[place:place] = loud
-        layers = self._compensated_layers() if fits_rounding else []
+        self._compensated = layers = self._compensated_layers() if fits_rounding else []
+        # Few bits need several rows for each of a layer's inputs, so their rounding gets most of the samples.
+        few_bits = needs_few_bits(planner.topology, planner.settings.options, request.thresholds)
+        judged_share = 1 if not layers else 1 / 4 if few_bits and len(order) >= 2 * _LEAST_SAMPLES else 1 / 2
         # Rounding that is fitted to a sample flatters the plan there, so each sample serves one purpose only.
-        judged = min(self._affordable(self.effort.most_samples), math.ceil(len(order) / 2) if layers else len(order))
-        fitted = samples.subset(order[judged:][-self._affordable(2 * self.effort.most_samples) :])
+        judged = min(self._affordable(self.effort.most_samples), math.ceil(len(order) * judged_share))
+        fitted = samples.subset(order[judged:])
+        self._fitted = all_seeded(fitted) if reference.runner.is_pinned else fitted
+        self._has_whole_hessians = False
         may_share = any(one.form.shares_ranges for offered in planner.candidates.values() for one in offered.choices)
         self.evaluator = make_evaluator(
             prepared,
@@ -104,8 +111,7 @@ class Trials:
             in_batches=may_share,
             aim_db=planner.settings.options.aim,
         )
-        if layers and len(fitted):
-            self._fit_rounding(layers, all_seeded(fitted) if reference.runner.is_pinned else fitted)
+        self.fit_rounding(whole=any(planner.fastest[layer].weight_format.bits < 8 for layer in layers))
         options = replace(planner.settings.options, aim=None, cache=None)
         # The objective is taken whole, so that labels, configs and whatever else shaped it all count.
         evaluator, batches = (
@@ -115,13 +121,22 @@ class Trials:
         self._cache = self._cache.under(options, planner.settings.server.full_range, evaluator.expected, batches)
         self._cache = self._cache.under(evaluator.loss_without_aim)
 
-    def _fit_rounding(self, layers: list[Layer], samples: Dataset) -> None:
+    def fit_rounding(self, *, whole: bool) -> None:
+        """From now on, plans are built with Hessians that are whole, or in bands."""
+        layers, samples = self._compensated, self._fitted
+        if not (layers and len(samples)) or self._has_whole_hessians:
+            return
+        if not whole:
+            samples = samples.subset(range(len(samples))[-self._affordable(2 * self.effort.most_samples) :])
+        self._has_whole_hessians = whole
+        self.evaluator.quantizer = WeightQuantizer(threads=self.evaluator.quantizer.threads)
+
         def measure() -> list[Floats]:
             staged = staged_model(self.planner.topology, self._machine.provider)
-            found = measure_hessians(staged, layers, samples, self._machine.threads)
+            found = measure_hessians(staged, layers, samples, self._machine.threads, whole)
             return [found.get(layer.name, np.empty(0, np.float32)) for layer in layers]
 
-        self._cache = self._cache.under([layer.name for layer in layers], list(samples.names))
+        self._cache = self._cache.under([layer.name for layer in layers], list(samples.names), whole)
         hessians = zip(layers, self._cache.arrays(len(layers), np.float32, measure), strict=True)
         by_name = {layer.name: hessian for layer, hessian in hessians if hessian.size}
         self.evaluator.quantizer = WeightQuantizer(by_name, threads=self.evaluator.quantizer.threads)
@@ -201,11 +216,16 @@ class Trials:
         ]
         self._measure(study, list(dict.fromkeys(others)))
 
-    def _study(self, trials: int) -> Sensitivities:
+    def probe_closely(self, trials: Sequence[Trial]) -> None:
+        """Measure just these, on more samples: here the sizes of their losses count, and not only which stand out."""
+        if trials := [trial for trial in trials if trial not in self.sensitivities]:
+            self._measure(self._study(len(trials), _CLOSER), trials)
+
+    def _study(self, trials: int, closer: int = 1) -> Sensitivities:
         # A probe that goes on to the outputs runs half the model, on average.
-        count = int(self.effort.probe_seconds / (trials * self._seconds / 2))
+        count = int(closer * self.effort.probe_seconds / (trials * self._seconds / 2))
         estimates = count < _LEAST_PROBED_SAMPLES
-        count = min(max(count, _LEAST_PROBED_SAMPLES), self.effort.most_samples // 4)
+        count = min(max(count, _LEAST_PROBED_SAMPLES), closer * self.effort.most_samples // 4)
         # A weak spot that only some samples touch shows in the one that the fastest plan did worst on.
         worst = next((verdict.worst_sample for verdict in self.verdicts.values()), "")
         job = self.planner, self.evaluator, count, self._progress, self._cache
@@ -214,7 +234,7 @@ class Trials:
     def _measure(self, study: Sensitivities, trials: list[Trial]) -> None:
         found = study.measure(trials, self.method)
         for (layer, choice), noise in found.items():
-            logger.debug("%s alone, as %s: %.1f dB", layer.name, choice.form.value, decibels(1, noise))
+            logger.debug("%s alone, as %s: %.1f dB", layer.name, f"{choice.form} {choice.weights}", decibels(1, noise))
         self.sensitivities |= found
 
     def _may_pay(self, layer: Layer, choice: LayerPlan) -> bool:
@@ -271,7 +291,13 @@ class Trials:
         probed = (layer for layer, choice in self.planner.fastest.items() if (layer, choice) in self.sensitivities)
         reasons = dict.fromkeys(probed, f"it adds more error than it is worth{reason}")
         reasons = dict.fromkeys(choices, f"it would add noise{reason}") | reasons if reason else reasons
-        return self.planner.explained(self.planner.plan(choices, method), choices, reasons)
+        plan = self.planner.explained(self.planner.plan(choices, method), choices, reasons)
+        narrowed = {
+            layer.name: replace(choice, reason=f"{choice.weight_format.bits} bits are its share of the bytes allowed")
+            for layer, choice in choices.items()
+            if choice not in self.planner.candidates[layer].choices
+        }
+        return replace(plan, layers={**plan.layers, **narrowed})
 
     def _affordable(self, most: int) -> int:
         """How many samples to run the whole model on."""

@@ -29,6 +29,7 @@ from calib.progress import Progress
 from calib.record import QuantizationRecord
 from calib.runtime.machine import Machine
 from calib.search.evaluator import Evaluator
+from calib.search.hessians import needs_few_bits
 from calib.search.search import Found, Search
 from calib.search.trials import Trials
 from calib.strategies.float_model import check_has_layers, check_quantizes
@@ -41,6 +42,8 @@ _LEAST_CALIBRATED = 32
 # A sample that takes seconds holds hundreds of frames or tokens, so half as many will do.
 _MOST_CALIBRATION_SECONDS = 32.0
 _PILOT_SAMPLES = 2
+# Rounding to under 8 bits needs this many times the samples, to see how all of a wide layer's inputs correlate.
+_FOR_FEW_BITS = 3
 
 
 class Calibration:
@@ -74,7 +77,9 @@ class Calibration:
         choose: Callable[[Trials], Found] = lambda trials: Search(trials).run(),
     ) -> tuple[Plan, QuantizationRecord]:
         settings = Settings(self._topology, self._options)
-        planner = make_planner(settings, self._collect())
+        planner = make_planner(
+            settings, self._collect(needs_few_bits(self._topology, self._options, request.thresholds))
+        )
         if self._options.effort == "fast" or all(choice.form is Form.FLOAT for choice in planner.fastest.values()):
             found, notes = Found(planner.from_statistics()), list[str]()
             check_quantizes(self._prepared.path, found.plan)
@@ -105,9 +110,9 @@ class Calibration:
         check_quantizes(path, plan)
         return plan, self._account(self._collect(), Found(plan), [])
 
-    def _collect(self) -> ObservedTensors:
+    def _collect(self, few_bits: bool = False) -> ObservedTensors:
         observer = Observer(self._topology, self._origin, self._machine.provider)
-        self._thin(observer)
+        self._thin(observer, _FOR_FEW_BITS if few_bits else 1)
         whole = statistics = self._gather(observer, self.samples.calibration)
         if far := self.samples.unseen_outliers(ObservedTensors(self._topology, whole)):
             self.samples = replace(self.samples, calibration=self.samples.calibration + far)
@@ -122,7 +127,7 @@ class Calibration:
         del observer
         return ObservedTensors(self._topology, statistics, whole, self.samples.calibration.state_inputs)
 
-    def _thin(self, observer: Observer) -> None:
+    def _thin(self, observer: Observer, factor: int) -> None:
         """A slow model has large tensors, whose ranges settle after fewer samples."""
         given = self.samples.calibration
         if not self.samples.may_thin or self._options.effort == "max" or len(given) <= _LEAST_CALIBRATED // 2:
@@ -130,7 +135,7 @@ class Calibration:
         pilot = observe_all(observer, self._seeded(self.samples.as_fed(given.spread(_PILOT_SAMPLES))), self._machine)
         seconds = sample_seconds(ObservedTensors(self._topology, pilot))
         least = np.clip(_MOST_CALIBRATION_SECONDS // seconds, _LEAST_CALIBRATED // 2, _LEAST_CALIBRATED)
-        if (count := int(max(_CALIBRATION_SECONDS / seconds, least))) < len(given):
+        if (count := factor * int(max(_CALIBRATION_SECONDS / seconds, least))) < len(given):
             order = np.random.default_rng(0).permutation(len(given)).tolist()
             self.samples = self.samples.thinned(sorted(order[:count]), sorted(order[count:]))
             self._notes.append(

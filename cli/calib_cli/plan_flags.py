@@ -43,8 +43,13 @@ _FLAGS = (
     click.option("--exclude", multiple=True, metavar="PATTERN", help="Keep these nodes or this op type in float."),
     choice("activations", "When the activations' parameters are computed.", "auto"),
     choice("scheme", "The activations' format. [default: the target's]"),
-    choice(
-        "weights", "The weights' format. int4 is for MatMul and Gemm. float16 gives a model with no integers.", "int8"
+    click.option(
+        "--weights",
+        type=click.Choice(CHOICES["weights"], case_sensitive=False),
+        default="int8",
+        show_default=True,
+        metavar="FORMAT",
+        help="int8; int4, in blocks; float16; or int2, int3, int4-expanded and int5 to int7, which load as int8.",
     ),
     _long_choice("float_type", "The format of all that is not integer. [default: float32, or that of the weights]"),
     click.option("--integer-only", is_flag=True, help="For qnn: quantize every node, for chips with no float16."),

@@ -130,23 +130,6 @@ def test_the_drop_that_is_allowed_steers_the_search(tmp_path, fragile):
     assert [form(100), form(3.5)] == ["static", "weights"]
 
 
-def test_a_larger_size_limit_buys_accuracy(tmp_path, rng):
-    text = """g (float[N,128] x) => (float[N,128] y) {
-        a = MatMul(x, w1)  b = MatMul(x, w2)  c = MatMul(x, w3)  y = Sum(a, b, c)
-    }"""
-    weights = {f"w{n}": matrix(rng, 128, 128) * np.float32(gain) for n, gain in ((1, 1), (2, 10), (3, 0.1))}
-    model, feeds = parse(text, **weights), noise(rng, 16, 128, count=8)
-
-    results = [
-        quantized(tmp_path, model, feeds, thresholds=calib.Thresholds(max_size=size), name=f"{size}.onnx")
-        for size in (60_000, 110_000, 160_000)
-    ]
-
-    assert all(result.report.passed for result in results)
-    assert [[name for name, form in r.forms.items() if form == "float"] for r in results] == [[], ["b"], ["a", "b"]]
-    assert results[0].sqnr() + 15 < results[1].sqnr() < results[2].sqnr() - 15
-
-
 def test_a_lower_speed_limit_buys_accuracy(tmp_path, fragile, monkeypatch):
     def speedup(evaluator, plan):
         """Each integer layer saves a fifth of the time."""
