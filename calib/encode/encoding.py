@@ -92,9 +92,10 @@ def _spec(placement: Placement, layer: Layer, weight: Weight) -> WeightSpec:
     """The same for all the layers that share the weight, so that it is stored once."""
     sharers = _sharers(placement, weight)
     decided = [placement.plan.layers[other.name] for other in sharers]
+    is_table = all(other.kind is Kind.TABLE for other in sharers)
     if len(decided) == 1 and decided[0].weight_format.is_blocked:
         searches = placement.plan.revision >= _SEARCHED_SCALES_REVISION
-        return WeightSpec(decided[0].weight_format, GridSpec(decided[0].block_size), searches_scales=searches)
+        return WeightSpec(decided[0].weight_format, GridSpec(decided[0].block_size), None, searches, is_table)
     stored = max((INT8 if one.weight_format.is_blocked else one.weight_format for one in decided), key=lambda f: f.bits)
     axes = {used.axis for other in sharers for used in other.weights if used.source is weight.source}
     one_layout = len(axes) == 1 and len({other.kind is Kind.CONV for other in sharers}) == 1
@@ -111,7 +112,7 @@ def _spec(placement: Placement, layer: Layer, weight: Weight) -> WeightSpec:
         grid = GridSpec(per_tensor=per_tensor, limit=pair_limit // 2)
     else:
         grid = GridSpec(per_tensor=per_tensor, pair_limit=pair_limit)
-    return WeightSpec(stored, grid, equalization, searches_scales=stored.is_expanded)
+    return WeightSpec(stored, grid, equalization, stored.is_expanded, is_table)
 
 
 def _is_unsigned(placement: Placement, layer: Layer) -> bool:

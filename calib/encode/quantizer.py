@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib.encode.basis import Basis, is_worth_rotating
-from calib.graph.layers import Layer, Weight
+from calib.graph.layers import Kind, Layer, Weight
 from calib.graph.rows import as_rows, by_column, scale_columns
 from calib.graph.walk import name_of
 from calib.numerics.compensation import into_bands
@@ -20,6 +20,9 @@ from calib.plan.model import Equalization, Rounding
 
 # Each holds a few float copies of the weight that it works on.
 _MOST_THREADS = 4
+# A table's frequent rows keep 8 bits, up to this share of all. But only if samples still meet new rows this often:
+# otherwise, as in a table of positions, no measurement would see the error of the others.
+_MOST_FREQUENT, _LEAST_NEW_SHARE = 1 / 32, 0.1
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class WeightSpec:
     equalization: Equalization | None = None
     searches_scales: bool = False
     """Whether blocks' scales are chosen while rounding. If not, the grid follows from the weights alone."""
+    is_table: bool = False
+    """Whether its rows are only looked up."""
 
     @property
     def matrix_format(self) -> Format:
@@ -48,13 +53,15 @@ class QuantizedWeight:
     rotation: Rotation | None = None
     bias_correction: Floats | None = None
     """The mean error that rounding adds to each output channel."""
+    centre: Floats | None = None
+    """What was taken out of every row of a table, and must be added to those that are looked up."""
 
 
 class WeightQuantizer:
     """Remembers its results, since a search asks for the same ones again and again.
 
     With the damped `hessians` of layers' inputs, by layer, it compensates rounding errors. With a plan's `roundings`
-    it repeats what was found that way.
+    it repeats what was found that way. A table's inputs are one-hot, so its Hessian is how often each row was read.
     """
 
     def __init__(
@@ -79,7 +86,8 @@ class WeightQuantizer:
         self._known = {key: quantized for key, quantized in self._known.items() if quantized in kept}
 
     def _inputs(self, layer: Layer, weight: Weight, spec: WeightSpec) -> tuple[Floats, Basis]:
-        rows, hessian = as_rows(layer, weight, weight.array), self._hessians.get(layer.name)
+        rows = as_rows(layer, weight, weight.array)
+        hessian = None if layer.kind is Kind.TABLE else self._hessians.get(layer.name)
         if spec.equalization is None:
             return rows, Basis(hessian)
         gains = spec.equalization.gains
@@ -89,6 +97,8 @@ class WeightQuantizer:
         return scale_columns(layer, rows, gains), Basis(hessian)
 
     def _quantize(self, layer: Layer, weight: Weight, spec: WeightSpec, means: NDArray[Any] | None) -> QuantizedWeight:
+        if spec.searches_scales and spec.is_table:
+            return _table(weight.array, spec, self._hessians.get(layer.name), self._roundings.get(layer.name))
         rows, basis = self._inputs(layer, weight, spec)
         round_rows = _with_searched_scales if spec.searches_scales else _on_fixed_grid
         quantized = round_rows(rows, basis, spec, self._roundings.get(layer.name))
@@ -127,6 +137,28 @@ def _with_searched_scales(rows: Floats, basis: Basis, spec: WeightSpec, known: R
     return QuantizedWeight(*_on_grid(rounded), known, rounded, None if known.gains is None else Rotation(known.gains))
 
 
+def _table(rows: Floats, spec: WeightSpec, reads: Floats | None, known: Rounding | None) -> QuantizedWeight:
+    """Up to half of a table of tokens is a row that all share, and a few of its rows serve half of the lookups."""
+    centre = rows.mean(0, dtype=np.float64).astype(np.float32)
+    rows = rows - centre
+    quantized = replace(_with_searched_scales(rows, Basis(None), spec, known), centre=centre)
+    assert quantized.rounding is not None
+    frequent = quantized.rounding.frequent if reads is None else _frequent_rows(reads)
+    if frequent is None or not spec.format.is_expanded:
+        return quantized
+    exact = np.rint(rows[frequent] / quantized.grid.scales[frequent])
+    quantized.rows[frequent] = exact.clip(-spec.grid.limit, spec.grid.limit)
+    return replace(quantized, rounding=replace(quantized.rounding, frequent=frequent))
+
+
+def _frequent_rows(reads: Floats) -> NDArray[np.int32] | None:
+    # The share of lookups that met their row only once is how often new data will meet a new one (Good and Turing).
+    if np.count_nonzero(reads == 1) < _LEAST_NEW_SHARE * reads.sum():
+        return None
+    most_read = np.argsort(-reads, kind="stable")[: min(np.count_nonzero(reads > 1), int(_MOST_FREQUENT * len(reads)))]
+    return np.sort(most_read).astype(np.int32) if len(most_read) else None
+
+
 def _checksum(array: NDArray[Any]) -> int:
     return zlib.crc32(np.ascontiguousarray(array).data)
 
@@ -138,6 +170,10 @@ def _fits(known: Rounding, blank: Rounded) -> bool:
         return False
     least = 0 if blank.format.expanded else -(2 ** (blank.format.bits - 1))
     has_codes = least <= known.offsets.min() and int(known.offsets.max()) < least + 2**blank.format.bits
+    if known.frequent is not None and (
+        known.frequent.ndim != 1 or not np.isin(known.frequent, range(len(blank.codes))).all()
+    ):
+        return False
     return bool(has_codes) and (known.gains is None or known.gains.shape == blank.codes.shape[1:])
 
 

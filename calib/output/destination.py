@@ -15,7 +15,7 @@ from calib.job import plan_files
 from calib.report.report import Report
 from calib.strategies.strategy import Planned
 
-_ROUNDING_MEMBERS = re.compile(r"(\d+|contents|(codes|scales|picks|gains)_\d+)\.npy")
+_ROUNDING_MEMBERS = re.compile(r"(\d+|contents|(codes|scales|picks|gains|frequent)_\d+)\.npy")
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,13 @@ from calib.targets.passes import Passes
 from calib.targets.target import Target
 
 _INLINE_BYTES = 1 << 18
-_PARTS: dict[str, type[np.generic]] = {"offsets": np.int8, "picks": np.uint8, "scales": np.float32, "gains": np.float32}
+_PARTS: dict[str, type[np.generic]] = {
+    "offsets": np.int8,
+    "picks": np.uint8,
+    "scales": np.float32,
+    "gains": np.float32,
+    "frequent": np.int32,
+}
 """The arrays of a rounding."""
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _CHOICES = {key: values for key, values in CHOICES.items() if key != "method"} | {"form": tuple(map(str, Form))}
@@ -84,10 +90,8 @@ class _Rounding:
     checksums: dict[str, int]
     order: list[str] | None = None
     """Of the layers in the archive. Without it, it is that of the checksums."""
-    picked: list[str] = field(default_factory=list)
-    """The layers that also have picks and scales there."""
-    rotated: list[str] = field(default_factory=list)
-    """Those that have gains."""
+    parts: dict[str, list[str]] = field(default_factory=dict)
+    """For each layer that has more than offsets there, what else."""
     data: str = ""
     file: str | None = None
     sha256: str = ""
@@ -136,21 +140,20 @@ def save_plan(plan: Plan, path: Path) -> None:
             blob = _pack(plan.roundings)
             sections["rounding"] = {"checksums": {name: rounding.checksum for name, rounding in plan.roundings.items()}}
             sections["rounding"]["order"] = list(plan.roundings)  # so that a tool may sort the keys
-            for key, part in (("picked", "picks"), ("rotated", "gains")):
-                if names := [name for name, one in plan.roundings.items() if getattr(one, part) is not None]:
-                    sections["rounding"][key] = names
+            if parts := {name: more for name, one in plan.roundings.items() if (more := [*_arrays(one)][1:])}:
+                sections["rounding"]["parts"] = parts
             if len(blob) <= _INLINE_BYTES:
                 sections["rounding"]["data"] = base64.b64encode(blob).decode()
             else:
                 rounding_path(draft).write_bytes(blob)
                 sections["rounding"] |= {"file": rounding_path(path).name, "sha256": hashlib.sha256(blob).hexdigest()}
-        parts = [_line(key, value, " ") for key, value in head.items()]
+        lines = [_line(key, value, " ") for key, value in head.items()]
         for key, entries in sections.items():
-            parts.append(
+            lines.append(
                 f' "{key}": {{\n' + ",\n".join(_line(name, entry, "  ") for name, entry in entries.items()) + "\n }"
             )
         # A file name that is not UTF-8 has lone surrogates, whose escapes are also JSON's.
-        draft.write_text("{\n" + ",\n".join(parts) + "\n}\n", encoding="utf-8", errors="backslashreplace", newline="")
+        draft.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def load_plan(path: Path) -> Plan:
@@ -180,11 +183,15 @@ def _channel_entry(tensor: TensorPlan) -> dict[str, object]:
 
 def _pack(roundings: Mapping[str, Rounding]) -> bytes:
     buffer = io.BytesIO()
-    parts = ((index, part, getattr(one, part)) for index, one in enumerate(roundings.values()) for part in _PARTS)
-    arrays = ((_key(index, part), np.ascontiguousarray(array)) for index, part, array in parts if array is not None)
+    numbered = enumerate(map(_arrays, roundings.values()))
+    arrays = ((_key(index, part), np.ascontiguousarray(own[part])) for index, own in numbered for part in own)
     # Offsets are mostly zero, and repay some effort. Codes are noise.
     write_archive(buffer, arrays, level=4 if all(one.picks is None for one in roundings.values()) else 1)
     return buffer.getvalue()
+
+
+def _arrays(rounding: Rounding) -> dict[str, NDArray[Any]]:
+    return {part: array for part in _PARTS if (array := getattr(rounding, part)) is not None}
 
 
 def _key(index: int, part: str) -> str:
@@ -268,9 +275,11 @@ class _Reader:
         order = entry.order or list(entry.checksums)
         if unknown := entry.checksums.keys() - order:
             raise self._file.invalid("rounding", f"there are no offsets for {min(unknown)!r}")
-        owners = {"offsets": order, "picks": entry.picked, "scales": entry.picked, "gains": entry.rotated}
         keys = {
-            (name, part): _key(order.index(name), part) for part in _PARTS for name in order if name in owners[part]
+            (name, part): _key(index, part)
+            for index, name in enumerate(order)
+            for part in _PARTS
+            if part in ("offsets", *entry.parts.get(name, ()))
         }
         try:
             blob = base64.b64decode(entry.data) if entry.file is None else self._beside(entry.file, entry.sha256)

@@ -77,6 +77,8 @@ class Rounding:
     scales: NDArray[np.float32] | None = None
     gains: NDArray[np.float32] | None = None
     """Of the rotation, if the layer's input has one."""
+    frequent: NDArray[np.int32] | None = None
+    """The rows of a table that keep 8 bits."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from calib.encode.encoding import EncodedWeight
 from calib.graph.edit import Editor
 from calib.graph.layers import Kind, Layer, Weight
 from calib.graph.rows import taps
@@ -42,14 +43,20 @@ class Expander:
             return rows
         return editor.op(graph, "Slice", rows, *map(editor.index, (0, columns, 1)))
 
-    def weight(self, graph: ir.Graph, layer: Layer, weight: Weight, rounded: Rounded) -> ir.Value:
-        """The same in the shape of the layer's weight."""
+    def weight(self, graph: ir.Graph, encoded: EncodedWeight) -> ir.Value:
+        """The same in the shape of a layer's weight."""
+        editor, layer, weight, quantized = self._editor, encoded.layer, encoded.weight, encoded.quantized
+        assert quantized.rounded is not None and quantized.rounding is not None
+        rounded, frequent = quantized.rounded, quantized.rounding.frequent
         value, shape = self.rows(graph, rounded, f"{name_of(weight.source)}_q"), rounded.codes.shape
-        split, order = row_layout(layer, weight)
+        if frequent is not None:
+            places = editor.constant("rows", frequent[:, None].astype(np.int64))
+            value = editor.op(graph, "ScatterND", value, places, editor.constant("frequent", quantized.rows[frequent]))
+        split, order = _row_layout(layer, weight)
         moved = [axis for axis in order if split[axis] > 1]
         if moved != sorted(moved):
             value = value if split == shape else self._reshaped(graph, value, split)
-            value, shape = self._editor.op(graph, "Transpose", value, perm=order), tuple(split[axis] for axis in order)
+            value, shape = editor.op(graph, "Transpose", value, perm=order), tuple(split[axis] for axis in order)
         return value if shape == weight.shape else self._reshaped(graph, value, weight.shape)
 
     def _reshaped(self, graph: ir.Graph, value: ir.Value, shape: Sequence[int]) -> ir.Value:
@@ -80,7 +87,7 @@ class Expander:
         return self._constants[key]
 
 
-def row_layout(layer: Layer, weight: Weight) -> tuple[tuple[int, ...], list[int]]:
+def _row_layout(layer: Layer, weight: Weight) -> tuple[tuple[int, ...], list[int]]:
     """The shape that splits the rows' axes, and the order in which the weight has those."""
     shape = weight.shape
     if layer.kind is Kind.CONV:

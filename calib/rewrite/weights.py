@@ -54,10 +54,12 @@ class WeightWriter:
 
     def _store(self, encoded: EncodedWeight) -> ir.Value:
         name, rows = f"{name_of(encoded.weight.source)}_q", encoded.quantized.rows
-        if encoded.format.is_expanded and (rounded := encoded.quantized.rounded):
+        if encoded.format.is_expanded:
             graphs = {reader.graph for reader in encoded.weight.source.consumers()}
-            graph = graph_of(encoded.layer.node) if len(graphs) == 1 and not encoded.weight.transposed else None
-            return self._expander.weight(graph or self._editor.model.graph, encoded.layer, encoded.weight, rounded)
+            is_local = len(graphs) == 1 and not encoded.weight.transposed
+            return self._expander.weight(
+                graph_of(encoded.layer.node) if is_local else self._editor.model.graph, encoded
+            )
         if encoded.format.is_blocked:
             return self._editor.constant(name, _tensor(rows.T, encoded.format))
         array = from_rows(encoded.layer, encoded.weight, rows)
@@ -74,6 +76,8 @@ class WeightWriter:
         bias = planned.bias if gains is None or planned.bias is None else planned.bias / gains
         for weight in layer.weights:
             encoded, stored = self._weights[weight.source], self._stored[weight.source]
+            if (centre := encoded.quantized.centre) is not None:
+                self._add_after(layer, self._editor.constant("centre", centre))
             scales = encoded.quantized.grid.scales if gains is None else encoded.quantized.grid.scales / gains[:, None]
             if encoded.format.is_blocked:
                 if rotation := encoded.quantized.rotation:
@@ -183,8 +187,11 @@ class WeightWriter:
         elif layer.bias_add is not None:
             layer.bias_add.replace_input_with(list(layer.bias_add.inputs).index(layer.bias), bias)
         else:
-            add = self._editor.node(graph_of(layer.node), "Add", [layer.result, bias])
-            self._editor.hand_over(layer.result, add.outputs[0], keep=[add])
+            self._add_after(layer, bias)
+
+    def _add_after(self, layer: Layer, bias: ir.Value) -> None:
+        add = self._editor.node(graph_of(layer.node), "Add", [layer.result, bias])
+        self._editor.hand_over(layer.result, add.outputs[0], keep=[add])
 
 
 def _tensor(codes: NDArray[np.int8], number_format: WeightFormat) -> ir.TensorProtocol:

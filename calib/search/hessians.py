@@ -1,6 +1,7 @@
 """How each layer's inputs correlate, for error-compensated rounding."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from calib.graph.files import weight_bytes
 from calib.graph.layers import Kind, Layer
 from calib.graph.rows import conv_columns, taps
 from calib.graph.topology import Topology
-from calib.graph.walk import attribute, name_of
+from calib.graph.walk import attribute, name_of, operand
 from calib.numerics.compensation import band_width, banded_hessian, damped
 from calib.numerics.weights import WEIGHT_FORMATS, Floats
 from calib.objective.thresholds import Thresholds
 from calib.options import BLOCK_SIZES, Options
+from calib.runtime.machine import Machine
 from calib.runtime.stages import StagedModel
 from calib.runtime.workers import map_threads
 
@@ -39,49 +41,48 @@ def needs_few_bits(topology: Topology, options: Options, thresholds: Thresholds)
 
 
 def can_compensate(topology: Topology, layer: Layer) -> bool:
-    if layer.kind not in (Kind.CONV, Kind.LINEAR) or layer.obstacle or layer.groups > 1:
+    if layer.kind not in (Kind.CONV, Kind.LINEAR, Kind.TABLE) or layer.obstacle or layer.groups > 1:
         return False
     return layer.node.graph is topology.model.graph and len(topology.sharers[layer.weights[0].source]) == 1
 
 
 def measure_hessians(
-    staged: StagedModel, layers: Sequence[Layer], samples: Dataset, threads: int, whole: bool
+    topology: Topology, layers: Sequence[Layer], samples: Dataset, machine: Machine, whole: bool
 ) -> dict[str, Floats]:
-    """Damped, as [band, column, column]. `staged` must hook the layers' inputs.
+    """Damped, as [band, column, column]. With `whole`, also how often each row of a table was read.
 
     Layers that read one tensor in the same way share a result.
     """
     alike: dict[object, list[Layer]] = {}
-    for layer in layers:
+    for layer in (layer for layer in layers if layer.kind is not Kind.TABLE):
         alike.setdefault(layer if layer.kind is Kind.CONV else layer.inputs[0], []).append(layer)
     columns = {group[0]: group[0].input_channels * taps(group[0]) for group in alike.values()}
     widths = _widest_affordable(columns) if whole else {layer: band_width(n, _BAND) for layer, n in columns.items()}
-    tallies = {layer: _Tally(width) for layer, width in widths.items()}
-    readers: dict[str, list[Layer]] = {}
-    for layer in tallies:
-        readers.setdefault(name_of(layer.inputs[0]), []).append(layer)
-
     most = {layer: -(-max(_ROWS_WANTED, _ROWS_PER_COLUMN * width) // len(samples)) for layer, width in widths.items()}
+    tallies = {layer: _Tally(width) for layer, width in widths.items()}
+    reads = {one: np.zeros(one.weights[0].shape[0], np.float32) for one in layers if whole and one.kind is Kind.TABLE}
+    readers: dict[str, list[Layer]] = {}
+    for layer in (*tallies, *reads):
+        readers.setdefault(name_of(operand(layer.node, 1 if layer in reads else 0)), []).append(layer)
+    staged = StagedModel(topology.model, readers, provider=machine.provider, may_cross=topology.may_cross)
 
-    def rows_of(sample: Sample) -> dict[Layer, Floats]:
-        rows = {
-            layer: _input_rows(layer, array, most[layer])
-            for name, array in sample.feed.items()
+    def rows_of(sample: Sample) -> dict[Layer, Any]:
+        hooked = ((name, values[name]) for stage, values in staged.steps(sample.feed) for name in stage.hooks)
+        return {
+            layer: np.array(array) if layer in reads else _input_rows(layer, array, most[layer])
+            for name, array in chain(sample.feed.items(), hooked)
             for layer in readers.get(name, ())
         }
-        for stage, values in staged.steps(sample.feed):
-            rows |= {
-                layer: _input_rows(layer, values[name], most[layer])
-                for name in stage.hooks
-                for layer in readers.get(name, ())
-            }
-        return rows
 
-    for rows in map_threads(rows_of, samples, threads):
+    for rows in map_threads(rows_of, samples, machine.threads):
         for layer, inputs in rows.items():
-            tallies[layer].add(inputs)
+            if layer in reads:
+                np.add.at(reads[layer], inputs.ravel(), 1)
+            else:
+                tallies[layer].add(inputs)
     results = ((group, tallies[group[0]].result()) for group in alike.values())
-    return {layer.name: hessian for group, hessian in results if hessian is not None for layer in group}
+    hessians = {layer.name: hessian for group, hessian in results if hessian is not None for layer in group}
+    return hessians | {layer.name: counts for layer, counts in reads.items()}
 
 
 def _widest_affordable(columns: Mapping[Layer, int]) -> dict[Layer, int]:

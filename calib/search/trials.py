@@ -26,7 +26,6 @@ from calib.record import CandidateRecord
 from calib.runtime.machine import Machine
 from calib.search.evaluator import Evaluator, Verdict
 from calib.search.hessians import can_compensate, measure_hessians, needs_few_bits
-from calib.search.probing import staged_model
 from calib.search.sensitivity import Sensitivities, Trial
 
 logger = logging.getLogger(__name__)
@@ -132,8 +131,7 @@ class Trials:
         self.evaluator.quantizer = WeightQuantizer(threads=self.evaluator.quantizer.threads)
 
         def measure() -> list[Floats]:
-            staged = staged_model(self.planner.topology, self._machine.provider)
-            found = measure_hessians(staged, layers, samples, self._machine.threads, whole)
+            found = measure_hessians(self.planner.topology, layers, samples, self._machine, whole)
             return [found.get(layer.name, np.empty(0, np.float32)) for layer in layers]
 
         self._cache = self._cache.under([layer.name for layer in layers], list(samples.names), whole)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from calib.graph.ops import Role, role_of
 from calib.graph.walk import attribute, constant, input_of, op_of, operand, stored
 
-_EXPANDING = ("Gather", "BitShift", "MatMulInteger", "Mul", "Round", "GatherElements", "Reshape", "Slice")
+_EXPANDING = ("Gather", "BitShift", "MatMulInteger", "Mul", "Round", "GatherElements", "Reshape", "Slice", "ScatterND")
 _ON_WEIGHTS = frozenset({"Transpose", "Flatten", "QuantizeLinear", "Cast", "Add", *_EXPANDING})
 """What may stand between a stored weight and its reader. Runtimes fold these at load."""
 

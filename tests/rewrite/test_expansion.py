@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -79,8 +81,22 @@ def test_expanded_weights_fold_and_leave_the_kernels_of_int8(tmp_path, rng, make
 
     narrow.assert_sound(20)
     assert {node.op_type for node in onnx.load(narrow.path).graph.node} >= EXPANDING
-    assert narrow.kernels == plain.kernels
+    assert narrow.kernels == plain.kernels + Counter({"Add": make is table})  # which puts a table's mean row back
     assert not narrow.kernels.keys() & EXPANDING
+
+
+def test_a_table_loses_no_bits_to_its_mean_row_and_its_frequent_rows_keep_eight(tmp_path, rng):
+    text = "g (int64[N] x) => (float[N,64] y) { y = Gather(table, x) }"
+    model, plan = parse(text, table=normal(rng, 640, 64) + 10 * normal(rng, 64)), tmp_path / "plan.json"
+    feeds = [{"x": np.concatenate([[3, 7, -1], rng.integers(640, size=5)])} for _ in range(24)]
+
+    result = quantized(tmp_path, model, feeds, weights="int3", run_options={"save_plan": plan})
+    again = calib.quantize(result.source, output=tmp_path / "again.onnx", plan=plan)
+
+    wanted, got = (outputs(path, [{"x": np.arange(640)}])[0].reshape(640, 64) for path in (result.source, again.path))
+    errors = np.sqrt(np.mean((wanted - got) ** 2, 1))
+    assert errors[[3, 7, -1]].max() < 0.02 < 0.1 < np.median(errors) < 0.2
+    assert not result.kernels.keys() & {*EXPANDING, "ScatterND"}
 
 
 def test_a_bias_that_would_overflow_coarsens_expanded_rows_too(tmp_path, rng):
@@ -111,5 +127,5 @@ def test_a_plan_repeats_the_searched_scales_and_an_edit_rounds_anew(tmp_path, rn
     edited = calib.quantize(first.source, output=tmp_path / "edited.onnx", plan=plan)
 
     np.testing.assert_array_equal(outputs(again.path, feeds), outputs(first.path, feeds))
-    assert ('"rotated"' in plan.read_text()) == (weights == "int4")
+    assert ('"gains"' in plan.read_text()) == (weights == "int4")
     assert kernels(edited.path) and sqnr(outputs(first.path, feeds), outputs(edited.path, feeds)) < 100
