@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from calib.errors import InputError, flag_of, suggest
+from calib.levels import LEVELS
 
 CHOICES: dict[str, tuple[str, ...]] = {
     "method": ("minmax", "percentile", "entropy", "mse", "cautious"),
@@ -13,7 +14,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "optimize": ("speed", "size", "coverage"),
     "activations": ("auto", "static", "dynamic", "per-sample", "per-row"),
     "scheme": ("qasymmu8", "qasymms8", "qsymms8", "qsymm16", "qasymmu16"),
-    "weights": ("int8", "int4", "float16", "int2", "int3", "int4-expanded", "int5", "int6", "int7"),
+    "weights": ("int8", "int4", "float16", *LEVELS),
     "float_type": ("float32", "float16"),
     "file_names": ("same", "transformers.js"),
     "io": ("float", "quantized"),

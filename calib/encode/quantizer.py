@@ -124,7 +124,7 @@ def _on_fixed_grid(rows: Floats, basis: Basis, spec: WeightSpec, known: Rounding
 
 def _with_searched_scales(rows: Floats, basis: Basis, spec: WeightSpec, known: Rounding | None) -> QuantizedWeight:
     form, limits = spec.matrix_format, spec.grid
-    asked = form.bits, form.block, form.expanded, limits.per_tensor, limits.pair_limit, limits.limit
+    asked = spec.format.name, form.block, limits.per_tensor, limits.pair_limit, limits.limit
     checksum = zlib.crc32(repr(asked).encode(), _checksum(rows))
     if not (known and known.checksum == checksum and _fits(known, Rounded.blank(form, *rows.shape))):
         is_whole = basis.hessian is not None and len(basis.hessian) == 1

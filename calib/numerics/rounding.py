@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.levels import LEVELS, Levels, tapered
 from calib.numerics.compensation import USUAL_BLOCK, Compensation, no_compensation
 from calib.numerics.palettes import NO_PALETTES, Palettes, palettes
 from calib.numerics.weights import ANY_KERNEL, Floats, GridSpec, WeightFormat, int8_grid
@@ -42,17 +43,24 @@ class Format:
     """How many weights share a pick. None is plain int8, with only a scale for each row."""
     expanded: bool = False
     """Whether the runtime turns it into plain int8 when it loads the model."""
+    own_levels: Levels | None = None
+    """Of an expanded format, if they are not the usual ones for its bits."""
 
     @classmethod
     def of(cls, stored: WeightFormat, block: int | None = None) -> "Format":
         if stored.is_expanded:
-            return cls(stored.bits, USUAL_BLOCK, expanded=True)
+            levels = LEVELS[stored.name]
+            return cls(stored.bits, USUAL_BLOCK, True, None if levels == tapered(stored.bits) else levels)
         return cls(stored.bits, (block or stored.default_block_size) if stored.is_blocked else None)
 
     def __str__(self) -> str:
         if self.expanded:
             return f"{self.bits} bits expanded at load"
         return f"{self.bits} bits in blocks of {self.block}" if self.block else f"{self.bits} bits"
+
+    @property
+    def levels(self) -> Levels:
+        return self.own_levels or tapered(self.bits)
 
     @property
     def scales_blocks(self) -> bool:
@@ -86,7 +94,7 @@ class Rounded:
     def integers(self) -> NDArray[np.int8]:
         if not self.format.expanded:
             return self.codes
-        integers: NDArray[np.int8] = palettes(self.format.bits).integers[self._picks_by_column(), self.codes]
+        integers: NDArray[np.int8] = palettes(self.format.levels).integers[self._picks_by_column(), self.codes]
         return integers
 
     def decoded(self) -> Floats:
@@ -150,7 +158,7 @@ class _Multipliers(_RowScales):
         super().__init__(form, rows, spec)
         # Half a code's step of room, or the largest weights would have to round down by a whole one.
         self.scales *= np.float32(1 + 2.0 ** (1 - form.bits))
-        self.palettes = palettes(form.bits)
+        self.palettes = palettes(form.levels)
 
     def tried(self, peaks: Floats) -> Bytes:
         sizes = np.minimum(np.ceil(_MULTIPLES[self.format.bits] * (peaks / self.scales)), self.high).astype(np.int8)

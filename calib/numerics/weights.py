@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.levels import LEVELS
 from calib.numerics.formats import NumberFormat
 
 Floats = NDArray[np.float32]
@@ -123,13 +124,12 @@ class WeightFormat(NumberFormat):
         return INT8.opset if self.is_expanded else super().opset
 
 
-def _expanded(name: str, bits: int) -> WeightFormat:
-    return WeightFormat(name, np.dtype(np.int8), bits, int8_grid, is_expanded=True)
-
-
 INT8 = WeightFormat("int8", np.dtype(np.int8), 8, int8_grid)
 # Blocks of 32 are what MatMulNBits and llama.cpp default to.
 INT4 = WeightFormat("int4", np.dtype(ml_dtypes.uint4), 4, int4_grid, default_block_size=32)
 FLOAT16 = WeightFormat("float16", np.dtype(np.float16), 16, None)
-EXPANDED = [_expanded("int4-expanded" if bits == 4 else f"int{bits}", bits) for bits in range(2, 8)]
+EXPANDED = [
+    WeightFormat(name, INT8.dtype, len(levels).bit_length() - 1, int8_grid, is_expanded=True)
+    for name, levels in LEVELS.items()
+]
 WEIGHT_FORMATS = {entry.name: entry for entry in (INT8, INT4, FLOAT16, *EXPANDED)}

@@ -16,7 +16,8 @@ from calib.graph.edit import Editor
 from calib.graph.layers import Kind, Layer, Weight
 from calib.graph.rows import taps
 from calib.graph.walk import name_of
-from calib.numerics.palettes import levels
+from calib.levels import Levels
+from calib.numerics.palettes import MULTIPLIERS
 from calib.numerics.rounding import Rounded
 
 # Unsigned factors with this zero point, since products of two uint8 saturate on no CPU.
@@ -27,7 +28,7 @@ class Expander:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self._constants: dict[tuple[Any, ...], ir.Value] = {}
-        self._palettes: dict[tuple[ir.Graph, int], ir.Value] = {}
+        self._palettes: dict[tuple[ir.Graph, Levels], ir.Value] = {}
 
     def rows(self, graph: ir.Graph, rounded: Rounded, name: str = "codes") -> ir.Value:
         """What folds to `rounded.integers()`, [row, column]."""
@@ -35,7 +36,7 @@ class Expander:
         width, columns = rounded.format.block or 0, rounded.codes.shape[1]
         codes = self._unpacked(graph, editor.constant(name, _packed(rounded)), bits, width)
         picks = editor.op(graph, "Cast", editor.constant("picks", rounded.picks), to=ir.DataType.INT32)
-        palettes = editor.op(graph, "Gather", self._palette_table(graph, bits), picks)
+        palettes = editor.op(graph, "Gather", self._palette_table(graph, rounded.format.levels), picks)
         rows = self._reshaped(
             graph, editor.op(graph, "GatherElements", palettes, codes, axis=2), (count, blocks * width)
         )
@@ -71,14 +72,14 @@ class Expander:
         zeros = (editor.scalar("zero", np.uint8(zero)) for zero in (0, _FACTOR_ZERO))
         return editor.op(graph, "MatMulInteger", shifted, factors, *zeros)
 
-    def _palette_table(self, graph: ir.Graph, bits: int) -> ir.Value:
+    def _palette_table(self, graph: ir.Graph, levels: Levels) -> ir.Value:
         """[multiplier's byte, code]"""
-        if (graph, bits) not in self._palettes:
-            editor, every_byte = self._editor, np.arange(256, dtype=np.uint8).view(np.int8).clip(-127)[:, None]
-            multipliers = editor.op(graph, "Cast", self._once(every_byte), to=ir.DataType.FLOAT)
-            rounded = editor.op(graph, "Round", editor.op(graph, "Mul", multipliers, self._once(levels(bits))))
-            self._palettes[graph, bits] = editor.op(graph, "Cast", rounded, to=ir.DataType.INT8)
-        return self._palettes[graph, bits]
+        if (graph, levels) not in self._palettes:
+            op = self._editor.op
+            multipliers = op(graph, "Cast", self._once(MULTIPLIERS), to=ir.DataType.FLOAT)
+            rounded = op(graph, "Round", op(graph, "Mul", multipliers, self._once(np.array(levels, np.float32))))
+            self._palettes[graph, levels] = op(graph, "Cast", rounded, to=ir.DataType.INT8)
+        return self._palettes[graph, levels]
 
     def _once(self, array: NDArray[Any]) -> ir.Value:
         key = array.dtype.str, array.shape, array.tobytes()

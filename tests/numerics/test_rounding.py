@@ -35,7 +35,7 @@ def possible_values(rounded, column):
         return rounded.scales[:, None] * np.arange(-127, 128)
     picks = rounded.picks[:, column // form.block]
     if form.expanded:
-        return rounded.scales[:, None] * palettes(form.bits).integers[picks]
+        return rounded.scales[:, None] * palettes(form.levels).integers[picks]
     return rounded.scales[picks, None] * np.arange(-(2 ** (form.bits - 1)), 2 ** (form.bits - 1))
 
 

@@ -12,12 +12,13 @@ from calib.rewrite.expansion import Expander
 from graphs import filters, kernels, matrix, mlp, noise, normal, outputs, parse, quantized, residual_cnn, sqnr
 
 EXPANDING = {"BitShift", "GatherElements", "Round"}
+FLOAT4 = tuple(sorted(sign * size / 6 for sign in (-1, 1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)))
 
 
 @pytest.mark.parametrize(("block", "columns"), [(32, 96), (32, 75), (64, 128)])
-@pytest.mark.parametrize("bits", range(2, 8))
-def test_the_nodes_give_the_integers_that_rounding_aimed_at(rng, bits, block, columns):
-    rounded = round_matrix(normal(rng, 40, columns) ** 3, Format(bits, block, expanded=True), None)
+@pytest.mark.parametrize(("bits", "levels"), [*((bits, None) for bits in range(2, 8)), (4, FLOAT4)])
+def test_the_nodes_give_the_integers_that_rounding_aimed_at(rng, bits, levels, block, columns):
+    rounded = round_matrix(normal(rng, 40, columns) ** 3, Format(bits, block, True, levels), None)
     model = ir.Model(ir.Graph([], [], nodes=[], opset_imports={"": 13}, name="g"), ir_version=7)
 
     model.graph.outputs.append(Expander(Editor(model)).rows(model.graph, rounded))
