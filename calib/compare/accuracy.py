@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from operator import attrgetter
-from pathlib import Path
 
 from calib.compare.batches import compare_in_batches, form_batches
 from calib.compare.pair import ModelPair, SampleResult
@@ -15,7 +14,7 @@ from calib.compare.reference import Reference
 from calib.compare.results import BatchComparison
 from calib.compare.runner import Runner, detached
 from calib.data.dataset import Dataset, Sample
-from calib.graph.files import load_model
+from calib.errors import InputError
 from calib.objective.check import needs_more_samples
 from calib.objective.loss import Loss
 from calib.objective.metric import Metric, Prediction
@@ -25,7 +24,6 @@ from calib.objective.results import MetricResult
 from calib.progress import Progress
 from calib.runtime.cluster import map_job
 from calib.runtime.machine import Machine
-from calib.runtime.session import pack
 from calib.runtime.workers import map_threads
 
 # The mean of this many is within 3% of a sample's variation of the true one.
@@ -36,11 +34,43 @@ _GOLDEN_RATIO = 0.6180339887498949
 @dataclass(frozen=True)
 class Measurement:
     objective: Objective
-    loss: Loss
     assessment: Assessment
-    batches: BatchComparison | None
+    drawn: Dataset
     samples: int
+    """Of those drawn, how many could be read."""
     samples_sha256: str
+    batches: BatchComparison | None
+
+
+@dataclass(frozen=True)
+class GraphMeasurement(Measurement):
+    loss: Loss
+
+
+def draw_until_decided(
+    objective: Objective, draws: Iterable[tuple[Dataset, Iterable[SampleResult]]], progress: Progress
+) -> Measurement:
+    """`draws` are ever more samples, each with what they showed. One is asked for only if the gate is undecided."""
+    digest, tally, count, drawn = hashlib.sha256(), Tally(objective), 0, None
+    for more, results in draws:
+        drawn = more if drawn is None else drawn + more
+        for result in results:
+            count += 1
+            digest.update(result.digest)
+            tally.add(result.observation)
+            progress("Comparing", count, len(drawn))
+        assessment = tally.assessment()
+        if not needs_more_samples(objective.checks(assessment)):
+            break
+    assert drawn is not None
+    return Measurement(objective, assessment, drawn, count, digest.hexdigest(), None)
+
+
+def timed_samples(samples: Dataset, count: int) -> list[Sample]:
+    timed = list(samples.spread(count)) or list(islice(samples, 1))
+    if not timed:
+        raise InputError("--data", "there is no sample to compare the models on", "Give at least one readable sample.")
+    return timed
 
 
 def spread_order(count: int) -> list[int]:
@@ -58,7 +88,7 @@ def measure_accuracy(
     progress: Progress,
     *,
     shares_ranges: bool,
-) -> Measurement:
+) -> GraphMeasurement:
     """`shares_ranges` says that the candidate finds ranges at run time. Any other need only show that a batch runs."""
     progress("Comparing", 0, len(samples))
     is_frugal, further = reference.runner.frugal, islice(samples.draws(), 1, None)
@@ -84,29 +114,18 @@ def measure_accuracy(
     rest = [position for position in range(len(samples)) if position not in held]
     for kept in (held, studied, got, batches):
         kept.clear()
-    digest, tally, count = hashlib.sha256(), Tally(objective), 0
 
-    def add(results: Iterable[SampleResult]) -> Assessment:
-        nonlocal count
-        for result in results:
-            count += 1
-            digest.update(result.digest)
-            tally.add(result.observation)
-            progress("Comparing", count, len(samples))
-        return tally.assessment()
+    def draws() -> Iterator[tuple[Dataset, Iterable[SampleResult]]]:
+        items = ((position, sample) for position in rest if (sample := samples.read(position)))
+        yield samples, heapq.merge(first, _results(pair, items, machine) if rest else (), key=attrgetter("position"))
+        for more in (more.as_used(candidate) for more in further):
+            yield more, _results(pair, enumerate(more), machine)
 
-    items = ((position, sample) for position in rest if (sample := samples.read(position)))
-    assessment = add(heapq.merge(first, _results(pair, items, machine) if rest else (), key=attrgetter("position")))
-    for more in further:
-        if not needs_more_samples(objective.checks(assessment)):
-            break
-        more = more.as_used(candidate)
-        samples += more
-        assessment = add(_results(pair, enumerate(more), machine))
+    found = replace(draw_until_decided(objective, draws(), progress), batches=in_batches)
     if request.options.metric:
-        metric = _measure_metric(Metric(request.options.metric), reference.runner, candidate, samples, progress)
-        assessment = replace(assessment, metric=metric)
-    return Measurement(objective, loss, assessment, in_batches, count, digest.hexdigest())
+        metric = _measure_metric(Metric(request.options.metric), reference.runner, candidate, found.drawn, progress)
+        found = replace(found, assessment=replace(found.assessment, metric=metric))
+    return GraphMeasurement(**vars(found), loss=loss)
 
 
 def _results(pair: ModelPair, items: Iterable[tuple[int, Sample]], machine: Machine) -> Iterable[SampleResult]:
@@ -114,13 +133,7 @@ def _results(pair: ModelPair, items: Iterable[tuple[int, Sample]], machine: Mach
         return pair.in_turns(items) if pair.reference.runner.frugal else map_job(pair, items, machine)
     pair.reference.close()
     pair.candidate.close()
-    reference = replace(pair.reference, runner=_portable(pair.reference.runner))
-    return map_job(ModelPair(reference, _portable(pair.candidate), pair.objective), items, machine)
-
-
-def _portable(runner: Runner) -> Runner:
-    """A worker may not see this machine's files."""
-    return replace(runner, source=pack(load_model(runner.source))) if isinstance(runner.source, Path) else runner
+    return map_job(pair, items, machine)
 
 
 def _measure_metric(

@@ -7,7 +7,7 @@ import numpy as np
 
 from calib.compare.reference import Reference
 from calib.compare.results import BatchComparison
-from calib.data.dataset import Sample
+from calib.data.dataset import Run, Sample
 from calib.errors import InputError
 from calib.objective.expected import Expected, Outputs
 from calib.objective.intervals import decibels
@@ -63,6 +63,11 @@ def form_batches(reference: Reference, expected: Sequence[Expected]) -> list[Bat
     inputs = reference.batched_inputs
     if not inputs or reference.runner.is_pinned or any(one.sample.step is not None for one in expected):
         return singles(expected)
+    return stack_samples(reference.runner, inputs, expected)
+
+
+def stack_samples(run_float: Run, inputs: tuple[str, ...], expected: Sequence[Expected]) -> list[Batch]:
+    """`inputs` are those whose first axis is open."""
     groups: list[list[Expected]] = []
     filling: dict[object, list[Expected]] = {}
     for one in expected:
@@ -75,12 +80,12 @@ def form_batches(reference: Reference, expected: Sequence[Expected]) -> list[Bat
             filling[key] = groups[-1]
         filling[key].append(one)
     pair = next((Batch(group[:2], inputs) for group in groups if len(group) > 1), None)
-    return [Batch(group, inputs) for group in groups] if pair and _is_rowwise(reference, pair) else singles(expected)
+    return [Batch(group, inputs) for group in groups] if pair and _is_rowwise(run_float, pair) else singles(expected)
 
 
-def _is_rowwise(reference: Reference, batch: Batch) -> bool:
+def _is_rowwise(run_float: Run, batch: Batch) -> bool:
     try:
-        parts = batch.split(reference.runner(batch.sample))
+        parts = batch.split(run_float(batch.sample))
     except (InputError, ValueError):  # the open axis is something else, such as time
         return False
     pairs = zip(batch.members, parts, strict=True)
@@ -92,7 +97,7 @@ def compare_in_batches(
     loss: Loss,
     batches: Sequence[Batch],
     alone: Callable[[Expected], Outputs],
-    run: Callable[[Sample], Outputs],
+    run: Run,
     threads: int,
 ) -> BatchComparison:
     """The checks that the same samples pass one at a time and fail together."""

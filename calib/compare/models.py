@@ -1,33 +1,29 @@
 """The comparison of two model files."""
 
-import statistics
 from collections.abc import Iterable
 from pathlib import Path
 
-from calib.compare.accuracy import measure_accuracy, spread_order
+from calib.compare.accuracy import measure_accuracy, spread_order, timed_samples
 from calib.compare.branches import has_branches, unreached_branches
 from calib.compare.interface import match_interfaces
 from calib.compare.layers.analysis import analyse_layers
 from calib.compare.layers.draw import GatedSamples
-from calib.compare.layers.matching import RANGE_FINDERS
+from calib.compare.opened import OpenedModels
+from calib.compare.opened import summary_of as summary_of
 from calib.compare.reference import Reference
-from calib.compare.results import Comparison, ModelSummary
+from calib.compare.results import Comparison
 from calib.compare.runner import Runner, is_huge
-from calib.compare.serving import in_batch, on_threads, predict, serving_notes, timed_threads
+from calib.compare.serving import in_batch, predict, time_models
 from calib.compare.shipping import Shipping
-from calib.compare.timing import BusyWatch, KernelRun, kernel_uses, profile_kernels, speedup, time_in_turns
-from calib.compare.weights import count_weights
-from calib.data.dataset import Dataset, Sample
+from calib.compare.timing import GraphCall, profile_kernels
+from calib.data.dataset import Dataset
 from calib.errors import InputError
-from calib.files import sha256, total_size
-from calib.graph.files import load_model, model_files
-from calib.graph.held import held_bytes
+from calib.graph.files import load_model
 from calib.objective.check import Check
 from calib.objective.resolve import Request
 from calib.objective.results import OutputComparison
 from calib.progress import Progress, silent
-from calib.runtime.machine import CPU_PROVIDER, Machine
-from calib.runtime.providers import resolve_provider
+from calib.runtime.machine import Machine
 from calib.runtime.session import RuntimeRefusal
 
 _TIMED_SAMPLES = 5
@@ -52,10 +48,9 @@ def compare_models(
     progress("Timing both models", 0, None)
     shown_path = shown_path or quantized
     before, after = load_model(float_model), load_model(quantized)
-    ports, weights = match_interfaces(before.graph, after.graph, shown_path), count_weights(before, after)
-    float_files, quantized_files = model_files(float_model, before), model_files(quantized, after)
-    huge, is_branching = is_huge(float_files), has_branches(before)
-    shares_ranges = any("Dynamic" in node.op_type or node.op_type in RANGE_FINDERS for node in after.graph.all_nodes())
+    ports, is_branching = match_interfaces(before.graph, after.graph, shown_path), has_branches(before)
+    opened = OpenedModels.of(float_model, {float_model: before}, shown_path, {quantized: after})
+    huge = is_huge(opened.before.files)
     # The files are timed as they are. For accuracy, the noise of any random op is pinned.
     timed = [
         Runner(float_model, float_model, machine.provider, frugal=huge),
@@ -64,18 +59,20 @@ def compare_models(
     reference = Reference.of(timed[0], before, may_force_durations=True)
     candidate = reference.matched(timed[1], after)
     shipping = Shipping(after, candidate)
-    memory = held_bytes(before), held_bytes(after)
     del before, after
     serving = request.options
-    calls = [in_batch(sample, reference.batched_inputs, serving.serve_batch) for sample in _timed_samples(samples)]
-    profile = predict(serving, *([(runner, calls[0], 1.0)] for runner in timed))
-    with on_threads(timed, serving):
-        kernels, float_times, quantized_times, was_busy = _time(timed[0], timed[1], calls, timing_seconds)
-    # The ratio of turns taken side by side is steadier than either median, so the second latency follows from it.
-    float_ms, times_faster = statistics.median(float_times), speedup(float_times, quantized_times)
+    fed = [
+        in_batch(one, reference.batched_inputs, serving.serve_batch) for one in timed_samples(samples, _TIMED_SAMPLES)
+    ]
+    float_calls, calls = ([[GraphCall(runner, sample)] for sample in fed] for runner in timed)
+    profile = predict(serving, float_calls[0], calls[0])
+    if not huge:
+        timed[0](fed[0])  # a sample that suits neither model is the float one's to refuse
+    kernels = profile_kernels(timed[1], fed[0])
+    latency = time_models(float_calls, calls, serving, timing_seconds)
 
     found = measure_accuracy(
-        request, reference, shipping.runner, samples, machine, progress, shares_ranges=shares_ranges
+        request, reference, shipping.runner, samples, machine, progress, shares_ranges=opened.shares_ranges
     )
     runtime_checks, warnings = shipping.finish(reference.runner, samples)
     reference.close()
@@ -94,58 +91,8 @@ def compare_models(
     gated = GatedSamples(samples, assessment.outputs, all(check.passed for check in checks))
     study = reference, candidate, probed, gated, kernels, found.loss, request.options, machine, progress
     layers, note = analyse_layers(float_model, quantized, *study, keeps_ranges=is_own)
-    comparison = Comparison(
-        float_model=summary_of(float_model, float_files, float_ms, memory[0], 1000 * timed[0].load_seconds),
-        quantized_model=summary_of(
-            shown_path, quantized_files, float_ms / times_faster, memory[1], 1000 * timed[1].load_seconds
-        ),
-        speedup=times_faster,
-        samples=found.samples,
-        samples_sha256=found.samples_sha256,
-        outputs=assessment.outputs,
-        accuracy=assessment.accuracy,
-        metric=assessment.metric,
-        ports=ports,
-        kernels=kernel_uses(kernels),
-        layers=layers,
-        layers_note=note,
-        warnings=(*warnings, *serving_notes(serving)),
-        tasks=assessment.tasks,
-        oldest_runtime=shipping.oldest_runtime,
-        weights=weights,
-        batches=found.batches,
-        # On an accelerator, the processor waits anyway.
-        machine_was_busy=was_busy and resolve_provider(machine.provider) == CPU_PROVIDER,
-        timed_threads=timed_threads(serving),
-        timed_batch=serving.serve_batch,
-        profile=profile,
-    )
-    return comparison, (*checks, *runtime_checks)
-
-
-def _timed_samples(samples: Dataset) -> list[Sample]:
-    timed = list(samples.spread(_TIMED_SAMPLES)) or [sample for sample in [next(iter(samples), None)] if sample]
-    if not timed:
-        raise InputError("--data", "there is no sample to compare the models on", "Give at least one readable sample.")
-    return timed
-
-
-def _time(
-    reference: Runner, candidate: Runner, samples: list[Sample], seconds: float
-) -> tuple[list[KernelRun], list[float], list[float], bool]:
-    if reference.frugal:
-        kernels = profile_kernels(candidate, samples[0])
-        (after,) = time_in_turns([candidate], samples, seconds)
-        candidate.close()
-        reference(samples[0])
-        watch = BusyWatch()
-        (before,) = time_in_turns([reference], samples, seconds)
-    else:
-        reference(samples[0])
-        kernels = profile_kernels(candidate, samples[0])
-        watch = BusyWatch()
-        before, after = time_in_turns([reference, candidate], samples, seconds)
-    return kernels, before, after, watch.was_busy()
+    others = {"layers": layers, "layers_note": note, "ports": ports, "profile": profile}
+    return opened.comparison(latency, found, kernels, serving, warnings, **others), (*checks, *runtime_checks)
 
 
 def _branch_warnings(path: Path, reference: Reference, samples: Dataset, machine: Machine) -> list[str]:
@@ -161,9 +108,3 @@ def _lost_first(samples: Dataset, outputs: Iterable[OutputComparison], count: in
     lost = {sample.name for output in outputs for sample in output.worst_samples if sample.lost}
     chosen = [index for index, name in enumerate(samples.names) if name in lost][:2] if lost else []
     return samples.subset(list(dict.fromkeys([*chosen, *spread_order(len(samples))[:count]]))[:count])
-
-
-def summary_of(
-    path: Path, files: list[Path], latency_ms: float, memory: int | None = None, load_ms: float | None = None
-) -> ModelSummary:
-    return ModelSummary(str(path), sha256(files), total_size(files), latency_ms, None, memory, load_ms)

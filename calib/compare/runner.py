@@ -14,8 +14,11 @@ from calib.compare.results import QuantizedPort
 from calib.data.dataset import Sample
 from calib.errors import InputError
 from calib.files import total_size
+from calib.graph.files import load_model
 from calib.prepare.noise import seeded, unpinned
-from calib.runtime.session import OnDemand, PackedModel, RuntimeRefusal, Session, session_options
+from calib.runtime.machine import CPU_PROVIDER
+from calib.runtime.session import OnDemand, PackedModel, RuntimeRefusal, Session, pack, session_options
+from calib.runtime.stages import sharing_options
 
 _HUGE_BYTES = 3 * 2**29
 """Past this size only one model is in memory at a time."""
@@ -43,15 +46,28 @@ class Runner:
     is_pinned: bool = False
     """Whether its random ops take their noise from the sample."""
     threads: int = 1
+    shares_arena: bool = False
+    """For a model whose inputs have another shape at every call."""
     load_seconds: float = field(default=math.inf, init=False)
     """Of its quickest load so far."""
     _session: OnDemand[Session] = field(default_factory=OnDemand, init=False)
+
+    @classmethod
+    def holding(cls, session: Session, path: Path) -> "Runner":
+        """For a session that is loaded already, with options of its own."""
+        runner = cls(path, path, CPU_PROVIDER)
+        runner._session.loaded = session
+        return runner
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A cluster's worker may not see this machine's files."""
+        return vars(self) | ({"source": pack(load_model(self.source))} if isinstance(self.source, Path) else {})
 
     def session(self, profile_prefix: Path | None = None) -> Session:
         return self._session.get(lambda: self._load(profile_prefix))
 
     def _load(self, profile_prefix: Path | None) -> Session:
-        options = session_options(self.threads)
+        options = (sharing_options if self.shares_arena else session_options)(self.threads)
         if self.frugal:
             options.add_session_config_entry("session.disable_prepacking", "1")
         if profile_prefix:

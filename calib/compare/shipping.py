@@ -1,6 +1,7 @@
 """Judging the quantized model on the runtime that it ships on."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,6 @@ from calib.runtime.providers import EXTRAS, build_clash, is_installed, resolve_p
 from calib.runtime.session import OnDemand, RuntimeRefusal, unpack
 from calib.runtime.shipped import RUNTIMES, Loader, Shipped, shipping_runtime
 from calib.runtime.values import as_array
-from calib.runtime.versions import oldest_runtime
 from calib.targets.table import marked_target
 
 # An emulator takes seconds or minutes for a sample, so more than the first are tried only while it looks worse.
@@ -41,6 +41,11 @@ class ShippedRunner(Runner):
 
     def run(self, sample: Sample) -> dict[str, Any]:
         return convert_ports(self.shipped.get(self._ship).run(self.feed(sample)), self.ports, "output")
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """For the report, once it has run and until it is closed."""
+        return self.shipped.loaded.notes if self.shipped.loaded else ()
 
     def _ship(self) -> Shipped:
         assert self.runtime is not None
@@ -64,8 +69,6 @@ class Shipping:
     def __init__(self, graph: ir.Model, plain: Runner) -> None:
         runtime, target = shipping_runtime(graph, plain.provider), marked_target(graph.metadata_props)
         self.runner = _with_runtime(plain, runtime) if runtime else plain
-        self.oldest_runtime = oldest_runtime(graph)
-        self._warnings = target.warnings if target else ()
         self._elsewhere = target.name if target and target.architecture != architecture() else None
         self._provider, self._unproven = resolve_provider(plain.provider), None
         if target and target.provider != self._provider:
@@ -73,11 +76,11 @@ class Shipping:
 
     def finish(self, reference: Run, samples: Dataset) -> tuple[tuple[Check, ...], list[str]]:
         """The checks and the notes to add to the report. Call it before `runner` is closed."""
-        notes = [*self._warnings, *filter(None, [build_clash()])]
+        notes = [*filter(None, [build_clash()])]
         if isinstance(self.runner, ShippedRunner):
             if self.runner.shipped.loaded is None:  # it ran on a cluster's workers
                 self.runner(next(iter(samples)))
-            notes += self.runner.shipped.loaded.notes if self.runner.shipped.loaded else ()
+            notes += self.runner.notes
         if self._provider in EXTRAS:
             notes.append("Speed, kernels and each layer's error were measured in ONNX Runtime on this CPU.")
         elif self._elsewhere and self._provider == CPU_PROVIDER:
@@ -108,7 +111,7 @@ class Shipping:
             if count >= _LEAST_SAMPLES and gap <= _SIMILAR_DB:
                 break
         detail = f"{there_db:.1f} dB there and {here_db:.1f} dB on the CPU, on {count} samples"
-        notes = list(there.shipped.loaded.notes) if there.shipped.loaded else []
+        notes = list(there.notes)
         if gap > _SIMILAR_DB:
             notes.append(f"It is less accurate on {provider} than here. Gate it there with --provider {provider}.")
         return finding(kind, None, gap <= _BROKEN_DB, detail, there_db, min(here_db, _AMPLE_DB) - _BROKEN_DB), notes

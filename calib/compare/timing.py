@@ -14,9 +14,27 @@ from calib.data.dataset import Sample
 from calib.graph.flow import multiplies
 from calib.scratch import Scratch
 
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 200
+_LEAST_TURNS, MOST_TURNS = 3, 200
+# Enough for a step's weights to be in the processor's caches, as they are in a real loop.
+_MOST_REPEATS = 5
 # Some systems count processor time in steps of 10 ms, so a short wait shows nothing.
 _BUSY_SHARE, _LEAST_WAIT_SECONDS = 0.15, 0.03
+
+
+@dataclass(frozen=True)
+class GraphCall:
+    runner: Runner
+    sample: Sample
+    times: int = 1
+    """How many calls it stands for, as one decoding step does for all."""
+
+    def milliseconds(self) -> float:
+        runs = [self.runner.timed(self.sample)[1] for _ in range(min(self.times, _MOST_REPEATS))]
+        return 1000 * self.times * statistics.median(runs)
+
+
+Calls = Sequence[GraphCall]
+"""What one sample, token or text takes."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +63,13 @@ def profile_kernels(runner: Runner, sample: Sample) -> list[KernelRun]:
         session = runner.session(folder / "profile")
         try:
             for _ in range(2):
-                runner(sample)
+                runner.timed(sample)
         finally:
             profile = Path(session.native.end_profiling())
-        return last_run_kernels(profile)
+        return _last_run_kernels(profile)
 
 
-def last_run_kernels(profile: Path) -> list[KernelRun]:
+def _last_run_kernels(profile: Path) -> list[KernelRun]:
     """From a file of ONNX Runtime's profiler."""
     events = json.loads(profile.read_text(encoding="utf-8"), strict=False)
     warm = max((event["ts"] for event in events if event["name"] == "model_run"), default=0)
@@ -76,15 +94,15 @@ def kernel_uses(runs: Sequence[KernelRun]) -> tuple[KernelUse, ...]:
     return tuple(sorted(uses, key=lambda use: -use.time_ms))
 
 
-def time_in_turns(runners: Sequence[Runner], samples: Sequence[Sample], seconds: float) -> list[list[float]]:
-    """Each runner's times in milliseconds. Taking turns lets a busy machine slow them all alike."""
-    times: list[list[float]] = [[] for _ in runners]
+def time_in_turns(models: Sequence[Sequence[Calls]], seconds: float, most: int = MOST_TURNS) -> list[list[float]]:
+    """Each model's times in milliseconds. Taking turns lets a busy machine slow them all alike."""
+    times: list[list[float]] = [[] for _ in models]
     deadline = time.perf_counter() + seconds
-    for turn in range(_MOST_ROUNDS):
-        if turn >= _LEAST_ROUNDS and time.perf_counter() > deadline:
+    for turn in range(most):
+        if turn >= _LEAST_TURNS and time.perf_counter() > deadline:
             break
-        for runner, own_times in zip(runners, times, strict=True):
-            own_times.append(1000 * runner.timed(samples[turn % len(samples)])[1])
+        for pieces, own_times in zip(models, times, strict=True):
+            own_times.append(sum(call.milliseconds() for call in pieces[turn % len(pieces)]))
     return times
 
 
@@ -92,15 +110,8 @@ class BusyWatch:
     """Tells whether this process had to wait for a core since the watch was made."""
 
     def __init__(self) -> None:
-        self.restart()
-
-    def restart(self) -> None:
         self._clock, self._processor = time.perf_counter(), time.process_time()
 
     def was_busy(self) -> bool:
         passed = time.perf_counter() - self._clock
         return passed - (time.process_time() - self._processor) > max(_BUSY_SHARE * passed, _LEAST_WAIT_SECONDS)
-
-
-def speedup(before: Sequence[float], after: Sequence[float]) -> float:
-    return statistics.median(slow / fast for slow, fast in zip(before, after, strict=False))

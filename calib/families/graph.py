@@ -8,6 +8,7 @@ from calib.compare.models import compare_models
 from calib.compare.reference import Reference
 from calib.compare.runner import Runner
 from calib.compare.serving import check_takes_batch, in_batch
+from calib.compare.timing import GraphCall
 from calib.data.dataset import Dataset
 from calib.data.open import open_dataset
 from calib.errors import InputError
@@ -73,6 +74,8 @@ class GraphFamily(Family):
     def preflight(self, gated: Dataset) -> None:
         path, graph, options = self._model.path, self._model.graph, self.job.compare_options
         states = gated.state_outputs
+        if states:
+            self.job.refuse(because("each step needs the state of the one before, so no batch is tried", "batches"))
         self._request = Request.of(path, graph, self.job.thresholds, options, states)
         axis, shapes = options.argmax_axis, {name_of(value): value.shape for value in graph.graph.outputs}
         if axis != -1 and all(shape is not None and not -len(shape) <= axis < len(shape) for shape in shapes.values()):
@@ -85,7 +88,8 @@ class GraphFamily(Family):
             reference = Reference.of(Runner(path, path, CPU_PROVIDER, frugal=True), graph)
             for sample in gated.spread(1):
                 reference.runner(sample)
-                check_takes_batch(reference.runner, in_batch(sample, reference.batched_inputs, options.serve_batch))
+                batch = in_batch(sample, reference.batched_inputs, options.serve_batch)
+                check_takes_batch([GraphCall(reference.runner, batch)])
 
     def measure(self, quantized: QuantizedModel, gated: Dataset, record: QuantizationRecord | None) -> Measured:
         self._model.unload()

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from calib.compare.runner import Runner
 from calib.decoding.driver import Decoder
 from calib.decoding.interface import BRANCH, Interface, Values, read_interface
 from calib.errors import InputError
@@ -24,7 +25,7 @@ from calib.numerics.weights import Floats
 from calib.prepare.normalize import forget_inner_shapes
 from calib.prepare.prepared import prepare
 from calib.runtime.memory import LARGE_BYTES
-from calib.runtime.session import OnDemand, RuntimeRefusal, Session, session_options
+from calib.runtime.session import RuntimeRefusal, Session, session_options
 from calib.scratch import Scratch
 
 # Batch size, new tokens and cached tokens. No two of their sums or products agree in all three.
@@ -172,7 +173,7 @@ def _trial_decoder(decoder: PreparedDecoder) -> Decoder:
     options = session_options(optimize=False)
     options.add_session_config_entry("session.disable_prepacking", "1")
     try:
-        return Decoder(decoder.path, decoder.path, decoder.interface, session=OnDemand(Session(decoder.model, options)))
+        return Decoder(Runner.holding(Session(decoder.model, options), decoder.path), decoder.interface)
     except RuntimeRefusal as refusal:
         raise refusal.of_model(decoder.path) from refusal
 
@@ -207,6 +208,10 @@ def _probe_feed(interface: Interface, batch: int, count: int, before: int) -> Va
 def _probed(runner: Decoder, names: list[str]) -> list[Values]:
     """Nothing if the model refuses one of the shapes: too few runs would make open sizes look fixed."""
     try:
-        return [runner.load().run(_probe_feed(runner.interface, *probe), names) for probe in _PROBES] if names else []
+        return (
+            [runner.runner.session().run(_probe_feed(runner.interface, *probe), names) for probe in _PROBES]
+            if names
+            else []
+        )
     except RuntimeRefusal:
         return []

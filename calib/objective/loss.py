@@ -68,7 +68,7 @@ class Loss:
 
 
 def _terms(objective: Objective, task: Task, metric_points: float | None) -> Iterator[tuple[Task, float]]:
-    limits, thresholds = objective.limits[task.output], objective.thresholds
+    limits, thresholds = objective.limits.get(task.output, OutputThresholds()), objective.thresholds
     # A few dozen answers cannot show a drop of a point, but the noise foretells it.
     points = [] if limits.min_agreement is None else [(100 - limits.min_agreement) / _CHANGES_PER_POINT]
     if thresholds.max_drop is not None and (task.choice or task.has_score or not task.is_smooth):

@@ -25,7 +25,7 @@ from calib.objective.results import (
     TaskFigure,
     TaskResult,
 )
-from calib.objective.tasks.task import Readings, Task
+from calib.objective.tasks.task import Reading, Readings, Task
 from calib.objective.thresholds import OutputThresholds, Thresholds
 from calib.objective.units import Units, numbered, pooled, unit_of
 
@@ -37,8 +37,8 @@ class Observation:
     sample: str
     unit: Hashable
     differences: dict[str, Difference]
-    readings: list[tuple[list[list[float]], Any]]
-    """For each task: its signals, errors and tallies, and its note."""
+    readings: list[Reading]
+    """One for each task."""
     placing: Placing | str | None
 
 
@@ -50,6 +50,8 @@ class Assessment:
     label_problem: str | None
     figures: Mapping[str | None, Mapping[str, TaskFigure]]
     """Those of each output's values, and under None those of the class labels."""
+    notes: tuple[Sequence[Any], ...]
+    """Each task's."""
     metric: MetricResult | None = None
 
 
@@ -58,7 +60,7 @@ class Objective:
     tasks: tuple[Task, ...]
     """Those of the gated outputs."""
     limits: Mapping[str, OutputThresholds]
-    """For every output, in the model's order, with the limits for all outputs filled in."""
+    """For every output that is compared value by value, in order, with the limits for all outputs filled in."""
     choices: Mapping[str, Choice | None]
     """How each output decides, where its task or a limit on agreement says that it does."""
     label_choices: Mapping[str, Choice | None]
@@ -71,13 +73,7 @@ class Objective:
             wanted, actual = task.aligned(wanted, actual)
         differences = {name: find_difference(wanted[name], actual[name], self.choices[name]) for name in self.limits}
         with np.errstate(all="ignore"):
-            readings = [
-                (
-                    [[*t.signals(expected)], [*t.errors(expected, got)], [*t.tallies(expected, got)]],
-                    t.note(expected, got),
-                )
-                for t in self.tasks
-            ]
+            readings = [task.observe(expected, got) for task in self.tasks]
         label, choices = as_class(expected.sample.label), self.label_choices
         placing = place_label(label, expected.outputs, got, choices) if label is not None and choices else None
         return Observation(expected.sample.name, unit_of(expected.sample), differences, readings, placing)
@@ -89,7 +85,8 @@ class Objective:
         return tally.assessment()
 
     def checks(self, found: Assessment) -> tuple[Check, ...]:
-        checks = [*(claim.check() for claim in self._claims(found)), *self._findings(found)]
+        faults = (check for task, notes in zip(self.tasks, found.notes, strict=True) for check in task.findings(notes))
+        checks = [*faults, *(claim.check() for claim in self._claims(found)), *self._findings(found)]
         return (*checks, *(check_metric(found.metric, self.thresholds) if found.metric else ()))
 
     def unprovable(self, found: Assessment, samples: int) -> tuple[str | None, bool]:
@@ -103,10 +100,12 @@ class Objective:
 
     def _findings(self, found: Assessment) -> Iterator[Check]:
         outputs = {output.name: output for output in found.outputs}
-        gated = [(outputs[name], name in task.by_value) for task in self.tasks for name in task.outputs]
+        gated = [
+            (outputs[name], name in task.by_value) for task in self.tasks for name in task.outputs if name in outputs
+        ]
         for output, by_value in gated:
             yield from output_findings(output, by_value=by_value)
-        if not any(output.values or (output.discrete and output.agreement) for output, _ in gated):
+        if outputs and not any(output.values or (output.discrete and output.agreement) for output, _ in gated):
             yield uncomputable("outputs", None, None, "no gated output had a finite value in any sample")
 
     def _claims(self, found: Assessment) -> list[Claim]:
@@ -115,18 +114,18 @@ class Objective:
         if found.accuracy or found.label_problem:
             claims += label_claims("top-1 drop", None, found.figures[None], asked.max_drop, found.label_problem or "")
         for task, result in zip(self.tasks, found.tasks, strict=True):
-            figures = {**found.figures[task.output], **{figure.name: figure for figure in result.figures}}
+            figures = {**found.figures.get(task.output, {}), **{figure.name: figure for figure in result.figures}}
+            shared, subject = task.shared_figures(result.figures), task.output if task.names_output else None
             if POINTS_LOST in figures:
-                claims += label_claims("score drop", task.output, figures, asked.max_drop, "the labels give no score")
+                claims += label_claims("score drop", subject, figures, asked.max_drop, "the labels give no score")
             if asked.max_kl is not None and KL in figures:
-                claims.append(Claim(Limit("kl", KL, asked.max_kl), task.output, figures[KL]))
-            for name in task.outputs:
-                own = {**found.figures[name], **task.shared_figures(result.figures)}
+                claims.append(Claim(Limit("kl", KL, asked.max_kl), subject, figures[KL], task.why_missing))
+            for name in (name for name in task.outputs if name in outputs):
+                own = {**found.figures[name], **shared}
                 claims += output_claims(outputs[name], own, self.limits[name], by_value=name in task.by_value)
-            named = {claim.name for claim in claims}
-            defaults = (
-                Claim(limit, task.output, figures[limit.figure]) for limit in task.limits if limit.figure in figures
-            )
+            named, figures = {claim.name for claim in claims}, shared | figures
+            limits = (limit for limit in task.limits if limit.figure in figures)
+            defaults = (Claim(limit, subject, figures[limit.figure], task.why_missing) for limit in limits)
             claims += (claim for claim in defaults if claim.name not in named)
         if asked.max_drop is not None and all(claim.limit.figure != POINTS_LOST for claim in claims):
             claims += label_claims("top-1 drop", None, {}, asked.max_drop, "no output is of a kind that the labels fit")
@@ -152,7 +151,7 @@ class Tally:
         for name, difference in seen.differences.items():
             self._outputs[name].add(seen.sample, difference)
         for tally, reading in zip(self._tasks, seen.readings, strict=True):
-            tally.add(*reading)
+            tally.add(reading)
         if isinstance(seen.placing, str):
             self._label_problem = self._label_problem or f"the labels do not fit. For {seen.sample}, {seen.placing}"
         elif seen.placing:
@@ -175,23 +174,26 @@ class Tally:
                 placings, units[[*self._placings]], self._outputs[placings[-1].output].risk
             )
         results = tuple(result for _, result in tasks.values())
-        return Assessment(tuple(outputs), results, scored, self._label_problem, figures)
+        return Assessment(
+            tuple(outputs), results, scored, self._label_problem, figures, tuple(one.notes for one in self._tasks)
+        )
 
 
 class _TaskTally:
     def __init__(self, task: Task) -> None:
-        self.task, self._columns, self._notes = task, [array("d") for _ in range(3)], list[Any]()
+        self.task, self._columns, self.notes = task, [array("d") for _ in range(3)], list[Any]()
 
-    def add(self, numbers: Sequence[Sequence[float]], note: Any) -> None:
+    def add(self, reading: Reading) -> None:
+        *numbers, note = reading
         for column, values in zip(self._columns, numbers, strict=True):
             column.extend(values)
-        if note is not None and len(self._notes) < self.task.most_notes:
-            self._notes.append(note)
+        if note is not None and len(self.notes) < self.task.most_notes:
+            self.notes.append(note)
 
     def result(self, units: Units) -> TaskResult:
         task = self.task
         with np.errstate(all="ignore"):
             signals, errors, tallies = (pooled(units, np.reshape(one, (len(units), -1))) for one in self._columns)
-            readings = Readings(signals, errors, tallies, self._notes, units)
+            readings = Readings(signals, errors, tallies, self.notes, units)
             figures, examples = task.figures(readings), task.examples(readings)
         return TaskResult(task.name, task.outputs, task.reason, tuple(figures), tuple(examples))

@@ -7,10 +7,29 @@ from calib.errors import InputError, suggest
 from calib.options import Serving
 
 LAYER_DEPTHS = ("off", "quick", "default", "thorough")
-TASK_NAMES = (
-    *("classes", "tokens", "transcript", "spans", "yes-no", "embeddings", "ranking", "regression"),
-    *("image", "audio", "segmentation", "detection", "boxes", "shortlist", "discrete", "tensor"),
-)
+TASK_CLASSES = {
+    "transcript": "transcript.Transcript",
+    "spans": "spans.Spans",
+    "detection": "detection.Detection",
+    "boxes": "boxes.Boxes",
+    "segmentation": "segmentation.Segmentation",
+    "image": "image.Picture",
+    "audio": "audio.Audio",
+    "embeddings": "embeddings.Embeddings",
+    "yes-no": "yes_no.YesNo",
+    "ranking": "ranking.Ranking",
+    "tokens": "classes.Tokens",
+    "classes": "classes.Classes",
+    "regression": "regression.Regression",
+    "shortlist": "shortlist.Shortlist",
+    "discrete": "discrete.Discrete",
+    "tensor": "tensor.Tensor",
+}
+"""Each task that an output can be given, and its class under `tasks/`, which is too slow to import for a --help.
+
+They are asked in this order: those with the most telling signs first, and the two that take anything last.
+"""
+TASK_NAMES = tuple(TASK_CLASSES)
 
 
 @dataclass(frozen=True)

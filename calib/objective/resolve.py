@@ -20,6 +20,7 @@ from calib.objective.objective import Objective
 from calib.objective.options import CompareOptions
 from calib.objective.output_info import OutputInfo, config_folder, last_op, read_config
 from calib.objective.tasks import TASKS
+from calib.objective.tasks.boxes import Boxes
 from calib.objective.tasks.classes import KL_LIMIT
 from calib.objective.tasks.discrete import AGREEMENT_LIMIT
 from calib.objective.tasks.task import Task
@@ -47,6 +48,8 @@ class Request:
     metadata: Mapping[str, str] = field(default_factory=dict)
     gate_samples: int = 0
     """For the search: how many samples will have to prove its plan."""
+    needs_detections: bool = False
+    """Whether --confidence was given for these very outputs."""
 
     @classmethod
     def of(
@@ -61,9 +64,8 @@ class Request:
         if all(thresholds.outputs.get(name, OutputThresholds()).ignore for name in last_ops):
             raise InputError("--ignore-output", "it names every output", "Leave at least one in the gate.")
         folder = config_folder(path)
-        return cls(
-            thresholds, options, last_ops, row_choosers(model), read_config(folder), folder, {**model.metadata_props}
-        )
+        found = last_ops, row_choosers(model), read_config(folder), folder, {**model.metadata_props}
+        return cls(thresholds, options, *found, needs_detections=options.confidence != CompareOptions.confidence)
 
     def objective(self, expected: Sequence[Expected]) -> Objective:
         """`expected` are a few samples, spread over those that the objective will measure."""
@@ -77,6 +79,8 @@ class Request:
         }
         with np.errstate(all="ignore"):
             tasks = self._tasks({name: found for name, found in info.items() if not own[name].ignore})
+        if self.needs_detections and not any(isinstance(task, Boxes) for task in tasks):
+            raise InputError("--confidence", "no output was taken for detections", "Leave it out, or see --task.")
         any_real = any(info[name].kind == "f" for task in tasks for name in task.outputs)
         limits = {name: self._limits(own[name], info[name].kind == "f" or not any_real) for name in own}
         limits |= {name: own[name] for name in measured}  # the user's limits are for real outputs

@@ -14,8 +14,8 @@ import onnx_ir as ir
 from calib.compare.batches import Batch, form_batches, singles
 from calib.compare.reference import Reference
 from calib.compare.runner import Runner, detached
-from calib.compare.serving import in_batch, timed_threads
-from calib.compare.timing import speedup, time_in_turns
+from calib.compare.serving import in_batch, time_models
+from calib.compare.timing import GraphCall
 from calib.data.dataset import Dataset, Sample
 from calib.encode.quantizer import WeightQuantizer
 from calib.errors import InputError
@@ -162,14 +162,11 @@ class Evaluator:
         """Timed as the gate will time it."""
         path, provider = self._prepared.path, self.machine.provider
         built = build(path, self._prepared.model, replace(plan, quantized_io=False), self.quantizer)
-        runners = [
-            Runner(one, path, provider, threads=timed_threads(self._serving)) for one in (path, pack(built.model))
-        ]
         size = self._serving.serve_batch
         samples = [in_batch(one.sample, self._batched_inputs, size) for one in self.expected[:_TIMED_SAMPLES]]
-        for runner in runners:
-            runner(samples[0])
-        return speedup(*time_in_turns(runners, samples, _TIMING_SECONDS))
+        runners = (Runner(source, path, provider) for source in (path, pack(built.model)))
+        before, after = ([[GraphCall(runner, sample)] for sample in samples] for runner in runners)
+        return time_models(before, after, self._serving, _TIMING_SECONDS).speedup
 
     def _usable_metric(self, request: Request) -> tuple[Metric, float] | None:
         """With the float model's score. A metric may need labels or files that only the gate's samples have."""

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import calib
 import translators
-from calib.compare import models, serving
+from calib.compare import serving
 from calib.runtime import session
 from calib.runtime.saturation import saturates
 from calib_cli.group import cli
@@ -64,15 +64,15 @@ def test_the_prediction_is_the_kernels_at_the_profiles_rates(tmp_path, rng):
 
 
 def test_only_the_timing_has_the_stated_threads_and_batch(tmp_path, rng, monkeypatch):
-    seen, runners, timer = set(), [], models.time_in_turns
+    seen, runners, timer = set(), [], serving.time_in_turns
 
-    def watched(timed, samples, seconds):
-        runners.extend(timed)
-        threads = (one.session().native.get_session_options().intra_op_num_threads for one in timed)
-        seen.update((count, sample.feed["x"].shape) for count in threads for sample in samples)
-        return timer(timed, samples, 0)
+    def watched(timed, seconds, most):
+        runners.extend(pieces[0][0].runner for pieces in timed)
+        threads = (one.session().native.get_session_options().intra_op_num_threads for one in runners)
+        seen.update((count, call.sample.feed["x"].shape) for count in threads for (call,) in timed[0])
+        return timer(timed, 0)
 
-    monkeypatch.setattr(models, "time_in_turns", watched)
+    monkeypatch.setattr(serving, "time_in_turns", watched)
     monkeypatch.setattr(serving, "usable_cores", lambda: 2)
     report = planned(tmp_path, rng, serve_threads=3, serve_batch=5)[1]
 

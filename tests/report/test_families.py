@@ -103,7 +103,7 @@ def check_figures(page, comparison, summary):
         ".figures .card", "cards => cards.map(c => [...c.children].map(e => e.innerText))"
     )
     figures = {label: (value, detail) for label, value, detail in cards}
-    for label in ("Size", "Latency", "Integer kernels", "Weights"):
+    for label in ("Size", "Memory", "Latency", "Integer kernels", "Weights"):
         assert " ".join([label, *figures[label]]) in summary
 
     value, detail = figures["Latency"]

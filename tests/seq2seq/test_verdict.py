@@ -1,17 +1,25 @@
+import numpy as np
 import pytest
 
-from calib.families.encoder_decoder.measure import Written
-from calib.families.encoder_decoder.verdict import assess, check_texts
-from calib.objective.tasks.words import Texts
+from calib.data.dataset import Sample
+from calib.objective.expected import Expected
+from calib.objective.objective import Objective
+from calib.objective.tasks.generated_text import GeneratedText
 from calib.objective.thresholds import Thresholds
 
 TEXT = "a b c d e f g h i j k l"
 
 
 def failures(quantized_texts, divergence, float_text=TEXT):
-    written = [Written("s", None, b"", n, [0] * 12, [], True, 12 * divergence) for n in range(len(quantized_texts))]
-    result = assess(written, [Texts("s", float_text, text) for text in quantized_texts])
-    return [check.kind for check in check_texts(written, result, Thresholds()) if not check.passed]
+    """Two tokens of equal chance, whose logits are moved apart so as to give this divergence."""
+    objective = Objective((GeneratedText(Thresholds(), lambda tokens: tokens[0]),), {}, {}, {}, Thresholds())
+    wanted = {"text": [float_text], "followed": np.zeros((1, 2))}
+    logits = np.array([[0, 2 * np.arccosh(np.exp(divergence))]])
+    found = objective.assess(
+        objective.observe(Expected(Sample("s", {"x": np.array([0, n])}), wanted), {"text": [text], "followed": logits})
+        for n, text in enumerate(quantized_texts)
+    )
+    return [check.kind for check in objective.checks(found) if not check.passed]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
+import onnx_ir as ir
+
 from calib.compare.interface import convert_ports
 from calib.compare.layers.budget import DEPTHS, Depth, TracingBudget
 from calib.compare.layers.draw import GatedSamples
@@ -20,6 +22,7 @@ from calib.compare.results import LayerComparison
 from calib.compare.runner import Runner
 from calib.compare.timing import KernelRun
 from calib.data.dataset import Dataset, Sample
+from calib.data.signature import fed_inputs
 from calib.graph.edit import Editor
 from calib.graph.files import load_model, weight_bytes
 from calib.graph.walk import name_of
@@ -42,8 +45,8 @@ _STAGE, _EXCLUDING = "Tracing the error", "Trying layers in float"
 
 
 def analyse_layers(
-    float_model: Path,
-    quantized: Path,
+    float_model: Path | ir.Model,
+    quantized: Path | ir.Model,
     reference: Reference,
     candidate: Runner,
     samples: Dataset,
@@ -58,11 +61,11 @@ def analyse_layers(
 ) -> tuple[tuple[LayerComparison, ...], str]:
     """The layers, and a sentence on what their errors were measured on or why they were not.
 
-    Errors are traced on the first of `samples`, and layers are tried in float on some of `gated`.
+    Graphs are used up. Errors are traced on the first of `samples`, and layers are tried in float on some of `gated`.
     With `keeps_ranges`, leaving a layer in float changes no other's ranges. Another tool's would be chosen anew.
     """
     progress(_STAGE, 0, None)
-    before, after = load_model(float_model), load_model(quantized)
+    before, after = (load_model(one) if isinstance(one, Path) else one for one in (float_model, quantized))
     written_names = {name_of(node) for node in after.graph.all_nodes()}
     # This also gives each layer the name that `--exclude` knows it by.
     normalize(before)
@@ -71,7 +74,7 @@ def analyse_layers(
         # So that the layers' results have the same shapes in both.
         forget_inner_shapes(before)
         keep_needed_rows(Editor(before))
-    before, after = reference.pinned(float_model, before), reference.pinned(quantized, after)
+    before, after = reference.pinned(reference.runner.shown_path, before), reference.pinned(candidate.shown_path, after)
     if weight_bytes(before) > LARGE_BYTES and not candidate.frugal and options.layers != "off":
         # Sessions borrow weights that are arrays. Those in a parsed file they would copy, and the file would stay.
         before, after = unpack(pack(before)), unpack(pack(after))
@@ -81,6 +84,8 @@ def analyse_layers(
         obstacle = "that was turned off"
     elif candidate.frugal:
         obstacle = "the two models are too large to hold together"
+    elif not _fed_names(after) <= _fed_names(before):
+        obstacle = "the two models take different inputs"
     elif not any(match.probe for match in matches):
         obstacle = "no layer's result has the same name in both models" if matches else "the model has no layers"
     elif not list(islice(samples, 1)):
@@ -97,6 +102,10 @@ def analyse_layers(
         except RuntimeRefusal as error:
             obstacle = f"ONNX Runtime will not run the model in parts ({str(error)[:200]})"
     return tuple(rows), f"The layers' errors were not measured, because {obstacle}."
+
+
+def _fed_names(model: ir.Model) -> set[str]:
+    return set(map(name_of, fed_inputs(model)))
 
 
 def _thinned(matches: list[Match], most: int) -> list[Match]:

@@ -12,8 +12,9 @@ from calib.compare.layers.matching import Match, is_layer
 from calib.compare.results import LayerComparison
 from calib.compare.timing import KernelRun, is_integer
 from calib.graph.flow import multiplies
-from calib.graph.walk import input_of, name_of, sole_reader, stored
-from calib.record import LayerRecord
+from calib.graph.walk import input_of, name_of, op_of, sole_reader, stored
+from calib.record import LayerRecord, QuantizationRecord
+from calib.targets.qdq import is_weight
 
 _CARRIERS = MOVERS | {"Cast", "Mul", "Sub"}
 _STATIC_OPS = ("QLinear", "QGemm")
@@ -32,6 +33,38 @@ def describe_layers(
         row = LayerComparison(name_of(match.node), match.node.op_type, *_form(match), weights=_weights(match.node))
         rows.append(_run_as(row, run))
     return rows
+
+
+class RecordedLayers:
+    """The quantizer's own layers in a model of one or more graphs, to be matched with the kernels that run."""
+
+    def __init__(self, record: QuantizationRecord | None, graphs: Sequence[ir.Graph], clash_prefix: str = "") -> None:
+        """A later graph's layer with the name of an earlier one's is recorded with `clash_prefix`."""
+        self.is_own, self._count = record is not None, len(graphs)
+        self._parts: list[tuple[list[LayerRecord], dict[str, str]]] = []
+        left = list(record.layers) if record else []
+        for graph in graphs:
+            names = {node.name for node in graph.all_nodes()}
+            own = {one.name if one.name in names else one.name.removeprefix(clash_prefix): one for one in left}
+            if graph is not graphs[-1]:
+                own = {one.name: one for one in left if one.name in names}
+            left = [layer for layer in left if layer.name not in own]
+            owners = {name: own[owner].name for name, owner in layer_owners(graph, own).items()}
+            self._parts.append(([*own.values()], owners))
+
+    def rows(self, kernels: Sequence[Sequence[KernelRun]]) -> tuple[LayerComparison, ...]:
+        """From the kernels of one call of each graph."""
+        if not self.is_own:
+            return tuple(kernels_as_layers([run for runs in kernels[: self._count] for run in runs]))
+        parts = zip(self._parts, kernels, strict=False)
+        return tuple(row for part, runs in parts for row in recorded_layers(*part, runs))
+
+
+def with_errors(rows: Sequence[LayerComparison], traced: Sequence[LayerComparison]) -> tuple[LayerComparison, ...]:
+    """The rows, each with what tracing found for the layer of its name."""
+    found = {layer.name: layer for layer in traced}
+    kept = ("op_type", "form", "reason", "kernel", "integer", "time_ms")
+    return tuple(replace(found.get(row.name, row), **{name: getattr(row, name) for name in kept}) for row in rows)
 
 
 def layer_owners(graph: ir.Graph, layers: Collection[str]) -> dict[str, str]:
@@ -103,6 +136,8 @@ def _origin(value: ir.Value | None) -> str | None:
         if (tensor := stored(value)) is not None:
             return "weight" if dequantized or tensor.dtype.bitwidth <= 8 else None
         node = value.producer() if value else None
+        if value and op_of(node) == "GatherElements" and is_weight(value):
+            return "weight"  # few bits that are expanded at load
         if node is None or node.op_type not in _CARRIERS | {"DequantizeLinear", "QuantizeLinear"}:
             break
         dequantized |= node.op_type == "DequantizeLinear" and not scaled

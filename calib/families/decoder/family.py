@@ -6,11 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+from calib.compare.serving import check_takes_batch, stacked
 from calib.data.dataset import Dataset
 from calib.data.open import DataSource
+from calib.decoding.driver import Decoder, TextSoFar
 from calib.decoding.interface import read_interface
-from calib.decoding.passages import Passage, PassageReader, shuffled, spread, within
-from calib.families.decoder.gate import DecoderGate
+from calib.decoding.passages import LEAST_TOKENS, Passage, PassageReader, passages_of, shuffled, spread, within
+from calib.families.decoder.gate import compare_decoders
 from calib.families.family import Family, Measured, Source, check_runs_here
 from calib.files import total_size
 from calib.folders.layout import quantized_graph
@@ -40,7 +42,6 @@ class DecoderFamily(Family):
             *("metric_lower_is_better", "argmax_axis", "argmin", "label_output", "tasks", "confidence"),
             fix="Gate it with --max-kl, --max-perplexity-rise or --min-agreement.",
         ),
-        **because("a language model is timed on one text at a time", "serve_batch", "profile"),
         **because("a language model's only labels are the next tokens of its text", "labels", "label_column"),
         **because(
             "a language model is fed text through its tokenizer, and its own cache",
@@ -81,10 +82,13 @@ class DecoderFamily(Family):
     def preflight(self, gated: Dataset) -> None:
         check_gate(gated, self.job.thresholds, self.job.compare_options)
         check_runs_here(self.job, "a language model")
+        for passage in passages_of(gated.spread(1)) if (size := self.job.compare_options.serve_batch) > 1 else ():
+            path = self._model.path
+            text = TextSoFar(Decoder.of(path, path, self._interface, self.job.machine.provider))
+            check_takes_batch(*stacked([[text.call(passage.tokens[:LEAST_TOKENS])]], size))
 
     def measure(self, quantized: QuantizedModel, gated: Dataset, record: QuantizationRecord | None) -> Measured:
-        gate = DecoderGate(self._model, self._folder, self._interface, self._reader, self.job)
-        return gate.measure(quantized, gated, record)
+        return compare_decoders(self._model, self._folder, self._reader, self.job, quantized, gated, record)
 
     def overview(self) -> Overview:
         """The caches are state, so one line stands for them all."""

@@ -1,41 +1,39 @@
-"""Measuring two decoders on a text."""
+"""How two decoders are driven, for the gate."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from difflib import SequenceMatcher
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from calib.compare.layers.forms import kernels_as_layers, layer_owners, recorded_layers
-from calib.compare.models import summary_of
-from calib.compare.results import Comparison, WeightCount
-from calib.compare.serving import serving_notes, timed_threads
-from calib.compare.timing import BusyWatch, kernel_uses
-from calib.compare.weights import count_weights
-from calib.data.dataset import Dataset
-from calib.decoding.driver import Decoder
-from calib.decoding.interface import Interface, read_interface
+import numpy as np
+import onnx_ir as ir
+
+from calib.compare.layers.forms import RecordedLayers
+from calib.compare.opened import OpenedModels
+from calib.compare.sequences import FORCED_STEPS, Driver, SequenceComparer, Workload
+from calib.data.dataset import Dataset, Sample
+from calib.decoding.driver import Decoder, TextSoFar
+from calib.decoding.interface import read_interface
 from calib.decoding.passages import Passage, PassageReader, passages_of
-from calib.families.decoder import verdict
-from calib.families.decoder.measure import Pair, Scores, score_passages
-from calib.families.decoder.speed import measure_speeds, on_threads, profile_step
+from calib.errors import InputError
 from calib.families.family import Measured
 from calib.files import total_size
 from calib.folders.layout import ModelFolder, read_json
-from calib.graph.files import load_model, model_files
+from calib.folders.tokenizer import Tokens
+from calib.graph.files import load_model
 from calib.job import Job
-from calib.objective.check import needs_more_samples
-from calib.objective.results import Example, TaskResult
-from calib.objective.tasks.words import text_example
+from calib.objective.expected import Array, Outputs
+from calib.objective.tasks.next_token import PROMPT, SCORED, STEPPED, WRITTEN, NextToken
 from calib.output.destination import QuantizedModel
 from calib.record import QuantizationRecord
-from calib.runtime.machine import CPU_PROVIDER
-from calib.runtime.providers import resolve_provider
-from calib.runtime.session import pack
 from calib.strategies.float_model import FloatModel
 
-_SAME_FILE = "The two graphs are the same file, byte for byte, so nothing quantized was measured."
-_EXAMPLES, _TITLE_CHARACTERS = 3, 160
+# Decoding is slow, so of one draw only this many passages are continued, and just far enough for a loop to show.
+_CONTINUED_PASSAGES, _STEPS = 32, 24
+# One in so many is continued from its middle, where the cache is long.
+_LONG_PROMPTS = 4
+_TIMED_TOKENS, _TIMED_STEPS = 128, 8
+# Enough for a token to have some context, in the check of batches and in the tracing of layers.
+_SHORT_TOKENS = 48
 # A product that the float model lacks, with no more values than this, mixes channels and is no layer.
 _MIXER_VALUES = 256 * 256
 # Their constants are sines and cosines, not weights.
@@ -44,93 +42,137 @@ _ROTARY_OPS = ("GroupQueryAttention", "RotaryEmbedding")
 _THREADS_BYTES, _BYTES_PER_LOGIT = 400_000_000, 12
 
 
-@dataclass(frozen=True)
-class DecoderGate:
-    source: FloatModel
-    folder: ModelFolder
-    interface: Interface
-    reader: PassageReader
-    job: Job
-
-    def measure(self, quantized: QuantizedModel, text: Dataset, record: QuantizationRecord | None) -> Measured:
-        source, machine, options = self.source, self.job.machine, self.job.compare_options
-        self.job.progress("Timing both models", 0, None)
-        candidate, files, weights, owners = self._open(quantized, record)
-        reference = Decoder(source.path, source.path, self.interface, machine.provider)
-        longest = max((passage.tokens for passage in passages_of(text)), key=len)
-        vocabulary = reference.scores(longest[:1], 0).shape[1]
-        kernels = profile_step(candidate, longest)
-        with on_threads((reference, candidate), timed_threads(options)):
-            watch = BusyWatch()
-            prompt, decoding = measure_speeds(reference, candidate, longest)
-            was_busy = watch.was_busy() and resolve_provider(machine.provider) == CPU_PROVIDER
-        room = (_THREADS_BYTES + total_size(source.files) // 2) // (_BYTES_PER_LOGIT * vocabulary * len(longest))
-        pair, machine = self._pair(reference, candidate), replace(machine, threads=min(machine.threads, max(1, room)))
-        passages, scores = list[Passage](), list[Scores]()
-        for more in map(passages_of, text.draws()):
-            passages += more
-            scores += score_passages(pair, more, machine, self.job.progress)
-            quality = verdict.assess(scores)
-            if not needs_more_samples(checks := [*verdict.check_quality(quality, self.job.thresholds)]):
-                break
-        reason, examples = "the folder holds a decoder that predicts the next token", _examples(self.reader, scores)
-        figures = verdict.figures(quality, prompt, decoding)
-        before = summary_of(self.folder.root, source.files, 1000 / decoding.float_rate)
-        after = summary_of(quantized.shown_path, files, 1000 / decoding.rate)
-        comparison = Comparison(
-            float_model=before,
-            quantized_model=after,
-            speedup=decoding.speedup,
-            samples=len(passages),
-            samples_sha256=hashlib.sha256(b"".join(passage.tokens.tobytes() for passage in passages)).hexdigest(),
-            outputs=(),
-            accuracy=None,
-            metric=None,
-            ports=(),
-            kernels=kernel_uses(kernels),
-            layers=tuple(recorded_layers(record.layers, owners, kernels) if record else kernels_as_layers(kernels)),
-            layers_note="A language model is judged by its predictions, so its layers' errors are not traced.",
-            warnings=(*[_SAME_FILE] * (before.sha256 == after.sha256), *serving_notes(options)),
-            tasks=(TaskResult(verdict.TASK, (self.interface.logits,), reason, figures, tuple(examples)),),
-            weights=weights,
-            machine_was_busy=was_busy,
-            timed_threads=timed_threads(options),
-            timed_work="token",
+def compare_decoders(
+    source: FloatModel,
+    folder: ModelFolder,
+    reader: PassageReader,
+    job: Job,
+    quantized: QuantizedModel,
+    text: Dataset,
+    record: QuantizationRecord | None,
+) -> Measured:
+    job.progress("Timing both models", 0, None)
+    before, after, own, shown_path = source.take(), load_model(quantized.graph), quantized.folder, quantized.shown_path
+    configs = own if own and (own.config or own.genai) else folder
+    reference, candidate = (
+        Decoder.of(path, shown, read_interface(described, shown, model.graph), job.machine.provider)
+        for path, shown, described, model in (
+            (source.path, source.path, folder, before),
+            (quantized.graph, shown_path, configs, after),
         )
-        return Measured(comparison, checks)
-
-    def _open(
-        self, quantized: QuantizedModel, record: QuantizationRecord | None
-    ) -> tuple[Decoder, list[Path], WeightCount, dict[str, str]]:
-        graph, shown_path, own = quantized.graph, quantized.shown_path, quantized.folder
-        model, original = load_model(graph), self.source.take()
-        interface = read_interface(own if own and (own.config or own.genai) else self.folder, shown_path, model.graph)
-        weights, names = count_weights(original, model), {node.name for node in original.graph.all_nodes()}
-        in_float = (held for held in weights.in_float if held.node in names or held.count > _MIXER_VALUES)
-        weights = replace(weights, in_float=tuple(held for held in in_float if held.op_type not in _ROTARY_OPS))
-        owners = layer_owners(model.graph, {layer.name for layer in record.layers} if record else ())
-        return (
-            Decoder(graph, shown_path, interface, self.job.machine.provider),
-            model_files(graph, model),
-            weights,
-            owners,
-        )
-
-    def _pair(self, reference: Decoder, candidate: Decoder) -> Pair:
-        if self.job.machine.scheduler is not None:
-            for decoder in (reference, candidate):
-                assert isinstance(decoder.source, Path)
-                decoder.source = pack(load_model(decoder.source))
-        folder = self.folder
-        ends = read_json(folder.root / "generation_config.json").get("eos_token_id", folder.setting("eos_token_id"))
-        return Pair(reference, candidate, ends if isinstance(ends, list) else [ends], self.reader.context)
+    )
+    opened = _opened(OpenedModels.of(folder.root, {source.path: before}, shown_path, {quantized.graph: after}), before)
+    layers = RecordedLayers(record, [after.graph])
+    del before, after
+    ends = read_json(folder.root / "generation_config.json").get("eos_token_id", folder.setting("eos_token_id"))
+    task = NextToken(reference.interface.logits, job.thresholds, reader.tokenizer.decode)
+    longest = max((passage.tokens for passage in passages_of(text)), key=len)
+    driver = DecoderDriver(reference, candidate, task, ends if isinstance(ends, list) else [ends], reader, longest)
+    room = (_THREADS_BYTES + total_size(source.files) // 2) // (_BYTES_PER_LOGIT * driver.vocabulary * len(longest))
+    machine = replace(job.machine, threads=min(job.machine.threads, max(1, room)))
+    comparer = SequenceComparer(driver, job.thresholds, job.compare_options, machine, job.progress)
+    return Measured(*comparer.compare(opened, layers, text)[:2])
 
 
-def _examples(reader: PassageReader, scores: Sequence[Scores]) -> Iterator[Example]:
-    """Those whose continuations have least in common."""
-    continued = [(one.prompt, one.continuations) for one in scores if one.continuations]
-    continued.sort(key=lambda one: SequenceMatcher(None, one[1][0], one[1][1], autojunk=False).ratio())
-    for prompt, texts in continued[:_EXAMPLES]:
-        title = " ".join(reader.tokenizer.decode(prompt.tolist()).split())
-        title = f"...{title[-_TITLE_CHARACTERS:]}" if len(title) > _TITLE_CHARACTERS else title
-        yield text_example(title, *map(reader.tokenizer.decode, texts))
+def _opened(opened: OpenedModels, original: ir.Model) -> OpenedModels:
+    assert opened.weights is not None
+    names = {node.name for node in original.graph.all_nodes()}
+    in_float = (held for held in opened.weights.in_float if held.node in names or held.count > _MIXER_VALUES)
+    weights = replace(opened.weights, in_float=tuple(held for held in in_float if held.op_type not in _ROTARY_OPS))
+    return replace(opened, weights=weights)
+
+
+class DecoderDriver(Driver):
+    timed_work = "token"
+
+    def __init__(
+        self,
+        reference: Decoder,
+        candidate: Decoder,
+        task: NextToken,
+        stops: Collection[int],
+        reader: PassageReader,
+        longest: Tokens,
+    ) -> None:
+        self._reference, self._candidate, self.task, self.logits = reference, candidate, task, task.output
+        self._stops, self._context, self._timed = stops, reader.context, longest[:_TIMED_TOKENS]
+        shapes = [TextSoFar(decoder).step(longest[:2]).shape for decoder in (reference, candidate)]
+        self.vocabulary = shapes[0][1]
+        if shapes[1][1] != self.vocabulary:
+            cause = f"it scores {shapes[1][1]:,} tokens, and the float model {self.vocabulary:,}"
+            raise InputError(candidate.shown_path, cause, "Give a quantized form of the same model.")
+        # Even a float model may give other logits in steps than in a prompt, so both are run alike.
+        self._scores = Decoder.scores if all(rows == 2 for rows, _ in shapes) else Decoder.stepped_scores
+
+    def drawn(self, samples: Dataset) -> Dataset:
+        """Only the passages that are to be continued keep a prompt."""
+        passages = passages_of(samples)
+        every = -(-len(passages) // _CONTINUED_PASSAGES)
+
+        def read(index: int) -> Passage:
+            one, is_long = passages[index], index // every % _LONG_PROMPTS == _LONG_PROMPTS - 1
+            start = max(one.prompt, one.first_scored if is_long and self._candidate.interface.caches else 0)
+            return replace(one, prompt=0 if index % every else start)
+
+        return replace(samples, read=read)
+
+    def digest(self, sample: Sample) -> bytes:
+        return _tokens(sample).tobytes()
+
+    def outputs(self, sample: Sample) -> tuple[Outputs, Outputs]:
+        assert isinstance(sample, Passage)
+        tokens, first = sample.tokens, sample.first_scored
+        expected = self._scores(self._reference, tokens, first)[:-1].copy()
+        if tokens.max() >= expected.shape[1] or not np.isfinite(expected.max(1)).all():
+            cause = f"it gives no valid logits for {sample.name}"
+            raise InputError(self._reference.shown_path, cause, "Check the model, and that the tokenizer is its own.")
+        wanted, got = self._continued(tokens[: sample.prompt]) if sample.prompt else ({}, {})
+        return {SCORED: expected, **wanted}, {SCORED: self._scores(self._candidate, tokens, first)[:-1], **got}
+
+    def _continued(self, prompt: Tokens) -> tuple[Outputs, Outputs]:
+        """The quantized model follows the float one's steps, and goes its own way from its first other pick."""
+        most, candidate = min(_STEPS, self._context - len(prompt)), self._candidate
+        wanted, expected = self._reference.continuation(prompt, most, self._stops)
+        outputs = {PROMPT: prompt.tolist(), WRITTEN: wanted}
+        if not candidate.interface.caches:
+            return outputs, {WRITTEN: candidate.continuation(prompt, most, self._stops)[0]}
+        actual = candidate.stepped_scores(np.concatenate([prompt, wanted])[:-1], len(prompt) - 1)
+        picks = actual.argmax(1).tolist()
+        shared = next((step for step, token in enumerate(wanted) if token != picks[step]), len(wanted))
+        written = picks[: shared + 1]
+        if shared < len(wanted) and written[-1] not in self._stops and len(written) < most:
+            written += candidate.continuation(np.concatenate([prompt, written]), most - len(written), self._stops)[0]
+        return {**outputs, STEPPED: expected}, {WRITTEN: written, STEPPED: actual}
+
+    def workloads(self, samples: Sequence[Sample]) -> Sequence[Workload]:
+        """A step with three quarters of the prompt in the cache, and then the whole prompt."""
+        prompt, decoders = self._timed, (self._reference, self._candidate)
+        read, steps = len(prompt) * 3 // 4, []
+        for so_far in map(TextSoFar, decoders):
+            so_far.step(prompt[:read])
+            steps.append([[so_far.call(np.array([token]))] for token in prompt[read:][:_TIMED_STEPS]])
+        before, after = ([[TextSoFar(decoder).call(prompt)]] for decoder in decoders)
+        return Workload(steps[0], steps[1], "Decoding speed"), Workload(before, after, "Prompt speed", len(prompt))
+
+    def forced(self, samples: Sequence[Sample]) -> list[Sample]:
+        length = min(_SHORT_TOKENS, *(len(_tokens(one)) for one in samples))
+        return [Sample(one.name, {"tokens": _tokens(one)[None, :length]}) for one in samples]
+
+    def forced_logits(self, sample: Sample, *, quantized: bool) -> Array:
+        tokens = _tokens(sample)
+        first = max(tokens.shape[1] - FORCED_STEPS, 1)
+        return (self._candidate if quantized else self._reference).stepped_scores(tokens, first)
+
+    def traced(self, samples: Dataset) -> tuple[ir.Model, ir.Model, Dataset]:
+        before, after = (one.runner.source for one in (self._reference, self._candidate))
+        assert isinstance(before, Path) and isinstance(after, Path)
+
+        def fed(sample: Sample) -> Sample:
+            return replace(TextSoFar(self._reference).call(_tokens(sample)[:_SHORT_TOKENS]).sample, name=sample.name)
+
+        return load_model(before), load_model(after), samples.mapped(fed)
+
+
+def _tokens(sample: Sample) -> Tokens:
+    (tokens,) = sample.feed.values()
+    return tokens

@@ -7,12 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+from calib.compare.serving import check_takes_batch, stacked
 from calib.data.dataset import Dataset
 from calib.data.open import open_dataset
 from calib.data.options import DataOptions
 from calib.errors import InputError
-from calib.families.encoder_decoder.gate import TextGate
-from calib.families.encoder_decoder.generation import read_generation
+from calib.families.encoder_decoder.gate import compare_systems
+from calib.families.encoder_decoder.generation import Generation, read_generation
 from calib.families.encoder_decoder.graphs import Graphs, find_graphs
 from calib.families.encoder_decoder.model import Seq2SeqModel
 from calib.families.encoder_decoder.strategy import JoinedSearch
@@ -20,7 +21,9 @@ from calib.families.family import Family, Measured, Source, check_runs_here
 from calib.files import total_size
 from calib.folders.layout import open_folder
 from calib.folders.tokenizer import Tokenizer
+from calib.gate.preflight import check_gate
 from calib.job import Job, Refusals, because
+from calib.objective.tasks.words import check_can_count
 from calib.output.destination import Destination, QuantizedModel
 from calib.output.folder import FolderDestination
 from calib.overview.command import given_flags
@@ -55,7 +58,10 @@ class EncoderDecoderFamily(Family):
         super().__init__(source, job)
 
     def samples(self) -> Samples:
-        limit, _ = self.job.data_options.limit, self._gate  # its errors name a missing config, and the reader's do not
+        limit, _ = (
+            self.job.data_options.limit,
+            self._text_rules,
+        )  # its errors name a missing config, and the reader's do not
         return open_samples(
             self._encoder, self.job, replace(self._reading, limit=_DEFAULT_LIMIT if limit is None else limit)
         )
@@ -80,12 +86,17 @@ class EncoderDecoderFamily(Family):
 
     def preflight(self, gated: Dataset) -> None:
         check_runs_here(self.job, "an encoder-decoder")
-        self._gate.preflight(gated)
+        generation, _ = self._text_rules
+        check_can_count()
+        check_gate(gated, self.job.thresholds, self.job.compare_options)
+        for sample in gated.spread(1) if (size := self.job.compare_options.serve_batch) > 1 else ():
+            system = self._model.system(generation, self.job.machine.provider)
+            check_takes_batch(*stacked([system.typical_calls(sample, 2)], size))
 
     def measure(self, quantized: QuantizedModel, gated: Dataset, record: QuantizationRecord | None) -> Measured:
         self._encoder.unload()
         candidate = Seq2SeqModel(quantized.folder or self._folder, Graphs(*quantized.graphs.values()))
-        return self._gate.measure(candidate, gated, record, quantized.shown_path)
+        return compare_systems(self._model, *self._text_rules, self.job, candidate, quantized.shown_path, gated, record)
 
     def overview(self) -> Overview:
         """The encoder's inputs, the logits, and the layers of all graphs."""
@@ -119,9 +130,6 @@ class EncoderDecoderFamily(Family):
         )
 
     @cached_property
-    def _gate(self) -> TextGate:
-        job, tokenizer = self.job, Tokenizer(self._folder, self.job.data_options.tokenizer)
-        generation = read_generation(self._folder, job.data_options)
-        return TextGate(
-            self._model, generation, tokenizer, job.thresholds, job.compare_options, job.machine, job.progress
-        )
+    def _text_rules(self) -> tuple[Generation, Tokenizer]:
+        tokenizer = Tokenizer(self._folder, self.job.data_options.tokenizer)
+        return read_generation(self._folder, self.job.data_options), tokenizer

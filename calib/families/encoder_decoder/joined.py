@@ -6,26 +6,33 @@ that it would see in the first step and in every cached one.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calib.data.dataset import Sample
+from calib.decoding.interface import BRANCH
 from calib.errors import InputError
 from calib.families.encoder_decoder.graphs import EXPORT
 from calib.families.encoder_decoder.parts import Parts
 from calib.families.encoder_decoder.system import System, Wiring
+from calib.graph.branches import keep_branch
 from calib.graph.edit import Editor, Names, tidy
+from calib.graph.files import load_model
+from calib.graph.flow import downstream
 from calib.graph.types import infer_types
 from calib.graph.walk import all_values, name_of
 from calib.numerics.weights import Floats
-from calib.prepare.normalize import forget_inner_shapes
-from calib.prepare.prepared import Prepared
+from calib.prepare.normalize import forget_inner_shapes, normalize
+from calib.prepare.prepared import Prepared, at_opset
 from calib.runtime.session import RuntimeRefusal, Session, session_options
 
 RIVALS, SCORES = "rival_tokens", "rival_scores"
 """An input with the float model's likeliest tokens at each step, and the one output: the logits of those tokens."""
+CLASH_PREFIX = "decoder/"
+"""Of a name in the decoder that the encoder has too."""
 # Noise that lifts a less likely token than these to the top is far past any aim.
 _RIVALS = 8
 # An error's share of the spread of the scores: above what half precision changes, and far below a wrong mask.
@@ -55,19 +62,34 @@ def force_tokens(system: System, sample: Sample) -> ForcedTokens:
 
 
 @dataclass(frozen=True)
-class Joined:
-    prepared: Prepared
-    """The encoder's nodes and tensors keep their names in it."""
+class JoinedGraph:
+    model: ir.Model
+    """The encoder's nodes and tensors keep their names in it. It gives the logits of all steps."""
     decoder_nodes: frozenset[str]
     wiring: Wiring
     inputs: Mapping[str, str]
     """The names here of the decoder's own inputs."""
 
-    def sample(self, sample: Sample, forced: ForcedTokens) -> Sample:
+    def fed(self, sample: Sample, read: list[int]) -> Sample:
         interface = self.wiring.interface
-        own = interface.feed(np.array([forced.read])) | interface.blank_caches()
-        feed = {joined: own[name] for name, joined in self.inputs.items()}
-        return Sample(sample.name, sample.feed | feed | {RIVALS: forced.rivals[None]})
+        own = interface.feed(np.array([read])) | interface.blank_caches()
+        return Sample(sample.name, sample.feed | {joined: own[name] for name, joined in self.inputs.items()})
+
+    @property
+    def stepped(self) -> set[str]:
+        """The decoder's nodes that follow from its tokens, and so really run once for each."""
+        tokens = (value for value in self.model.graph.inputs if value.name in self.inputs.values())
+        return {name_of(node) for value in downstream(tokens) for node in value.consumers()}
+
+
+@dataclass(frozen=True)
+class Joined(JoinedGraph):
+    """For the search. It gives only the logits of each step's rivals."""
+
+    prepared: Prepared
+
+    def sample(self, sample: Sample, forced: ForcedTokens) -> Sample:
+        return Sample(sample.name, self.fed(sample, forced.read).feed | {RIVALS: forced.rivals[None]})
 
     def check(self, sample: Sample, forced: ForcedTokens) -> None:
         """Refuse a decoder that gives other logits for a whole text than it gave step by step."""
@@ -84,7 +106,31 @@ class Joined:
 
 def join(parts: Parts, wiring: Wiring) -> Joined:
     """`wiring` is that of the first step."""
-    encoder, decoder = parts.encoder.model.clone(), parts.first.model.clone()
+    graph = _join_graphs(parts.encoder.model.clone(), parts.first.model.clone(), wiring)
+    _keep_rivals(graph.model)
+    forget_inner_shapes(graph.model)
+    infer_types(graph.model)
+    return Joined(**vars(graph), prepared=replace(parts.first, path=parts.first.path.parent, model=graph.model))
+
+
+def join_files(system: System) -> JoinedGraph:
+    """The graphs as they are in a system's files, float or quantized."""
+    models = []
+    for source in (system.encoder.source, system.decoders[0].source):
+        assert isinstance(source, Path)
+        models.append(model := load_model(source))
+        model.graph.sort()
+        normalize(model)
+        keep_branch(model, BRANCH, taken=False)
+    opset = max(model.opset_imports.get("", 0) for model in models)
+    encoder, decoder = (at_opset(system.encoder.shown_path, model, opset) for model in models)
+    graph = _join_graphs(encoder, decoder, system.wirings[0])
+    forget_inner_shapes(graph.model)
+    return graph
+
+
+def _join_graphs(encoder: ir.Model, decoder: ir.Model, wiring: Wiring) -> JoinedGraph:
+    """Both are used up."""
     ports = {name_of(value): value for value in (*encoder.graph.inputs, *encoder.graph.outputs)}
     logits = next(value for value in decoder.graph.outputs if value.name == wiring.interface.logits)
     decoder.graph.outputs[:] = [logits]
@@ -103,15 +149,11 @@ def join(parts: Parts, wiring: Wiring) -> Joined:
         name="joined",
     )
     model = ir.Model(view.clone(), ir_version=max(encoder.ir_version, decoder.ir_version))
-    _keep_rivals(model)
     # Two graphs may have one name for two sizes, which ONNX Runtime would then take to be equal.
     for value in model.graph.inputs[len(encoder.graph.inputs) :]:
         value.shape = value.shape and ir.Shape([size if isinstance(size, int) else None for size in value.shape])
-    forget_inner_shapes(model)
-    infer_types(model)
-    prepared = replace(parts.first, path=parts.first.path.parent, model=model)
     inputs = {name: name_of(value) for name, value in own.items()}
-    return Joined(prepared, frozenset(map(name_of, decoder.graph.all_nodes())), wiring, inputs)
+    return JoinedGraph(model, frozenset(map(name_of, decoder.graph.all_nodes())), wiring, inputs)
 
 
 def _rename_clashes(encoder: ir.Model, decoder: ir.Model) -> None:
@@ -120,7 +162,7 @@ def _rename_clashes(encoder: ir.Model, decoder: ir.Model) -> None:
     names = Names([*taken, *map(name_of, items)])
     for item in items:
         if item.name in taken:
-            item.name = names.fresh(f"decoder/{item.name}")
+            item.name = names.fresh(f"{CLASH_PREFIX}{item.name}")
 
 
 def _keep_rivals(model: ir.Model) -> None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from calib.families.encoder_decoder.joined import SCORES
-from calib.families.encoder_decoder.verdict import KL_LIMIT
 from calib.objective.decisions import LOGITS, Choice
 from calib.objective.expected import Array, Expected, Outputs, error_in, real
 from calib.objective.intervals import PLAIN, estimate
@@ -16,6 +15,7 @@ from calib.objective.options import CompareOptions
 from calib.objective.output_info import OutputInfo
 from calib.objective.resolve import Request
 from calib.objective.results import KL, TaskFigure
+from calib.objective.tasks.generated_text import TEXT_KL_LIMIT
 from calib.objective.tasks.task import AIM_DB, Readings, Task
 from calib.objective.thresholds import OutputThresholds, Thresholds
 
@@ -35,7 +35,7 @@ class LogitMargins(Task):
     """A changed token is too rare an event to steer by, and happens in step with the noise in the leads."""
 
     name = "leads"
-    limits = (KL_LIMIT,)
+    limits = (TEXT_KL_LIMIT,)
 
     def __init__(self, info: OutputInfo, reason: str) -> None:
         super().__init__(info, reason)
@@ -81,7 +81,7 @@ class TextRequest(Request):
         changes += [] if asked.max_drop is None else [asked.max_drop * _CHANGES_PER_POINT]
         if changes:
             task.aim_db = AIM_DB + 20 * math.log10(_AIM_CHANGES / max(min(changes), 1))
-        most_kl = asked.limits.get(KL_LIMIT.kind, asked.max_kl)
+        most_kl = asked.limits.get(TEXT_KL_LIMIT.kind, asked.max_kl)
         kept = Thresholds(
             min_speedup=asked.min_speedup, max_size=asked.max_size, max_memory=asked.max_memory, max_kl=most_kl
         )

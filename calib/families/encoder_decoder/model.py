@@ -17,7 +17,6 @@ from calib.files import sha256
 from calib.folders.layout import ModelFolder
 from calib.graph.files import load_model, model_files
 from calib.runtime.session import PackedModel
-from calib.targets.table import marked_target
 
 
 class Seq2SeqModel:
@@ -30,8 +29,6 @@ class Seq2SeqModel:
         self.files_of = {path: model_files(path, model) for path, model in models.items()}
         self.files = [file for files in self.files_of.values() for file in files]
         self.wirings = read_wiring(folder, self.graphs, models)
-        targets = filter(None, (marked_target(model.metadata_props) for model in models.values()))
-        self.target_warnings = tuple(dict.fromkeys(warning for target in targets for warning in target.warnings))
 
     def take(self) -> dict[Path, ir.Model]:
         """The graphs as they are in their files, which this then no longer keeps in memory."""

@@ -10,14 +10,13 @@ import onnx_ir as ir
 from calib.collect.statistics import Origin
 from calib.compare.reference import Reference
 from calib.compare.runner import Runner
-from calib.compare.timing import speedup
+from calib.compare.sequences import TIMED_SAMPLES, time_workload
 from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError
-from calib.families.encoder_decoder.gate import TIMED_SAMPLES
+from calib.families.encoder_decoder.gate import text_workload
 from calib.families.encoder_decoder.generation import read_generation
 from calib.families.encoder_decoder.joined import ForcedTokens, Joined, force_tokens
 from calib.families.encoder_decoder.loss import TextRequest
-from calib.families.encoder_decoder.measure import SystemPair
 from calib.families.encoder_decoder.model import Seq2SeqModel
 from calib.families.encoder_decoder.search import SystemEvaluator, SystemPlanner
 from calib.families.encoder_decoder.system import System
@@ -111,8 +110,9 @@ class JoinedSearch(Searched):
 
     def _speedup(self, samples: Dataset, graphs: dict[Path, ir.Model]) -> float:
         system = partial(self._model.system, self._system.generation, self.job.machine.provider)
-        pair = SystemPair(system(), system({path: pack(model) for path, model in graphs.items()}))
-        return speedup(*pair.times(list(samples.spread(TIMED_SAMPLES)), self.job.compare_options))
+        candidate = system({path: pack(model) for path, model in graphs.items()})
+        workload = text_workload(system(), candidate, list(samples.spread(TIMED_SAMPLES)))
+        return time_workload(workload, self.job.compare_options).speedup
 
 
 def teacher_forced(samples: Dataset, system: System, joined: Joined) -> Dataset:

@@ -20,7 +20,7 @@ from calib.objective.expected import Array, Expected, Outputs
 from calib.objective.intervals import AMPLITUDE, KEPT, SHARE, estimate, exact, jackknife
 from calib.objective.output_info import OutputInfo, class_names
 from calib.objective.results import POINTS_LOST, SKILL, Example, TaskFigure
-from calib.objective.tasks.task import Readings, Task
+from calib.objective.tasks.task import Reading, Readings, Task
 
 FOUND, NEW, SHIFT, OVERLAP = "Detections kept", "New detections", "Score shift", "Box overlap"
 OTHERS, WEAKEST = "Other columns' error", "Weakest class kept"
@@ -142,11 +142,29 @@ class Boxes(Task):
         return [float(self._weights(rows).sum()) if rows else 0.0] * 3
 
     def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
-        """In the partners' scores and values, in their boxes, and in the rows without one."""
+        pairing = self._pairing(expected, got)
+        return self._errors(got, *pairing) if pairing else [np.nan] * 3
+
+    def observe(self, expected: Expected, got: Outputs) -> Reading:
+        if (pairing := self._pairing(expected, got)) is None:
+            return Reading(self.signals(expected), [np.nan] * 3, [np.nan] * (9 + 2 * len(self._kinds)), None)
+        wanted, actual, ours, theirs, alike = pairing
+        shown = self._shown(expected, got, wanted, actual)
+        harm = self._unmatched(wanted, actual, ours, theirs) + self._weights(wanted)[ours] @ (1 - alike)
+        note = None if shown is None else Note(harm, shown)
+        return Reading(self.signals(expected), self._errors(got, *pairing), self._tallies(*pairing), note)
+
+    def _pairing(self, expected: Expected, got: Outputs) -> tuple[Rows, Rows, Indices, Indices, Array] | None:
+        """Both models' rows, the places of the partners in each, and how alike those are."""
         wanted, actual = self.read(expected.outputs), self.read(got)
-        if wanted is None or actual is None or not all(np.isfinite(got[name]).all() for name in self.outputs):
+        return None if wanted is None or actual is None else (wanted, actual, *self._match(wanted, actual))
+
+    def _errors(
+        self, got: Outputs, wanted: Rows, actual: Rows, ours: Indices, theirs: Indices, alike: Array
+    ) -> list[float]:
+        """In the partners' scores and values, in their boxes, and in the rows without one."""
+        if not all(np.isfinite(got[name]).all() for name in self.outputs):
             return [np.nan] * 3
-        ours, theirs, alike = self._match(wanted, actual)
         noises = np.square(wanted.scores[ours] - actual.scores[theirs])
         noises += np.square(wanted.values[ours] - actual.values[theirs]).sum(1) / max(wanted.values.shape[1], 1)
         apart = (wanted.boxes is not None) * _NOISE_PER_OVERLAP * np.square(1 - alike)
@@ -154,12 +172,8 @@ class Boxes(Task):
         paired = np.minimum([noises, apart], _NOISE_PER_UNMATCHED) @ self._weights(wanted)[ours]
         return [*paired.tolist(), _NOISE_PER_UNMATCHED * self._unmatched(wanted, actual, ours, theirs) / 2]
 
-    def tallies(self, expected: Expected, got: Outputs) -> Sequence[float]:
+    def _tallies(self, wanted: Rows, actual: Rows, ours: Indices, theirs: Indices, alike: Array) -> list[float]:
         """For each figure, its loss and its size, from the float model's detections at the confidence."""
-        wanted, actual = self.read(expected.outputs), self.read(got)
-        if wanted is None or actual is None:
-            return [np.nan] * (9 + 2 * len(self._kinds))
-        ours, theirs, alike = self._match(wanted, actual)
         shown, now_shown = (rows.scores >= self._confidence for rows in (wanted, actual))
         kept, pairs = np.count_nonzero(shown[ours] & now_shown[theirs]), shown[ours]
         # A crowded picture counts no more than one with a single sure object.
@@ -173,13 +187,6 @@ class Boxes(Task):
             *(errors.sum(), errors.size),
             *np.ravel([(self._lost(kind, wanted, ours[now_shown[theirs]])) for kind in self._kinds]),
         ]
-
-    def note(self, expected: Expected, got: Outputs) -> Note | None:
-        wanted, actual = self.read(expected.outputs), self.read(got)
-        if wanted is None or actual is None or (shown := self._shown(expected, got, wanted, actual)) is None:
-            return None
-        ours, theirs, alike = self._match(wanted, actual)
-        return Note(self._unmatched(wanted, actual, ours, theirs) + self._weights(wanted)[ours] @ (1 - alike), shown)
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
         lost, new, found, shifts, scores, lacking, paired, errors, values, *by_class = readings.tallies.T

@@ -1,11 +1,11 @@
-"""What every task can do. Each subclass is one file beside this one, and a line in `__init__.py`."""
+"""What every task can do. Each subclass is one file beside this one, and a line in `TASK_CLASSES`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-from calib.objective.check import Limit
+from calib.objective.check import Check, Claim, Limit
 from calib.objective.decisions import Choice
 from calib.objective.expected import Array, Expected, Outputs
 from calib.objective.intervals import DECIBELS, Scale, estimate
@@ -18,6 +18,15 @@ AIM_DB = 20.0
 """The loss that the search aims for: an error with 1% of the signal's energy, half of what the gate allows."""
 # Beyond this, weights of 8 bits alone tend to miss the aim, and the measured checks are the better guide.
 STRICTEST_AIM_DB = 32.0
+
+
+class Reading(NamedTuple):
+    """What one sample showed."""
+
+    signals: Sequence[float]
+    errors: Sequence[float]
+    tallies: Sequence[float]
+    note: Any
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,7 @@ class Readings:
 
 
 class Task:
-    """One use of one or more outputs. It keeps only what it learnt from the clues, so it can be sent to a worker.
+    """One use of one or more outputs. It keeps no samples, so it can be sent to a worker.
 
     A task looks at its outputs in one or more views, each a pair of energies. Its loss is the worst view's ratio.
     """
@@ -55,6 +64,9 @@ class Task:
     """Whether a label that is a class can be for it."""
     is_smooth: bool = True
     most_notes: ClassVar[float] = math.inf
+    names_output: ClassVar[bool] = True
+    """Whether its checks are named after its output."""
+    why_missing: ClassVar[str] = Claim.why_missing
 
     def __init__(self, info: OutputInfo, reason: str) -> None:
         self.output, self.reason = info.name, reason
@@ -88,6 +100,15 @@ class Task:
     def note(self, expected: Expected, got: Outputs) -> Any:
         """What the figures need from a sample that is no sum. It must be small."""
         return None
+
+    def observe(self, expected: Expected, got: Outputs) -> Reading:
+        """A task whose four answers share costly work gives them here at once."""
+        parts = self.errors(expected, got), self.tallies(expected, got), self.note(expected, got)
+        return Reading(self.signals(expected), *parts)
+
+    def findings(self, notes: Sequence[Any]) -> Iterable[Check]:
+        """Faults that no mean shows, for an output that is not compared value by value."""
+        return ()
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
         raise NotImplementedError
