@@ -23,6 +23,9 @@ _LEAST_LENGTH = 2 * _FRAME
 _BAND_EDGES = np.unique(np.geomspace(1, _FRAME // 2, 32).astype(int)) - 1
 # What is this far under a recording's loudest band is masked by it.
 _QUIETEST_DB = 60.0
+# Synthesized speech has no right waveform, and a drift in pitch that nobody hears already costs its spectrum 20 dB.
+# So there the search aims for a quarter of the error that the gate allows, and for levels within half of its limit.
+_SYNTHESIS_AIM_DB, _AIMED_DISTANCE_DB = 16.0, 1.0
 
 
 class Audio(Task):
@@ -42,6 +45,9 @@ class Audio(Task):
     def __init__(self, info: OutputInfo, reason: str) -> None:
         super().__init__(info, reason)
         self._shortcut = Shortcut.find(info, Level.of(info.arrays))
+        self._is_synthesized = DURATIONS_OUTPUT in info.expected[0].outputs
+        if self._is_synthesized:
+            self.aim_db = _SYNTHESIS_AIM_DB
 
     @staticmethod
     def recognize(info: OutputInfo) -> str | None:
@@ -59,22 +65,24 @@ class Audio(Task):
 
     def signals(self, expected: Expected) -> Sequence[float]:
         sound = expected.numbers(self.output)
-        return [energy(_spectra(sound)), energy(self._shortcut.correction(expected, sound)) if self._shortcut else 0.0]
+        correction = energy(self._shortcut.correction(expected, sound)) if self._shortcut else 0.0
+        levels = self._is_synthesized * _AIMED_DISTANCE_DB**2 * 10 ** (_SYNTHESIS_AIM_DB / 10)
+        return [energy(_spectra(sound)), correction, levels]
 
     def errors(self, expected: Expected, got: Outputs) -> Sequence[float]:
         error = energy(error_in(*(side[self.output] for side in self.aligned(expected.outputs, got))))
         if not np.isfinite(error):
-            return [np.nan, np.nan]
+            return [np.nan] * 3
         wanted, actual = self._both(expected, got)
-        return [energy(wanted - actual), error if self._shortcut else 0.0]
+        distance = _distances(wanted, actual).mean() if self._is_synthesized else 0.0
+        return [energy(wanted - actual), error if self._shortcut else 0.0, distance**2]
 
     def tallies(self, expected: Expected, got: Outputs) -> Sequence[float]:
         """The differences in level over all bands of all frames, and their number. Then the same for the length."""
         before, after = expected.numbers(self.output), real(got[self.output])
         if _time_axis(before, after) is None:
             return [np.nan] * 4
-        wanted, actual = self._both(expected, got)
-        distances = np.abs(_levels(wanted, wanted) - _levels(actual, wanted))
+        distances = _distances(*self._both(expected, got))
         is_heard = bool(before.any())
         length = after.size
         if np.size(got.get(DURATIONS_OUTPUT, ())):  # it was made with the float model's durations, not its own
@@ -122,6 +130,11 @@ def _time_axis(wanted: Array, got: Array) -> int | None:
     axis = int(np.argmax(wanted.shape))
     others = [shape[:axis] + shape[axis + 1 :] for shape in (wanted.shape, got.shape)]
     return axis if wanted.ndim == got.ndim and others[0] == others[1] else None
+
+
+def _distances(wanted: Array, got: Array) -> Array:
+    """In decibels, for each band of each frame."""
+    return np.asarray(np.abs(_levels(wanted, wanted) - _levels(got, wanted)))
 
 
 def _levels(spectra: Array, reference: Array) -> Array:

@@ -12,7 +12,7 @@ from calib.objective.results import TaskFigure
 from calib.objective.tasks.task import Readings, Task
 from calib.prepare.durations import DURATIONS_OUTPUT
 
-CHANGE, WORST = "Change in durations", "Worst change in durations"
+CHANGE, WORST = "Mean change", "Worst change"
 
 
 class Durations(Task):
