@@ -1,5 +1,6 @@
 """Loading and saving model files."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -19,6 +20,8 @@ MARK_BYTES = 2 * SEAL_BYTES + len(MAKER_KEY) + 10
 INLINE_LIMIT = 2**31 - 2**27
 # Shape inference reads small constants, such as a Reshape's, only from the model's own file.
 _LEAST_EXTERNAL = 1024
+# A second copy of a smaller file is not worth the time that it takes to be rid of it.
+_LEAST_COPIED_OUT = 2**25
 
 
 def load_model(path: Path) -> ir.Model:
@@ -34,7 +37,17 @@ def load_model(path: Path) -> ir.Model:
     if not model.graph.outputs or not model.opset_imports:
         raise _not_a_model(path)
     vet(model, path)
+    if path.stat().st_size >= _LEAST_COPIED_OUT:
+        _copy_out_tensors(model)
     return model
+
+
+def _copy_out_tensors(model: ir.Model) -> None:
+    """Protobuf copies a weight at every read, and one tensor that is left in it keeps the whole file in memory."""
+    for tensor, put in list(stored_tensors(model)):
+        if isinstance(tensor, ir.serde.TensorProtoTensor):
+            with suppress(ValueError):  # a damaged one is reported by whatever reads it
+                put(ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name))
 
 
 def model_files(path: Path, model: ir.Model | None = None) -> list[Path]:
