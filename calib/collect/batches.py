@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import onnx_ir as ir
 
-from calib.collect.statistics import Batch
+from calib.collect.statistics import BatchSummary
 from calib.data.dataset import Dataset, Feed, Sample
 
 Group = list[tuple[int, Sample]]
@@ -39,8 +39,8 @@ def stack(group: Group) -> Feed:
     return feeds[0] if len(feeds) == 1 else {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
 
 
-def describe(group: Group) -> Batch:
-    return Batch(group[0][0], tuple(s.name for _, s in group), tuple(digest(sample.feed) for _, sample in group))
+def describe(group: Group) -> BatchSummary:
+    return BatchSummary(group[0][0], tuple(s.name for _, s in group), tuple(digest(sample.feed) for _, sample in group))
 
 
 def digest(feed: Feed) -> int:

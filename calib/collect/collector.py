@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from calib.collect.batches import Group, can_stack, read_groups, stack, windows
-from calib.collect.observer import Observer, Tally, accumulator_class
+from calib.collect.observer import Observer, ThreadObserver, accumulator_class
 from calib.collect.statistics import Origin, Statistics, combine
 from calib.data.dataset import Dataset
 from calib.errors import InputError
@@ -73,7 +73,7 @@ def observe_all(
         total = combine([total, *parts] if total else parts)
         if checkpoint is not None and time.monotonic() - started >= CHECKPOINT_SECONDS:
             checkpoint(total)
-    return total or Tally(observer).statistics()
+    return total or ThreadObserver(observer).statistics()
 
 
 def _stacks(observer: Observer, samples: Dataset, batch_size: int) -> bool:
@@ -98,13 +98,13 @@ def _on_threads(
     observer: Observer, samples: Dataset, runs: Sequence[range], machine: Machine, progress: Progress
 ) -> Iterator[Sequence[Statistics]]:
     """Each thread reads and runs whole batches on one core, so the result does not depend on how many there are."""
-    tallies: dict[int, Tally] = {}
+    tallies: dict[int, ThreadObserver] = {}
     pending = _counted(runs, progress)
 
     def observe(window: range) -> None:
         thread = threading.get_ident()
         if thread not in tallies:
-            tallies[thread] = Tally(observer)
+            tallies[thread] = ThreadObserver(observer)
         tallies[thread].observe(read_groups(samples, window))
 
     def until(deadline: float) -> Iterator[range]:

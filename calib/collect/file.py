@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib.archive import DamagedArchive, read_archive, write_archive
-from calib.collect.statistics import Batch, ChannelStatistics, Origin, Statistics, TensorStatistics, combine
+from calib.collect.statistics import BatchSummary, ChannelStatistics, Origin, Statistics, TensorStatistics, combine
 from calib.collect.validation import AGAIN, check_sound
 from calib.errors import InputError, unreadable
 from calib.files import staged
@@ -40,7 +40,7 @@ class _Tensor:
 
 
 @dataclass(frozen=True)
-class _Header:
+class _RangesHeader:
     model: Origin
     tensors: list[_Tensor]
     batches: list[tuple[_Count, tuple[str, ...], tuple[int, ...]]]
@@ -96,13 +96,13 @@ def load_with_header(path: Path) -> tuple[Statistics, dict[str, Any]]:
         raise unreadable(path, error, "Give a file from `calib collect`.") from error
     except DamagedArchive as error:
         raise InputError(path, f"not a statistics file, or a damaged one ({error})", AGAIN) from error
-    header = stored.check(keys, _Header, "header")
+    header = stored.check(keys, _RangesHeader, "header")
     streams = {name: _Stream(stored, name, array) for name, array in arrays.items()}
     tensors = {entry.name: _read_tensor(entry, streams) for entry in header.tensors}
     table = streams["batch_ranges"].take(len(header.batches), len(tensors), 2)
     for stream in streams.values():
         stream.close()
-    statistics = Statistics(header.model, tensors, tuple(Batch(*batch) for batch in header.batches), table)
+    statistics = Statistics(header.model, tensors, tuple(BatchSummary(*batch) for batch in header.batches), table)
     check_sound(path, statistics)
     return statistics, keys
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calib.collect.batches import Group, describe, stack
-from calib.collect.statistics import Batch, Origin, Statistics, in_order
+from calib.collect.statistics import BatchSummary, Origin, Statistics, in_order
 from calib.collect.subgraphs import expose_inner_tensors
 from calib.data.dataset import Feed
 from calib.graph.topology import Topology
@@ -57,7 +57,7 @@ class Observer:
         vars(self).update(state, _model=model, _lock=threading.Lock())
 
     def __call__(self, groups: Iterable[Group]) -> Statistics:
-        tally = Tally(self)
+        tally = ThreadObserver(self)
         tally.observe(groups)
         return tally.statistics()
 
@@ -73,13 +73,13 @@ class Observer:
             accumulator.add(stage.hooks, values, half)
 
 
-class Tally:
+class ThreadObserver:
     """One thread's share of a pass."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._accumulator = accumulator_class()(observer.layouts)
-        self._batches: list[Batch] = []
+        self._batches: list[BatchSummary] = []
         self._ranges: list[NDArray[np.float32]] = []
 
     def observe(self, groups: Iterable[Group]) -> None:

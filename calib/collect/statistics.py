@@ -37,7 +37,7 @@ class TensorStatistics:
         channels = self.channels + other.channels if self.channels and other.channels else None
         return TensorStatistics(self.histogram + other.histogram, channels)
 
-    def moments(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    def means_and_mean_squares(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Each channel's mean and mean square."""
         assert self.channels is not None
         rows = max(1, self.histogram.finite.counts.sum() / self.channels.lows.shape[1])
@@ -68,7 +68,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchSummary:
     position: int
     """Where its first sample stands in the data."""
     samples: tuple[str, ...]
@@ -84,7 +84,7 @@ class Batch:
 class Statistics:
     origin: Origin
     tensors: dict[str, TensorStatistics]
-    batches: tuple[Batch, ...]
+    batches: tuple[BatchSummary, ...]
     batch_ranges: NDArray[np.float32]
     """[batch, tensor, low or high], over finite values, and NaN where there was none."""
 

@@ -176,7 +176,7 @@ class Planner:
         if tensor is None or plan.axis is None:
             energy = float(np.average(bins.centres**2, weights=bins.counts)) if len(bins.counts) else 0
             return rounding / energy if energy else 0
-        means, squares = tensor.moments()
+        means, squares = tensor.means_and_mean_squares()
         variances = np.maximum(squares - means**2, 0)
         noises = rounding * (
             plan.equalization.gains.astype(np.float64) ** 2 if plan.equalization else np.ones_like(means)

@@ -74,7 +74,7 @@ class TensorPlanner:
         served = [layer for member in pooled_family(value) for layer in self._topology.readers.get(member, [])]
         if tensor is None or tensor.channels is None or not self._observed.has_rows(value):
             return TensorPlan(span)
-        means, squares = tensor.moments()
+        means, squares = tensor.means_and_mean_squares()
         equalization = None
         if scheme.bits == 8 and self._may_equalize(value, served):
             lows = np.clip(np.nan_to_num(tensor.channels.lows).astype(np.float64), min(span.low, 0), 0)

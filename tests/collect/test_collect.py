@@ -34,7 +34,7 @@ def test_ranges_and_counts_are_those_of_the_activations(job):
     table = statistics.batch_ranges[:, list(statistics.tensors).index("r2")]
     np.testing.assert_allclose(table, np.stack([wanted.min((1, 2)), wanted.max((1, 2))], 1), rtol=1e-5)
     assert statistics.tensors["r2"].histogram.counts.sum() == wanted.size
-    np.testing.assert_allclose(statistics.tensors["r2"].moments()[0], wanted.mean((0, 2)), rtol=1e-4)
+    np.testing.assert_allclose(statistics.tensors["r2"].means_and_mean_squares()[0], wanted.mean((0, 2)), rtol=1e-4)
     assert [batch.name for batch in statistics.batches] == [f"{index:04}.npz" for index in range(21)]
 
 
