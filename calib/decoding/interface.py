@@ -51,7 +51,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Cache:
+class KeyValueCache:
     """State that one step hands to the next."""
 
     past: str
@@ -67,12 +67,15 @@ class Cache:
 @dataclass(frozen=True)
 class Interface:
     inputs: tuple[Input, ...]
-    caches: tuple[Cache, ...]
+    caches: tuple[KeyValueCache, ...]
     logits: str
 
     @property
     def tokens(self) -> str:
         return next(found.name for found in self.inputs if found.role == "tokens")
+
+    def token_count(self, call: Mapping[str, Any]) -> int:
+        return len(call[self.tokens]) * int(call[self.tokens].shape[1])
 
     def feed(self, tokens: Tokens, before: int = 0) -> Values:
         """All but the caches, for rows of tokens that come after `before` others."""
@@ -164,7 +167,7 @@ def _present_name(folder: ModelFolder, past: str) -> str | None:
     return _PAST.sub("present", past) if _PAST.match(past) else None
 
 
-def _cache(folder: ModelFolder, path: Path, value: ir.Value, present: str, outputs: list[str]) -> Cache:
+def _cache(folder: ModelFolder, path: Path, value: ir.Value, present: str, outputs: list[str]) -> KeyValueCache:
     name = name_of(value)
     if present not in outputs:
         raise _unknown_cache(path, name, f"there is no output {present!r} to fill it")
@@ -176,7 +179,7 @@ def _cache(folder: ModelFolder, path: Path, value: ir.Value, present: str, outpu
         shape[-1] = _head_size(folder)
     if shape.count(None) > 1:
         raise _unknown_cache(path, name, f"neither its shape {value.shape} nor the config gives its sizes")
-    return Cache(name, present, value.dtype.numpy(), tuple(size or _window(value) for size in shape))
+    return KeyValueCache(name, present, value.dtype.numpy(), tuple(size or _window(value) for size in shape))
 
 
 def _window(cache: ir.Value) -> int | None:

@@ -34,10 +34,10 @@ def graph_file(model: Path) -> Path:
 
 def language_summary(file: Path, *, wants_tensors: bool) -> Summary | None:
     """None for the statistics of any other model."""
-    from calib.language import statistics  # it needs a compiler, which is slow to import
+    from calib.collect import hessian_file  # it needs a compiler, which is slow to import
 
-    if not statistics.is_language_statistics(file):
+    if not hessian_file.holds_hessians(file):
         return None
     if wants_tensors:
         raise InputError(file, "a language model's statistics hold no histograms", "Leave out --tensor and --csv.")
-    return statistics.summarize(statistics.load_statistics(file))
+    return hessian_file.summarize(hessian_file.load_statistics(file))

@@ -1,100 +1,97 @@
 """Quantizing one of a program's graphs as a language model is: rotated, with a scale for each token."""
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
-from threadpoolctl import threadpool_limits
 
+from calib.collect.hessians import Runs
+from calib.collect.statistics import Origin
 from calib.data.dataset import Feed
-from calib.decoding.interface import Interface, has_cache
+from calib.decoding.interface import has_cache
+from calib.decoding.prepared import checked, prepare_decoder
+from calib.decoding.runs import recorded_runs
 from calib.errors import InputError
-from calib.files import sha256
 from calib.folders.layout import Layout, ModelFolder
 from calib.graph.edit import Editor
 from calib.graph.files import weight_bytes
+from calib.graph.matrices import MatrixGraph, find_matrices
 from calib.graph.walk import name_of, operand
 from calib.job import Job
-from calib.language.encode import worth_rotating
-from calib.language.hessians import recorded_hessians
-from calib.language.matrices import find_matrices
-from calib.language.plan import FORMAT, Plan, load_plan
-from calib.language.planner import Measurements, Planner
-from calib.language.prepared import PreparedDecoder, checked, prepare_decoder
-from calib.language.recipe import check_honoured
-from calib.language.statistics import Source, keep_hessians
 from calib.objective.output_info import config_folder, read_config
+from calib.objective.thresholds import Thresholds
 from calib.options import Options
+from calib.plan.matrix_plan import MatrixPlan, load_plan
+from calib.plan.matrix_plan import is_matrix_plan as is_matrix_plan
 from calib.prepare.prepared import prepare
 from calib.progress import Progress
 from calib.runtime.machine import Machine
-from calib.runtime.session import RuntimeRefusal, Session, session_options
-from calib.scratch import Scratch
-from calib.strategies.float_model import FloatModel
-from calib.strategies.stagewise import REFUSALS, _planned
+from calib.runtime.session import RuntimeRefusal, Session, pack, session_options
+from calib.search.greedy import GreedyFit
+from calib.strategies.float_model import FloatModel, check_origin
+from calib.strategies.stagewise import Runnable, check_honoured, fitted, origin_of, planned
 from calib.strategies.strategy import Planned
 
 # All other weights stay in float, and with more of them the graph would not shrink to a third.
 _LEAST_SHARE = 0.88
-# The second moments of a wider one take over 256 MB, and a few calls cannot fill them.
+# The Hessian of a wider one takes over 256 MB, and a few calls cannot fill it.
 _WIDEST = 8192
 
 
 @dataclass(frozen=True)
 class Matrices:
-    prepared: PreparedDecoder
-    identity: Source
+    runnable: Runnable
+    origin: Origin
     has_external_data: bool
-    rows: Callable[[Feed], int]
-    """How many tokens a call brings, at least."""
 
     @classmethod
     def of(cls, path: Path, feed: Feed) -> "Matrices":
         """It raises InputError unless the graph is a decoder, or nearly all matrix products."""
         source = FloatModel(path)
-        facts = Source(path.name, sha256(source.files)), len(source.files) > 1
+        facts = origin_of(source), len(source.files) > 1
         if not has_cache(source.graph.graph):
-            prepared, rows = _products(path, source.graph, feed)
-            return cls(prepared, *facts, lambda _: rows)
+            return cls(_products(path, source.take(), feed), *facts)
         folder = ModelFolder(path.parent, Layout.OPTIMUM, {}, read_config(config_folder(path)), {})
-        decoder = prepare_decoder(folder, path, source.graph, is_recorded=True)
-        del source
-        tokens = decoder.interface.tokens
-        return cls(checked(decoder), *facts, lambda call: len(call[tokens]) * call[tokens].shape[1])
+        decoder = checked(prepare_decoder(folder, path, source.take(), is_recorded=True))
+        return cls(Runnable(decoder, decoder.interface.token_count, partial(recorded_runs, decoder)), *facts)
 
-    def plan(self, feeds: Sequence[Feed], options: Options, machine: Machine, progress: Progress) -> Plan:
-        planner = Planner(self.prepared.matrices, honoured(options), None, lambda weights: 0)
-        with Scratch() as scratch, threadpool_limits(1):
-            found = recorded_hessians(self.prepared, feeds, machine, progress)
-            moments = keep_hessians(found, sum(map(self.rows, feeds)), scratch)
-            worth = worth_rotating(planner.blocked, moments, machine.threads, progress)
-            return planner.plan(self.identity, Measurements(moments, worth, None), machine.threads, progress)
+    def plan(
+        self,
+        feeds: Sequence[Feed],
+        options: Options,
+        machine: Machine,
+        progress: Progress,
+        max_size: int | None = None,
+    ) -> MatrixPlan:
+        job = Job(options=options, thresholds=Thresholds(max_size=max_size), machine=machine, progress=progress)
+        fit = GreedyFit(self.runnable.graph, self.origin, honoured(options), job.thresholds, _packed_size)
+        return fitted(fit, self.runnable, feeds, job)
 
-    def stored_plan(self, path: Path) -> Plan:
-        return load_plan(path, self.identity, self.prepared.matrices)
+    def stored_plan(self, path: Path) -> MatrixPlan:
+        return load_plan(path, self.runnable.graph.matrices, partial(check_origin, own=self.origin, path=path))
 
-    def planned(self, plan: Plan, calls: int) -> Planned:
-        return _planned(self.prepared, plan, None, calls)
-
-
-def is_matrix_plan(path: Path) -> bool:
-    return bool(json.loads(path.read_bytes()).get("format") == FORMAT)
+    def planned(self, plan: MatrixPlan, calls: int) -> Planned:
+        return planned(self.runnable.graph, plan, calls)
 
 
 def honoured(options: Options) -> Options:
     """It raises InputError for options that only the usual search can follow."""
-    Job(options=(options := replace(options, cache=None, aim=None))).refuse(REFUSALS)
-    check_honoured(options)
+    check_honoured(Job(options=(options := replace(options, cache=None, aim=None))))
     return options
 
 
-def _products(path: Path, loaded: ir.Model, feed: Feed) -> tuple[PreparedDecoder, int]:
-    """With the rows that most of them multiply in this call."""
+def _packed_size(models: Mapping[Path, ir.Model]) -> int:
+    packed = [pack(model) for model in models.values()]
+    return sum(len(one.graph) + sum(array.nbytes for array in one.weights.values()) for one in packed)
+
+
+def _products(path: Path, loaded: ir.Model, feed: Feed) -> Runnable:
+    """Each call is taken to bring the rows that most matrices multiply in this one."""
     model = prepare(path, loaded, simplify=False).model
     matrices = [matrix for matrix in find_matrices(model.graph, "") if matrix.shape[1] <= _WIDEST]
-    held = sum(matrix.rows().nbytes for matrix in {matrix.weight: matrix for matrix in matrices}.values())
+    held = sum(matrix.rows().nbytes for matrix in {matrix.weight.source: matrix for matrix in matrices}.values())
     if not matrices or held < _LEAST_SHARE * weight_bytes(model):
         raise InputError(path, "it is not mostly matrix products", "Make the plan again.")
     asking = model.clone()
@@ -106,6 +103,10 @@ def _products(path: Path, loaded: ir.Model, feed: Feed) -> tuple[PreparedDecoder
     except RuntimeRefusal as refusal:
         raise refusal.of_model(path) from refusal
     shapes = {name: found[name_of(asker)] for name, asker in askers.items()}
-    rows = sorted(int(shape[:-1].prod()) for shape in shapes.values())
+    rows = sorted(int(shape[:-1].prod()) for shape in shapes.values())[len(shapes) // 2]
+
+    def runs(calls: Sequence[Feed], probed_rows: int) -> Runs:
+        return Runs(model, [[dict(call)] for call in calls], rows * len(calls), [dict(calls[0])])
+
     ranks = {name: len(shape) for name, shape in shapes.items()}
-    return PreparedDecoder(path, model, Interface((), (), ""), matrices, ranks), rows[len(rows) // 2]
+    return Runnable(MatrixGraph(path, model, matrices, ranks, ""), lambda call: rows, runs)

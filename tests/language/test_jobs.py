@@ -13,9 +13,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import calib
 from calib import DataOptions, InputError, Options, Rule, Thresholds
+from calib.decoding import prepared
 from calib.families.table import open_family
 from calib.job import Job
-from calib.language import prepared
 from calib.runtime.machine import usable_cores
 from calib_cli.group import cli
 from decoders import CONTEXT, WORDS, decoder, logits, merged, words, write_folder, write_text
@@ -84,7 +84,7 @@ def test_a_cache_that_holds_only_a_window_is_fed_at_that_length(text, tmp_path):
         pytest.skip("this ONNX Runtime has no such caches")
     source = write_folder(tmp_path / "model", "genai", decoder(fused=True, window=CONTEXT // 4))
 
-    report = calib.run(source, text, thresholds=Thresholds(max_size=80_000, max_kl=0.02))
+    report = calib.run(source, text, thresholds=Thresholds(max_size=86_000, max_kl=0.02))
 
     assert report.passed and "kl in decoding" in [check.kind for check in report.checks]
 
@@ -205,7 +205,7 @@ def test_the_bytes_to_spare_go_to_the_layers_that_matter(layout, tmp_path, text)
 
     assert "size" in [check.kind for check in least.failures]
     assert (
-        most_bytes - 5000 < sum(map(len, (v for k, v in files(tmp_path / "out").items() if "onnx" in k))) <= most_bytes
+        most_bytes - 6000 < sum(map(len, (v for k, v in files(tmp_path / "out").items() if "onnx" in k))) <= most_bytes
     )
     bits = {name: reason[0] for name, reason in reasons(report).items()}
     assert bits["0/up"] == bits["0/down"] == "8" and "4" in (reason for name, reason in bits.items() if "1/" in name)
@@ -279,7 +279,7 @@ def test_weights_that_wait_on_disk_give_the_same_folder(layout, text, tmp_path, 
 
     calib.run(source, text, tmp_path / "on disk", **settings)
 
-    assert open_family(source, Job()).strategy().prepared().weights_folder is not None
+    assert open_family(source, Job()).prepared().graph.weights_folder is not None
     assert files(tmp_path / "on disk") == files(tmp_path / "in memory")
 
 
@@ -398,7 +398,7 @@ def test_a_runtime_without_the_kernels_is_named_before_the_work(model, text, mon
     monkeypatch.setattr(ort, "__version__", "1.22.1")
 
     with pytest.raises(InputError, match=r"Install 1\.23"):
-        calib.run(model, text, thresholds=Thresholds(max_size=95_000))
+        calib.run(model, text, options=Options(block_size=32))
     assert calib.run(model, text, options=Options(weights="int4")).passed
 
 

@@ -4,11 +4,12 @@ import numpy as np
 import onnx
 import pytest
 
+from calib.collect.hessians import collect_hessians
 from calib.decoding.passages import Passage
+from calib.decoding.runs import text_runs
 from calib.families.table import open_family
 from calib.graph.files import load_model
 from calib.job import Job
-from calib.language.hessians import text_hessians
 from calib.progress import silent
 from calib.runtime.machine import Machine
 from calib.runtime.session import Session
@@ -20,7 +21,7 @@ def ops(model):
 
 
 def prepared_from(folder):
-    return open_family(folder, Job()).strategy().prepared()
+    return open_family(folder, Job()).prepared().graph
 
 
 def feed_of(interface, rng, batch, count, before):
@@ -56,11 +57,12 @@ def test_a_sliding_window_is_not_taken_for_the_whole_cache(tmp_path, rng):
 
 
 @pytest.mark.parametrize("layout", ["optimum", "genai"])
-def test_moments_over_a_prompt_and_steps_are_those_of_the_whole_passage(layout, tmp_path, rng):
+def test_hessians_over_a_prompt_and_steps_are_those_of_the_whole_passage(layout, tmp_path, rng):
     fused, passages = layout == "genai", [Passage.of("", rng.integers(len(WORDS), size=count), 1) for count in (9, 20)]
     prepared = prepared_from(write_folder(tmp_path / "model", layout, decoder(fused=fused, last_only=True)))
 
-    moments = dict(text_hessians(prepared, passages, Machine(1), silent))
+    runs = text_runs(prepared, [passage.feed for passage in passages], 1)
+    hessians = dict(collect_hessians(prepared, runs, Machine(1), silent))
 
     plain, interface = decoder(fused=fused), prepared.interface
     source = plain.graph.node[-1].input[0]
@@ -68,4 +70,4 @@ def test_moments_over_a_prompt_and_steps_are_those_of_the_whole_passage(layout, 
     onnx.save(plain, tmp_path / "plain.onnx")
     feeds = (interface.feed(passage.tokens[None]) | interface.blank_caches() for passage in passages)
     rows = np.concatenate([Session(tmp_path / "plain.onnx").run(feed)[source].reshape(-1, WIDTH) for feed in feeds])
-    assert np.allclose(moments[prepared.matrices[-1].source], rows.T @ rows, atol=1e-2)
+    assert np.allclose(hessians[prepared.matrices[-1].source], rows.T @ rows, atol=1e-2)

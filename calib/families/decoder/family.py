@@ -2,7 +2,7 @@
 
 import shlex
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,6 +12,8 @@ from calib.data.open import DataSource
 from calib.decoding.driver import Decoder, TextSoFar
 from calib.decoding.interface import read_interface
 from calib.decoding.passages import LEAST_TOKENS, Passage, PassageReader, passages_of, shuffled, spread, within
+from calib.decoding.prepared import checked, prepare_decoder
+from calib.decoding.runs import text_runs
 from calib.families.decoder.gate import compare_decoders
 from calib.families.family import Family, Measured, Source, check_runs_here
 from calib.files import total_size
@@ -24,7 +26,7 @@ from calib.output.folder import FolderDestination
 from calib.overview.model import SHOWN_SAMPLES, ArraySummary, DataOverview, Overview, SampleSummary, overview
 from calib.record import QuantizationRecord
 from calib.strategies.samples import Samples
-from calib.strategies.stagewise import Stagewise
+from calib.strategies.stagewise import Runnable, Stagewise
 from calib.strategies.strategy import Strategy
 
 # Sixteen chunks of the usual context give the KL divergence to about a tenth of itself. They take this many bytes of
@@ -67,10 +69,14 @@ class DecoderFamily(Family):
 
     def dataset(self, *, gated: bool) -> Dataset:
         data, limit = self.job.data, self.job.data_options.limit
-        return self._evaluation(data, limit) if gated else self._reader.dataset(self._reader.read(data))
+        return self._evaluation(data, limit) if gated else self._reader.dataset(shuffled(self._reader.read(data)))
 
     def strategy(self) -> Strategy:
-        return Stagewise(self._model, self._folder, self.job, lambda models: self.destination().size_of(models))
+        return Stagewise(self._model, self.prepared, self.job, lambda models: self.destination().size_of(models))
+
+    def prepared(self) -> Runnable:
+        decoder = checked(prepare_decoder(self._folder, self._model.path, self._model.take()))
+        return Runnable(decoder, lambda passage: len(passage["input_ids"]), partial(text_runs, decoder))
 
     def destination(self) -> FolderDestination:
         return FolderDestination(self._folder, {self._model.path: self.files}, self.job)

@@ -1,79 +1,63 @@
-"""How much each matrix harms the model's predictions when it alone is rounded to 4 bits."""
+"""How much each matrix moves a model's logits when it alone is rounded, as a KL divergence."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from calib.decoding.interface import Values
-from calib.decoding.passages import Passage
-from calib.graph.edit import Editor
+from calib.collect.hessian_file import MatrixSensitivity
+from calib.collect.hessians import Runs, SourceHessians
+from calib.encode.matrices import encode_group
+from calib.graph.edit import Editor, tidy
+from calib.graph.matrices import Matrix, MatrixGraph, by_source
 from calib.graph.walk import name_of
-from calib.language.encode import Hessians, encode_group
-from calib.language.matrices import Matrix, by_source
-from calib.language.prepared import PreparedDecoder, measuring_copy
-from calib.language.rounding import Format
-from calib.numerics.weights import Floats, chunks
+from calib.numerics.weights import Floats, GridSpec, chunks
+from calib.plan.matrix_formats import in_blocks
 from calib.progress import Progress
 from calib.runtime.cluster import map_job
 from calib.runtime.machine import Machine
 from calib.runtime.session import OnDemand, PackedModel, pack, unpack
-from calib.runtime.stages import StagedModel
+from calib.runtime.stages import StagedModel, Values
 
-# Several short passages tell more than one long one, and attention still has some text to look back on.
-_PASSAGE_TOKENS = 192
 # The likeliest tokens hold nearly all the probability, at a hundredth of the memory.
 _LIKELIEST = 512
 _SOURCES_PER_STAGE = 2
 
 
-@dataclass(frozen=True)
-class Sensitivity:
-    tokens: int
-    divergences: Mapping[str, float]
-    """For each matrix, the KL divergence summed over the tokens."""
-
-    def __add__(self, other: "Sensitivity") -> "Sensitivity":
-        summed = {name: value + other.divergences[name] for name, value in self.divergences.items()}
-        return Sensitivity(self.tokens + other.tokens, summed)
-
-    def harm(self, name: str) -> float:
-        return self.divergences.get(name, 0.0) / self.tokens
-
-
 def measure_sensitivity(
-    decoder: PreparedDecoder,
-    formats: Mapping[str, Format],
-    worth_rotating: Collection[str],
-    moments: Hessians,
-    passages: Sequence[Passage],
-    tokens: int,
+    graph: MatrixGraph,
+    runs: Runs,
+    hessians: SourceHessians,
     machine: Machine,
     progress: Progress,
-) -> Sensitivity:
+    matrices: list[Matrix],
+) -> MatrixSensitivity:
     """Each matrix's rounding error is added to its result, and the rest of the model runs in float from there."""
-    interface, matrices = decoder.interface, [matrix for matrix in decoder.matrices if matrix.name in formats]
-    model = measuring_copy(decoder, caches=False)
+    model = only_logits(runs)
     inlets = _add_inlets(model, matrices)
-    heads = [passage.tokens[:_PASSAGE_TOKENS] for passage in passages]
-    heads = heads[: int(np.searchsorted(np.cumsum([len(head) for head in heads]), tokens)) + 1]
-    quiet = dict.fromkeys(inlets.values(), np.zeros((), np.float32)) | interface.blank_caches()
-    feeds = [interface.feed(head[None]) | quiet for head in heads]
-
+    feeds = [probe | dict.fromkeys(inlets.values(), np.zeros((), np.float32)) for probe in runs.probes]
     sources = frozenset(matrix.source for matrix in matrices if matrix.product)
     staged = _staged(model, sources, machine.provider)
-    expected = [_Prediction(staged.finish(feed)[interface.logits]) for feed in feeds]
-    job = _Probe(
+    expected = [_Prediction(staged.finish(feed)[staged.outputs[0]]) for feed in feeds]
+    job = _TrialJob(
         OnDemand(staged), None if machine.scheduler is None else pack(model), sources, machine.provider, expected
     )
-    trials = _Trials(staged, feeds, heads, inlets, formats, worth_rotating, moments).of(matrices)
+    trials = _MatrixTrials(staged, feeds, graph.tokens, inlets, hessians).of(matrices)
     divergences: dict[str, float] = {}
     for name, divergence in map_job(job, trials, machine):
         divergences[name] = divergence
         progress("Measuring each layer's effect", len(divergences), len(matrices))
-    return Sensitivity(sum(len(prediction.chances) for prediction in expected), divergences)
+    return MatrixSensitivity(sum(len(prediction.chances) for prediction in expected), divergences)
+
+
+def only_logits(runs: Runs) -> ir.Model:
+    model = runs.model.clone()
+    for value in [value for value in model.graph.outputs if value.name != runs.logits]:
+        model.graph.outputs.remove(value)
+    tidy(model)
+    return model
 
 
 def _add_inlets(model: ir.Model, matrices: list[Matrix]) -> dict[str, str]:
@@ -94,7 +78,7 @@ def _staged(model: ir.Model, sources: frozenset[str], provider: str) -> StagedMo
 
 
 class _Prediction:
-    """The float model's likeliest tokens at each position."""
+    """The float model's likeliest classes in each row."""
 
     def __init__(self, logits: Any) -> None:
         rows = logits.reshape(-1, logits.shape[-1])
@@ -112,11 +96,11 @@ class _Prediction:
 
 
 Trial = tuple[str, int, list[Values]]
-"""A matrix's name, the stage to start at, and for each passage what is live there."""
+"""A matrix's name, the stage to start at, and for each probe the tensors that it needs."""
 
 
 @dataclass
-class _Probe:
+class _TrialJob:
     staged: OnDemand[StagedModel]
     packed: PackedModel | None
     sources: frozenset[str]
@@ -135,14 +119,12 @@ class _Probe:
 
 
 @dataclass
-class _Trials:
+class _MatrixTrials:
     staged: StagedModel
     feeds: list[Values]
-    tokens: list[Any]
+    tokens: str
     inlets: Mapping[str, str]
-    formats: Mapping[str, Format]
-    worth_rotating: Collection[str]
-    moments: Hessians
+    hessians: SourceHessians
 
     def of(self, matrices: list[Matrix]) -> Iterator[Trial]:
         groups, states = by_source(matrices), self.feeds
@@ -159,9 +141,9 @@ class _Trials:
             yield from self._of_group(groups[source], len(self.staged.stages) - 1, states, inputs)
 
     def _of_group(self, group: list[Matrix], start: int, states: list[Values], inputs: list[Floats]) -> Iterator[Trial]:
-        weights = encode_group(group, self.formats, self.worth_rotating, self.moments)
+        rounded, rotation = encode_group(group, {m.name: in_blocks(m, 4) for m in group}, self.hessians, GridSpec())
         for matrix in group:
-            error, rotation = weights.rounded[matrix.name].decoded(), weights.rotations.get(matrix.source)
+            error = rounded[matrix.name].decoded()
             if rotation:
                 for part in chunks(error):
                     error[part] = rotation.undone(error[part])
@@ -171,5 +153,5 @@ class _Trials:
                 if matrix.product:
                     live[self.inlets[name_of(matrix.product)]] = inputs[index] @ error.T
                 if matrix.lookup:
-                    live[self.inlets[name_of(matrix.lookup)]] = error[self.tokens[index]]
+                    live[self.inlets[name_of(matrix.lookup)]] = error[live[self.tokens][0]]
             yield matrix.name, 0 if matrix.lookup else start, trial

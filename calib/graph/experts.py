@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
+from calib.graph.matrices import Matrix
 from calib.graph.walk import graph_of, op_of, stored
-from calib.language.matrices import Matrix
 
 # Between a router's scores and the choice of experts.
 _ON_SCORES = ("Add", "Cast", "Flatten", "Identity", "Reshape", "Sigmoid", "Softmax", "Squeeze", "Unsqueeze")

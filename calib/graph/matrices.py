@@ -1,11 +1,13 @@
-"""The weights of a decoder that can be quantized."""
+"""A graph as the matrices that it multiplies by, and the tables of tokens that it reads."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from calib.graph.walk import attribute, constant, input_of, name_of, op_of, operand, stored
+from calib.graph.layers import Weight, weight_at
+from calib.graph.walk import attribute, name_of, op_of, operand, stored
 from calib.numerics.weights import Floats, chunks
 
 # Anything narrower is a gate or a router: it holds few weights, and decides much.
@@ -17,8 +19,7 @@ _SAME_TOKENS = ("Reshape", "Cast", "Flatten", "Squeeze", "Unsqueeze")
 class Matrix:
     """A weight with a row for each output of its product, or for each token of its lookup. A tied table has both."""
 
-    weight: ir.Value
-    transposed: bool
+    weight: Weight
     product: ir.Node | None = None
     lookup: ir.Node | None = None
 
@@ -37,15 +38,24 @@ class Matrix:
 
     @property
     def shape(self) -> tuple[int, int]:
-        tensor = stored(self.weight)
-        assert tensor is not None
-        rows, columns = tensor.shape.numpy()[:: -1 if self.transposed else 1]
+        rows, columns = self.weight.shape[:: -1 if self.weight.axis else 1]
         return rows, columns
 
     def rows(self) -> Floats:
-        array = constant(self.weight)
-        assert array is not None
-        return array.T if self.transposed else array
+        return self.weight.array.T if self.weight.axis else self.weight.array
+
+
+@dataclass(frozen=True)
+class MatrixGraph:
+    """A float graph in normal form."""
+
+    path: Path
+    model: ir.Model
+    matrices: list[Matrix]
+    ranks: dict[str, int]
+    """Of the tensor that each product multiplies, by the product's name."""
+    tokens: str
+    """The input whose numbers pick the tables' rows, if there is one."""
 
 
 def find_matrices(graph: ir.Graph, tokens: str) -> list[Matrix]:
@@ -73,7 +83,7 @@ def _product(node: ir.Node) -> Matrix | None:
     is_plain_gemm = is_plain_gemm and attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
     if not (op_of(node) == "MatMul" or is_plain_gemm) or stored(node.inputs[0]) is not None:
         return None
-    matrix = _matrix(operand(node, 1), transposed=not attribute(node, "transB", 0))
+    matrix = _matrix(weight_at(node, 1))
     return matrix and replace(matrix, product=node)
 
 
@@ -83,25 +93,21 @@ def _table(node: ir.Node, tokens: str) -> Matrix | None:
     indices = operand(node, 1)
     while (producer := indices.producer()) is not None and op_of(producer) in _SAME_TOKENS:
         indices = operand(producer, 0)
-    matrix = _matrix(operand(node, 0), transposed=False) if indices.name == tokens else None
+    matrix = _matrix(weight_at(node, 0)) if indices.name == tokens else None
     return matrix and replace(matrix, lookup=node)
 
 
-def _matrix(value: ir.Value, *, transposed: bool) -> Matrix | None:
-    producer = value.producer()
-    if producer and op_of(producer) == "Transpose" and tuple(attribute(producer, "perm", (1, 0))) == (1, 0):
-        value, transposed = input_of(producer, 0) or value, not transposed
-    tensor = stored(value)
-    if tensor is None or tensor.dtype != ir.DataType.FLOAT or len(tensor.shape) != 2:
+def _matrix(weight: Weight | None) -> Matrix | None:
+    if weight is None or weight.dtype != ir.DataType.FLOAT or len(weight.shape) != 2:
         return None
-    matrix = Matrix(value, transposed)
+    matrix = Matrix(weight)
     return matrix if min(matrix.shape) >= _LEAST_SIDE and matrix.shape[1] % 2 == 0 else None
 
 
 def _same_rows(first: Matrix, second: Matrix) -> bool:
     if first.shape != second.shape:
         return False
-    if first.weight is second.weight:
-        return first.transposed == second.transposed
+    if first.weight.source is second.weight.source:
+        return first.weight.axis == second.weight.axis
     ours, theirs = first.rows(), second.rows()
     return all(np.array_equal(ours[part], theirs[part]) for part in chunks(ours))

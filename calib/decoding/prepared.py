@@ -17,13 +17,12 @@ from calib.graph.branches import keep_branch
 from calib.graph.edit import Editor, tidy
 from calib.graph.external import stored_tensors
 from calib.graph.files import weight_bytes
-from calib.graph.walk import attribute, constant, graph_of, input_of, name_of, op_of, operand
-from calib.language.attention import shapes_needed, simplify_attention
-from calib.language.matrices import Matrix, find_matrices
-from calib.language.shapes import merge_sizes, size_values
+from calib.graph.matrices import MatrixGraph, find_matrices
+from calib.graph.walk import graph_of, name_of, operand
 from calib.numerics.weights import Floats
-from calib.prepare.normalize import forget_inner_shapes
+from calib.prepare.attention import shapes_needed, simplify_attention
 from calib.prepare.prepared import prepare
+from calib.prepare.shapes import merge_sizes, size_values
 from calib.runtime.memory import LARGE_BYTES
 from calib.runtime.session import RuntimeRefusal, Session, session_options
 from calib.scratch import Scratch
@@ -39,13 +38,8 @@ _QUANTIZED_OPS = ("MatMulNBits", "MatMulInteger", "DynamicQuantize", "Dequantize
 
 
 @dataclass(frozen=True)
-class PreparedDecoder:
-    path: Path
-    model: ir.Model
+class PreparedDecoder(MatrixGraph):
     interface: Interface
-    matrices: list[Matrix]
-    ranks: dict[str, int]
-    """By the node's name: of the tensor that a product multiplies, or that a lookup gives."""
     weights_folder: Scratch | None = None
     """Where the model's weights are, if its own file held them. It lasts as long as this does."""
 
@@ -69,7 +63,7 @@ def prepare_decoder(folder: ModelFolder, path: Path, loaded: ir.Model, *, is_rec
     for matrix in matrices:
         if not np.isfinite(matrix.rows().sum()):
             raise InputError(path, f"the weights of {matrix.name} hold NaN or infinity", "Export the model again.")
-    return PreparedDecoder(path, model, interface, matrices, {}, weights_folder)
+    return PreparedDecoder(path, model, matrices, {}, interface.tokens, interface, weights_folder)
 
 
 def checked(decoder: PreparedDecoder) -> PreparedDecoder:
@@ -77,7 +71,6 @@ def checked(decoder: PreparedDecoder) -> PreparedDecoder:
     model, interface = decoder.model, decoder.interface
     sizes, editor = size_values(model.graph), Editor(model)
     ends = {name_of(m.product): operand(m.product, 0) for m in decoder.matrices if m.product}
-    ends |= {name_of(m.lookup): m.lookup.outputs[0] for m in decoder.matrices if m.lookup}
     measured = dict.fromkeys([*ends.values(), *shapes_needed(model.graph)])
     askers = {name_of(value): editor.op(model.graph, "Shape", value) for value in measured}
     with _exposing(model, [*sizes, *askers.values()]):
@@ -96,36 +89,9 @@ def checked(decoder: PreparedDecoder) -> PreparedDecoder:
     simplify_attention(simpler, shapes)
     if not _gives(replace(decoder, model=simpler), expected):
         return decoder
-    matrices = [matrix for matrix in find_matrices(simpler.graph, interface.tokens) if matrix.name in ends]
+    names = {matrix.name for matrix in decoder.matrices}
+    matrices = [matrix for matrix in find_matrices(simpler.graph, interface.tokens) if matrix.name in names]
     return replace(decoder, model=simpler, matrices=matrices)
-
-
-def measuring_copy(decoder: PreparedDecoder, *, caches: bool) -> ir.Model:
-    """The head sees every token in it. Its outputs are the logits, and the caches if they are asked for."""
-    model = decoder.model.clone()
-    kept = {decoder.interface.logits, *(cache.present for cache in decoder.interface.caches if caches)}
-    for value in [value for value in model.graph.outputs if value.name not in kept]:
-        model.graph.outputs.remove(value)
-    head = next(node for node in model.graph if node.name == decoder.matrices[-1].name)
-    if (tokens := _before_last_token(operand(head, 0))) is not None:
-        editor = Editor(model)
-        editor.hand_over(operand(head, 0), editor.op(model.graph, "Identity", tokens))
-    tidy(model)
-    forget_inner_shapes(model)
-    for value in model.graph.outputs:
-        value.shape = None
-    return model
-
-
-def _before_last_token(value: ir.Value) -> ir.Value | None:
-    """The x of x[:, -1:]."""
-    node = value.producer()
-    node = operand(node, 0).producer() if node and op_of(node) == "Unsqueeze" else node
-    if node is None or op_of(node) not in ("Gather", "Slice"):
-        return None
-    start, axis = constant(node.inputs[1]), attribute(node, "axis", constant(input_of(node, 3)))
-    is_last = start is not None and start.ravel().tolist() == [-1] and np.ravel(axis).tolist() == [1]
-    return node.inputs[0] if is_last else None
 
 
 def _read_small_constants(model: ir.Model) -> None:

@@ -1,9 +1,9 @@
-"""A language model's plan, and its files: with the float model, all that the quantized one is made from."""
+"""A plan that holds each matrix's rounded weights, and its files. `docs/language-models.md` describes them."""
 
 import json
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,67 +12,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib.archive import DamagedArchive, read_archive, write_archive
+from calib.collect.hessian_file import read_origin
+from calib.collect.statistics import Origin
 from calib.errors import InputError, unreadable
-from calib.language.encode import Weights
-from calib.language.experts import weights_beside
-from calib.language.matrices import Matrix, by_source
-from calib.language.recipe import USUAL_BLOCK, in_blocks
-from calib.language.rotation import Rotation, choose_rotation
-from calib.language.rounding import Format, Rounded, round_matrix
-from calib.language.statistics import Source
+from calib.graph.matrices import Matrix, by_source
+from calib.numerics.rotation import Rotation, choose_rotation
+from calib.numerics.rounding import Format, Rounded, round_matrix
+from calib.numerics.weights import GridSpec
 from calib.plan.file import rounding_path
-from calib.plan.model import Form
+from calib.plan.matrix_formats import format_named
 from calib.stored import StoredFile
+from calib.targets.cpu import PAIR_LIMIT
 
 FORMAT, VERSION = "calib-language-plan", 1
 
 
 @dataclass(frozen=True)
-class Choice:
-    weights: Literal["int8", "int4", "float"]
-    block_size: Literal[16, 32, 64, 128, 256] | None = None
-    reason: str = ""
+class MatrixPlan:
+    """With the float model, all that the quantized one is made from."""
 
-    @classmethod
-    def of(cls, form: Format | None, reason: str) -> "Choice":
-        weights = f"int{form.bits}" if form else "float"
-        return msgspec.convert({"weights": weights, "block_size": form and form.block, "reason": reason}, cls)
-
-    @property
-    def form(self) -> Form:
-        """The nearest of the forms that layers of other models have."""
-        if self.weights == "float":
-            return Form.FLOAT
-        return Form.WEIGHTS if self.block_size or self.weights == "int4" else Form.DYNAMIC
-
-    def format_for(self, matrix: Matrix) -> Format | None:
-        if self.weights == "float":
-            return None
-        if self.weights == "int8" and self.block_size is None:
-            return Format(8, None)
-        return in_blocks(matrix, int(self.weights[3:]), self.block_size or USUAL_BLOCK)
+    origin: Origin
+    rounded: Mapping[str, Rounded]
+    """By the matrix's name. One that is not here stays in float."""
+    rotations: Mapping[str, Rotation]
+    """By the source. One that is not here is multiplied as it is."""
+    reasons: Mapping[str, str]
+    """For every matrix."""
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Plan:
-    model: Source
-    layers: Mapping[str, Choice]
-    weights: Weights
-    float_weights: int
-    """How many stay in float, in its layers or beside them."""
-    notes: tuple[str, ...] = ()
-
-    @classmethod
-    def of(
-        cls,
-        model: Source,
-        layers: Mapping[str, Choice],
-        weights: Weights,
-        matrices: list[Matrix],
-        notes: tuple[str, ...],
-    ) -> "Plan":
-        left = sum(math.prod(matrix.shape) for matrix in matrices if matrix.name not in weights.rounded)
-        return cls(model, layers, weights, left + weights_beside(matrices), notes)
+class _Entry:
+    weights: Literal["int8", "int4", "float"]
+    block_size: Literal[16, 32, 64, 128, 256] | None = None
+    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -84,13 +57,19 @@ class _Contents:
     rotations: list[str]
 
 
-def save_plan(plan: Plan, path: Path) -> None:
+def is_matrix_plan(path: Path) -> bool:
+    with suppress(OSError, ValueError, AttributeError, RecursionError):  # whoever opens it next says what is wrong
+        return bool(json.loads(path.read_bytes()).get("format") == FORMAT)
+    return False
+
+
+def save_plan(plan: MatrixPlan, path: Path) -> None:
     """The choices as JSON, and the rounded weights beside it."""
-    layers = ",\n".join(f"    {json.dumps(n)}: {json.dumps(msgspec.to_builtins(c))}" for n, c in plan.layers.items())
-    header = json.dumps({"format": FORMAT, "version": VERSION, "model": msgspec.to_builtins(plan.model)}, indent=2)
+    rounded, rotations = plan.rounded, plan.rotations
+    layers = ",\n".join(f"    {json.dumps(name)}: {json.dumps(_entry(plan, name))}" for name in plan.reasons)
+    header = json.dumps({"format": FORMAT, "version": VERSION, "model": plan.origin.stored()}, indent=2)
     path.write_text(f'{header[:-2]},\n  "layers": {{\n{layers}\n  }}\n}}\n', encoding="utf-8")
-    rounded, rotations = plan.weights.rounded, plan.weights.rotations
-    contents = _Contents(plan.model.sha256, {name: each.format for name, each in rounded.items()}, list(rotations))
+    contents = _Contents(plan.origin.sha256, {name: each.format for name, each in rounded.items()}, list(rotations))
 
     def arrays() -> Iterator[tuple[str, NDArray[Any]]]:
         yield "contents", np.frombuffer(msgspec.json.encode(contents), np.uint8)
@@ -101,46 +80,58 @@ def save_plan(plan: Plan, path: Path) -> None:
     write_archive(rounding_path(path), arrays(), level=1)
 
 
-def load_plan(path: Path, model: Source, matrices: list[Matrix]) -> Plan:
+def load_plan(path: Path, matrices: list[Matrix], check_origin: Callable[[Origin], None]) -> MatrixPlan:
     """A layer whose format was edited is rounded anew, with no data to compensate by."""
-    layers = _read_layers(path, model, matrices)
-    stored, edited = _read_weights(rounding_path(path), model, matrices), []
-    rounded, rotations = {}, dict(stored.rotations)
+    plan, layers = _read_choices(path, matrices, check_origin)
+    stored, edited = _with_weights(plan, rounding_path(path), matrices), []
+    rounded, rotations, spec = {}, dict(stored.rotations), GridSpec(pair_limit=PAIR_LIMIT)
     for source, group in by_source(matrices).items():
         if group[0].product and not any(matrix.name in stored.rounded for matrix in group):
             flat = np.ones(group[0].shape[1], np.float32)
             rotations[source] = choose_rotation((matrix.rows() for matrix in group), flat)
     for matrix in matrices:
-        if (form := layers[matrix.name].format_for(matrix)) is None:
+        if (entry := layers[matrix.name]).weights == "float":
             continue
-        known = stored.rounded.get(matrix.name)
+        form, known = format_named(matrix, entry.weights, entry.block_size), stored.rounded.get(matrix.name)
         if known is None or known.format != form:
             rotation = rotations.get(matrix.source)
-            known = round_matrix(matrix.rows(), form, None, rotation.of_weights if rotation else np.asarray)
+            known = round_matrix(matrix.rows(), form, None, rotation.of_weights if rotation else np.asarray, spec)
             edited.append(matrix.name)
         rounded[matrix.name] = known
     if not rounded:
         raise InputError(path, "every layer would stay in float", "Give at least one layer int8 or int4 weights.")
     note = f"Edited layers, such as {edited[:1] and edited[0]}, were rounded without compensation. A rule does better."
-    return Plan.of(model, layers, Weights(rounded, rotations), matrices, (note,) if edited else ())
+    return replace(plan, rounded=rounded, rotations=rotations, notes=(note,) if edited else ())
 
 
-def _read_layers(path: Path, model: Source, matrices: list[Matrix]) -> dict[str, Choice]:
+def _entry(plan: MatrixPlan, name: str) -> dict[str, object]:
+    form = plan.rounded[name].format if name in plan.rounded else None
+    return {
+        "weights": f"int{form.bits}" if form else "float",
+        "block_size": form and form.block,
+        "reason": plan.reasons[name],
+    }
+
+
+def _read_choices(
+    path: Path, matrices: list[Matrix], check_origin: Callable[[Origin], None]
+) -> tuple[MatrixPlan, dict[str, _Entry]]:
     file = StoredFile(path, "a plan for a language model", "Write it again with --save-plan.", lenient=True)
     try:
         document = file.parse(path.read_bytes(), FORMAT, VERSION)
     except OSError as error:
         raise unreadable(path, error, "Give a file from --save-plan.") from error
     file.check_keys(document, ("format", "version", "model", "layers"))
-    file.check(document.get("model"), Source, "model").check(model, path)
+    check_origin(origin := read_origin(file, document.get("model")))
     entries, names = file.check(document.get("layers"), dict[str, Any], "layers"), [m.name for m in matrices]
     file.check_keys(entries, names, "layers")
     for name in (name for name in names if name not in entries):
         raise file.invalid("layers", f"{name} is missing", 'To keep it in float, give it "weights": "float".')
-    return {name: file.check_whole(entries[name], Choice, f"layers.{name}") for name in names}
+    layers = {name: file.check_whole(entries[name], _Entry, f"layers.{name}") for name in names}
+    return MatrixPlan(origin, {}, {}, {name: entry.reason for name, entry in layers.items()}), layers
 
 
-def _read_weights(path: Path, model: Source, matrices: list[Matrix]) -> Weights:
+def _with_weights(plan: MatrixPlan, path: Path, matrices: list[Matrix]) -> MatrixPlan:
     fix = "Keep it beside its plan, or write both again with --save-plan."
     try:
         with path.open("rb") as file:
@@ -157,14 +148,14 @@ def _read_weights(path: Path, model: Source, matrices: list[Matrix]) -> Weights:
     formats = enumerate(contents.formats.items())
     rounded = {name: Rounded(form, *(arrays[f"{part}_{i}"] for part in kinds)) for i, (name, form) in formats}
     rotations = {name: Rotation(arrays[f"gains_{index}"]) for index, name in enumerate(contents.rotations)}
-    weights = Weights(rounded, rotations)
-    if contents.sha256 != model.sha256 or not all(_fits(weights, matrix) for matrix in matrices):
+    plan = replace(plan, rounded=rounded, rotations=rotations)
+    if contents.sha256 != plan.origin.sha256 or not all(_fits(plan, matrix) for matrix in matrices):
         raise InputError(path, "it holds the rounded weights of another model", fix)
-    return weights
+    return plan
 
 
-def _fits(weights: Weights, matrix: Matrix) -> bool:
-    rounded, rotation = weights.rounded.get(matrix.name), weights.rotations.get(matrix.source)
+def _fits(plan: MatrixPlan, matrix: Matrix) -> bool:
+    rounded, rotation = plan.rounded.get(matrix.name), plan.rotations.get(matrix.source)
     if rotation and rotation.gains.shape != matrix.shape[1:]:
         return False
     if rounded is None:

@@ -1,0 +1,187 @@
+"""Hessians and sensitivities, and their file. `docs/language-models.md` describes it."""
+
+import hashlib
+import json
+import math
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from calib.archive import DamagedArchive, read_archive, write_archive
+from calib.collect.hessians import SourceHessians
+from calib.collect.statistics import Origin
+from calib.collect.summary import Summary
+from calib.data.dataset import Sample
+from calib.errors import InputError, unreadable
+from calib.files import staged
+from calib.numerics.schemes import Range
+from calib.numerics.weights import Floats
+from calib.stored import StoredFile
+
+FORMAT, VERSION = "calib-language-statistics", 1
+_HEADER = "language"
+_Count = Annotated[int, msgspec.Meta(gt=0)]
+
+
+@dataclass(frozen=True)
+class MatrixSensitivity:
+    rows: int
+    divergences: Mapping[str, float]
+    """What each matrix alone adds to the KL divergence at 4 bits, summed over the rows."""
+
+    def __add__(self, other: "MatrixSensitivity") -> "MatrixSensitivity":
+        summed = {name: value + other.divergences[name] for name, value in self.divergences.items()}
+        return MatrixSensitivity(self.rows + other.rows, summed)
+
+    def of(self, name: str) -> float:
+        return self.divergences.get(name, 0.0) / self.rows
+
+
+@dataclass(frozen=True)
+class MatrixStatistics:
+    origin: Origin
+    samples: Mapping[str, str]
+    """Each one's name, by the digest of its name and values."""
+    widths: Mapping[str, int]
+    """The channels of each source of a matrix."""
+    hessians: SourceHessians
+    sensitivity: MatrixSensitivity
+
+
+@dataclass(frozen=True)
+class _HessianHeader:
+    model: dict[str, Any]
+    passages: dict[str, str]
+    widths: dict[str, _Count]
+    tokens: _Count
+    probed_tokens: _Count
+    divergences: dict[str, Annotated[float, msgspec.Meta(ge=0, le=1e30)]]
+
+
+def digests(samples: Sequence[Sample]) -> dict[str, str]:
+    contents = (b"".join([ascii(one.name).encode(), *map(np.ndarray.tobytes, one.feed.values())]) for one in samples)
+    return {hashlib.sha256(held).hexdigest()[:16]: one.name for held, one in zip(contents, samples, strict=True)}
+
+
+def read_origin(file: StoredFile, entry: object) -> Origin:
+    """Version 1 does not say whether the graph was simplified, and it never is."""
+    return file.check({"simplified": False} | file.check(entry, dict[str, Any], "model"), Origin, "model")
+
+
+def keep_hessians(found: Iterator[tuple[str, Floats]], rows: int, folder: Path) -> SourceHessians:
+    """On disk, since together they can outweigh the model."""
+    files: dict[str, Path] = {}
+    for name, hessian in found:
+        files[name] = folder / f"{len(files)}.npy"
+        np.save(files[name], _triangle(hessian))
+    return SourceHessians(rows, lambda name: _square(np.load(files[name])))
+
+
+def save_statistics(statistics: MatrixStatistics, path: Path) -> None:
+    header = _HessianHeader(
+        statistics.origin.stored(),
+        dict(sorted(statistics.samples.items())),
+        dict(statistics.widths),
+        statistics.hessians.rows,
+        statistics.sensitivity.rows,
+        dict(statistics.sensitivity.divergences),
+    )
+    text = json.dumps({"format": FORMAT, "version": VERSION, **msgspec.to_builtins(header)})
+
+    def arrays() -> Iterator[tuple[str, NDArray[Any]]]:
+        yield _HEADER, np.frombuffer(text.encode(), np.uint8)
+        for index, name in enumerate(statistics.widths):
+            yield f"moments_{index}", _triangle(statistics.hessians.of(name))
+
+    with staged(path) as draft:
+        write_archive(draft, arrays(), level=0)
+
+
+def holds_hessians(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return f"{_HEADER}.npy" in archive.namelist()
+    except Exception:  # whoever opens it next says what is wrong with it
+        return False
+
+
+def load_statistics(path: Path) -> MatrixStatistics:
+    file = StoredFile(path, "the statistics of a language model", "Make it again with `calib collect`.")
+    header = file.check(file.parse(_read(file, _HEADER, np.uint8).tobytes(), FORMAT, VERSION), _HessianHeader)
+    members = {name: f"moments_{index}" for index, name in enumerate(header.widths)}
+
+    def hessian(name: str) -> Floats:
+        values, width = _read(file, members[name], np.float32), header.widths[name]
+        if values.shape != (width * (width + 1) // 2,) or not np.isfinite(values).all():
+            raise file.invalid(members[name], "the Hessian is damaged")
+        return _square(values)
+
+    origin, hessians = read_origin(file, header.model), SourceHessians(header.tokens, hessian)
+    sensitivity = MatrixSensitivity(header.probed_tokens, header.divergences)
+    return MatrixStatistics(origin, header.passages, header.widths, hessians, sensitivity)
+
+
+def merge_files(paths: Sequence[Path]) -> MatrixStatistics:
+    parts = [(path, load_statistics(path)) for path in paths]
+    counted: dict[str, Path] = {}
+    first = parts[0][1]
+    for path, part in parts:
+        if _subject(part) != _subject(first):
+            cause = f"it describes another model ({part.origin.file}) than {paths[0]} does ({first.origin.file})"
+            raise InputError(path, cause, "Merge only statistics of the same model, from the same calib.")
+        for digest in counted.keys() & part.samples.keys():
+            cause = f"the passage {part.samples[digest]} is also in {counted[digest]}, and would count twice"
+            raise InputError(path, cause, "Give each shard once, all cut with the same N in --shard I/N.")
+        counted |= dict.fromkeys(part.samples, path)
+    # Floats are added in one order, whatever that of the files.
+    ordered = sorted((part for _, part in parts), key=lambda part: sorted(part.samples))
+    hessians = SourceHessians(sum(part.hessians.rows for part in ordered), partial(_summed, ordered))
+    passages = {digest: name for part in ordered for digest, name in part.samples.items()}
+    sensitivity = reduce(MatrixSensitivity.__add__, (part.sensitivity for part in ordered))
+    return MatrixStatistics(first.origin, passages, first.widths, hessians, sensitivity)
+
+
+def summarize(statistics: MatrixStatistics, warnings: Sequence[str] = ()) -> Summary:
+    """A tensor's range is here that of its channels' root mean squares."""
+    ranges: dict[str, Range | None] = {}
+    for name in statistics.widths:
+        sizes = np.sqrt(np.abs(np.diagonal(statistics.hessians.of(name))) / statistics.hessians.rows)
+        ranges[name] = Range(float(sizes.min()), float(sizes.max()))
+    count = len(statistics.samples)
+    return Summary(statistics.origin.file, count, count, ranges, tuple(warnings))
+
+
+def _subject(statistics: MatrixStatistics) -> tuple[object, ...]:
+    return statistics.origin.sha256, statistics.widths, statistics.sensitivity.divergences.keys()
+
+
+def _summed(parts: list[MatrixStatistics], name: str) -> Floats:
+    return reduce(np.add, (part.hessians.of(name) for part in parts))
+
+
+def _read(file: StoredFile, member: str, dtype: type[np.generic]) -> NDArray[Any]:
+    try:
+        with file.path.open("rb") as opened:
+            return read_archive(opened, {member: dtype})[member]
+    except OSError as error:
+        raise unreadable(file.path, error, "Give a file from `calib collect`.") from error
+    except DamagedArchive as error:
+        raise InputError(file.path, f"not {file.kind}, or a damaged file ({error})", file.fix) from error
+
+
+def _triangle(square: Floats) -> Floats:
+    return np.asarray(square[np.tri(len(square), dtype=bool)])
+
+
+def _square(triangle: Floats) -> Floats:
+    lower = np.tri((math.isqrt(8 * len(triangle) + 1) - 1) // 2, dtype=bool)
+    square = np.empty(lower.shape, np.float32)
+    square[lower] = square.T[lower] = triangle
+    return square

@@ -1,1 +1,0 @@
-"""Language models: decoders that are calibrated on text, and judged by the next token that they predict."""
