@@ -79,17 +79,17 @@ def test_a_language_plan_still_gives_its_model_and_saves_again(name, tmp_path):
         np.testing.assert_array_equal(logits(folder / "model.onnx", TOKENS), logits(LANGUAGE / f"{name}.onnx", TOKENS))
 
 
-def test_language_statistics_still_give_a_model_of_any_size(tmp_path):
+def test_language_statistics_still_give_a_model(tmp_path):
     model, statistics = LANGUAGE / "model", LANGUAGE / "model.stats"
 
-    whole = calib.quantize(model, statistics, tmp_path / "whole")
-    small = calib.quantize(model, statistics, tmp_path / "small", max_size=whole.bytes - 2000)
+    calib.quantize(model, statistics, tmp_path / "whole")
+    aimed = calib.quantize(model, statistics, tmp_path / "aimed", options=calib.Options(aim=20, optimize="size"))
 
     expected = logits(model / "model.onnx", TOKENS)
     released, *ours = (
         np.linalg.norm(logits(graph, TOKENS) - expected)
-        for graph in (LANGUAGE / "int8.onnx", tmp_path / "whole/model.onnx", tmp_path / "small/model.onnx")
+        for graph in (LANGUAGE / "int8.onnx", tmp_path / "whole/model.onnx", tmp_path / "aimed/model.onnx")
     )
-    assert ours[0] < 1.2 * released and ours[1] < 0.3 * np.linalg.norm(expected)
-    assert small.bytes <= whole.bytes - 2000
+    assert ours[0] < 1.2 * released and ours[1] < 0.1 * np.linalg.norm(expected)
+    assert any("it alone adds" in layer.reason for layer in aimed.layers.values())
     assert calib.merge_statistics([statistics], tmp_path / "merged.stats").samples == 20

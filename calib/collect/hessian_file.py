@@ -27,6 +27,8 @@ from calib.stored import StoredFile
 
 FORMAT, VERSION = "calib-language-statistics", 1
 _HEADER = "language"
+# Of one matrix at 4 bits, in a model of a few hundred.
+_USUAL_DIVERGENCE = 2e-4
 _Count = Annotated[int, msgspec.Meta(gt=0)]
 
 
@@ -41,7 +43,8 @@ class MatrixSensitivity:
         return MatrixSensitivity(self.rows + other.rows, summed)
 
     def of(self, name: str) -> float:
-        return self.divergences.get(name, 0.0) / self.rows
+        """If nothing could be measured, all are taken to matter alike."""
+        return self.divergences.get(name, 0.0) / self.rows if self.divergences else _USUAL_DIVERGENCE
 
 
 @dataclass(frozen=True)
@@ -75,15 +78,6 @@ def read_origin(file: StoredFile, entry: object) -> Origin:
     return file.check({"simplified": False} | file.check(entry, dict[str, Any], "model"), Origin, "model")
 
 
-def keep_hessians(found: Iterator[tuple[str, Floats]], rows: int, folder: Path) -> SourceHessians:
-    """On disk, since together they can outweigh the model."""
-    files: dict[str, Path] = {}
-    for name, hessian in found:
-        files[name] = folder / f"{len(files)}.npy"
-        np.save(files[name], _triangle(hessian))
-    return SourceHessians(rows, lambda name: _square(np.load(files[name])))
-
-
 def save_statistics(statistics: MatrixStatistics, path: Path) -> None:
     header = _HessianHeader(
         statistics.origin.stored(),
@@ -98,7 +92,7 @@ def save_statistics(statistics: MatrixStatistics, path: Path) -> None:
     def arrays() -> Iterator[tuple[str, NDArray[Any]]]:
         yield _HEADER, np.frombuffer(text.encode(), np.uint8)
         for index, name in enumerate(statistics.widths):
-            yield f"moments_{index}", _triangle(statistics.hessians.of(name))
+            yield f"moments_{index}", triangle_of(statistics.hessians.of(name))
 
     with staged(path) as draft:
         write_archive(draft, arrays(), level=0)
@@ -121,7 +115,7 @@ def load_statistics(path: Path) -> MatrixStatistics:
         values, width = _read(file, members[name], np.float32), header.widths[name]
         if values.shape != (width * (width + 1) // 2,) or not np.isfinite(values).all():
             raise file.invalid(members[name], "the Hessian is damaged")
-        return _square(values)
+        return square_of(values)
 
     origin, hessians = read_origin(file, header.model), SourceHessians(header.tokens, hessian)
     sensitivity = MatrixSensitivity(header.probed_tokens, header.divergences)
@@ -176,11 +170,12 @@ def _read(file: StoredFile, member: str, dtype: type[np.generic]) -> NDArray[Any
         raise InputError(file.path, f"not {file.kind}, or a damaged file ({error})", file.fix) from error
 
 
-def _triangle(square: Floats) -> Floats:
+def triangle_of(square: Floats) -> Floats:
+    """A Hessian is symmetric, so its lower half holds it all."""
     return np.asarray(square[np.tri(len(square), dtype=bool)])
 
 
-def _square(triangle: Floats) -> Floats:
+def square_of(triangle: Floats) -> Floats:
     lower = np.tri((math.isqrt(8 * len(triangle) + 1) - 1) // 2, dtype=bool)
     square = np.empty(lower.shape, np.float32)
     square[lower] = square.T[lower] = triangle

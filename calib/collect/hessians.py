@@ -3,7 +3,7 @@
 A matrix's Hessian is the sum, over all the rows that it multiplies, of the products of their channels.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -52,16 +52,18 @@ class SourceHessians:
 
 
 def collect_hessians(
-    graph: MatrixGraph, runs: Runs, machine: Machine, progress: Progress
+    graph: MatrixGraph, runs: Runs, wanted: Collection[str], machine: Machine, progress: Progress
 ) -> Iterator[tuple[str, Floats]]:
+    """Those of the `wanted` sources. The graph is cut behind all, so that each sum is the same whichever are wanted."""
     sources, readings, done = {matrix.source for matrix in graph.matrices if matrix.product}, list(runs.readings), 0
-    for name in sorted(sources & readings[0][0].keys()):  # no stage makes an input
+    for name in sorted(sources & readings[0][0].keys() & {*wanted}):  # no stage makes an input
         rows = (np.concatenate([live[name].reshape(-1, live[name].shape[-1]) for live in one]) for one in readings)
         yield name, reduce(np.add, map(_hessian, rows))
-        sources.remove(name)
+        done += 1
     for stage in stages_of(runs.model, sources, _SOURCES_PER_STAGE, machine.provider):
         carried = stage.carried - {runs.logits, *runs.state.values()}
-        job = _StageJob(OnDemand(stage.session), machine.provider, stage.inputs, stage.hooks, carried, runs.state)
+        hooks = tuple(name for name in stage.hooks if name in wanted)
+        job = _StageJob(OnDemand(stage.session), machine.provider, stage.inputs, hooks, carried, runs.state)
         job = job if machine.scheduler is None else replace(job, packed=pack(stage.model))
         totals: dict[str, Floats] = {}
         try:
@@ -78,8 +80,8 @@ def collect_hessians(
                 raise InputError(graph.path, f"{name} holds NaN or infinity on these samples", "Export it in float32.")
             yield name, total
         done += len(totals)
-        progress("Collecting", done, len(sources))
-        if done == len(sources):
+        progress("Collecting", done, len(wanted))
+        if done == len(wanted):
             break
 
 

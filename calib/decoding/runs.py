@@ -19,6 +19,8 @@ _DECODING_STEPS = 2
 _CALLS_AT_ONCE = 32
 # Several short passages tell more than one long one, and attention still has some text to look back on.
 _PROBE_TOKENS = 192
+# A call reads all the weights however short it is.
+_MOST_PROBES = 8
 
 
 def text_runs(decoder: PreparedDecoder, passages: Sequence[Feed], probed_tokens: int) -> Runs:
@@ -36,11 +38,18 @@ def text_runs(decoder: PreparedDecoder, passages: Sequence[Feed], probed_tokens:
 
 
 def recorded_runs(decoder: PreparedDecoder, calls: Sequence[Feed], probed_tokens: int) -> Runs:
-    """Each call brings its own caches."""
+    """Each call brings its own caches. The probes are the ends of the longest prompts."""
     interface, size = decoder.interface, _CALLS_AT_ONCE if decoder.interface.caches else 1
     readings = [[*map(dict, calls[start : start + size])] for start in range(0, len(calls), size)]
     tokens = sum(map(interface.token_count, calls))
-    return Runs(_measuring_copy(decoder, caches=False), readings, tokens, [], interface.logits)
+    longest = sorted((call[interface.tokens][:1] for call in calls), key=lambda given: -given.shape[1])
+    ends = [given[:, -_PROBE_TOKENS:] for given in longest[:_MOST_PROBES]]
+    ends = ends[: int(np.searchsorted(np.cumsum([end.shape[1] for end in ends]), probed_tokens)) + 1]
+    probes = [
+        interface.feed(np.zeros(end.shape[:2], np.int64)) | interface.blank_caches() | {interface.tokens: end}
+        for end in ends
+    ]
+    return Runs(_measuring_copy(decoder, caches=False), readings, tokens, probes, interface.logits)
 
 
 def _reading(interface: Interface, text: Tokens) -> Reading:

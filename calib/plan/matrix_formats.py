@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass
 
+import onnxruntime as ort
+
 from calib.errors import InputError, suggest
 from calib.graph.experts import is_router
 from calib.graph.matrices import Matrix
 from calib.numerics.compensation import USUAL_BLOCK
 from calib.numerics.rounding import Format
-from calib.numerics.weights import WEIGHT_FORMATS
+from calib.numerics.weights import EXPANDED, FLOAT16, INT8, WEIGHT_FORMATS
 from calib.options import BLOCK_SIZES, Options
 from calib.plan.settings import LayerSettings, layer_settings, matches, rules_of
 from calib.targets.target import Target
@@ -37,7 +39,10 @@ def menus_for(matrices: list[Matrix], options: Options, target: Target) -> dict[
     head = next(matrix for matrix in reversed(matrices) if matrix.product)
     for matrix in matrices:
         asked = layer_settings(options, [one for one in rules if any(matches(one.match, n) for n in matrix.nodes)])
-        menus[matrix.name] = _menu(matrix, asked, target, is_table=matrix is head or matrix.lookup is not None)
+        menus[matrix.name] = _menu(matrix, asked, options, target, is_table=matrix is head or bool(matrix.lookup))
+        if not _runs_here(menus[matrix.name].usual):  # the gate would only find out after all the work
+            cause = f"version {ort.__version__} cannot run 8-bit weights in blocks"
+            raise InputError("onnxruntime", cause, "Install 1.23 or newer.")
     if not any(menu.usual for menu in menus.values()):
         raise InputError("--exclude", "every layer would stay in float", "Exclude fewer layers.")
     return menus
@@ -49,6 +54,13 @@ def in_blocks(matrix: Matrix, bits: int, block: int | None = None) -> Format:
     return Format(bits, block) if block in BLOCK_SIZES else ROWS
 
 
+def name_of_format(form: Format | None) -> str:
+    """As `--weights` has it."""
+    if form is not None and form.expanded:
+        return next(named.name for named in EXPANDED if Format.of(named) == form)
+    return f"int{form.bits}" if form else "float"
+
+
 def format_named(matrix: Matrix, weights: str, block: int | None) -> Format:
     named = WEIGHT_FORMATS[weights]
     if named.is_expanded:
@@ -56,19 +68,40 @@ def format_named(matrix: Matrix, weights: str, block: int | None) -> Format:
     return in_blocks(matrix, named.bits, block) if block or named.is_blocked else ROWS
 
 
-def _menu(matrix: Matrix, asked: LayerSettings, target: Target, *, is_table: bool) -> Menu:
-    needs_blocks, block = matrix.product is not None and not target.integer_kinds, asked.block_size
+def _menu(matrix: Matrix, asked: LayerSettings, options: Options, target: Target, *, is_table: bool) -> Menu:
+    # Only the kernel for blocks runs on a GPU, or in float16.
+    needs_blocks = matrix.product is not None and (not target.integer_kinds or options.float_type == FLOAT16.name)
+    block, is_wide = asked.block_size, asked.weights == INT8.name
     whole = in_blocks(matrix, 8, _WIDE_BLOCK) if needs_blocks else ROWS
-    named = whole if asked.weights == "int8" and not block else format_named(matrix, asked.weights, block)
+    named = whole if is_wide and not block else format_named(matrix, asked.weights, block)
     if asked.exclude:
         return Menu(None, reason="excluded")
     if needs_blocks and not whole.block:
         return Menu(None, reason=f"it needs blocks, and {matrix.shape[1]} inputs do not divide into any")
+    if named.expanded and (needs_blocks or (options.block_size and not asked.ruled("weights"))):
+        cause = f"{asked.weights} becomes plain int8 at load, and WebGPU, float16 and --block-size need blocks"
+        raise InputError("--weights", cause, "Choose int4 or int8.")
+    if named.scales_blocks and options.standard_ops:
+        cause = "only ONNX Runtime's own MatMulNBits multiplies blocks, which int4, WebGPU and float16 need"
+        raise InputError("--standard-ops", cause, "Leave it out, or use --weights int4-expanded.")
     if asked.ruled("weights"):
         return Menu(named, reason="as a rule asks")
     if not is_table and is_router(matrix):
         return Menu(None, reason="a router, whose slightest error gives a token another expert")
-    narrow = tuple(in_blocks(matrix, 4, size) for size in ([block] if block else _MIXED_BLOCKS))
-    wide = (in_blocks(matrix, 8, _WIDE_BLOCK),) if asked.weights == "int8" and not is_table else ()
-    # The head's errors reach the predictions undamped, so --weights int4 passes it by.
-    return Menu(whole if is_table and asked.weights != "int8" else named, narrow + wide)
+
+    # The head's errors reach the predictions undamped, so narrow --weights pass it by.
+    usual, others = whole if is_table and not is_wide else named, list[Format | None]()
+    may_change_bits = is_wide or is_table
+    if not options.standard_ops and (may_change_bits or named.scales_blocks):
+        others += [in_blocks(matrix, 4, size) for size in ([block] if block else _MIXED_BLOCKS)]
+        # Browsers have no architecture, and transformers.js 3 has no kernel for 8 bits in blocks.
+        others += [in_blocks(matrix, 8, block or _WIDE_BLOCK)] * (may_change_bits and target.architecture is not None)
+    if may_change_bits and not usual.scales_blocks and target.folds_constants:
+        others += map(Format.of, EXPANDED)
+    others += [None] * (is_wide and options.optimize != "coverage")
+    return Menu(usual, tuple(form for form in dict.fromkeys(others) if form != usual and _runs_here(form)))
+
+
+def _runs_here(form: Format | None) -> bool:
+    is_old = tuple(map(int, ort.__version__.split(".")[:2])) < (1, 23)
+    return not (is_old and form and form.scales_blocks and form.bits == 8)

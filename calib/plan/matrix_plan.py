@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,13 +18,15 @@ from calib.errors import InputError, unreadable
 from calib.graph.matrices import Matrix, by_source
 from calib.numerics.rotation import Rotation, choose_rotation
 from calib.numerics.rounding import Format, Rounded, round_matrix
-from calib.numerics.weights import GridSpec
+from calib.numerics.weights import EXPANDED, INT4, INT8, GridSpec
 from calib.plan.file import rounding_path
-from calib.plan.matrix_formats import format_named
+from calib.plan.matrix_formats import format_named, name_of_format
 from calib.stored import StoredFile
-from calib.targets.cpu import PAIR_LIMIT
+from calib.targets.table import marked_target
+from calib.targets.target import METADATA_KEY, Target
 
-FORMAT, VERSION = "calib-language-plan", 1
+FORMAT, VERSION = "calib-language-plan", 2
+_WEIGHTS = [*(named.name for named in (INT8, INT4, *EXPANDED)), "float"]
 
 
 @dataclass(frozen=True)
@@ -32,19 +34,24 @@ class MatrixPlan:
     """With the float model, all that the quantized one is made from."""
 
     origin: Origin
-    rounded: Mapping[str, Rounded]
-    """By the matrix's name. One that is not here stays in float."""
-    rotations: Mapping[str, Rotation]
-    """By the source. One that is not here is multiplied as it is."""
+    target: Target
     reasons: Mapping[str, str]
-    """For every matrix."""
+    """For every matrix, by its name."""
+    rounded: Mapping[str, Rounded] = field(default_factory=dict)
+    """A matrix that is not here stays in float."""
+    rotations: Mapping[str, Rotation] = field(default_factory=dict)
+    """By the source. One that is not here is multiplied as it is."""
+    in_half: frozenset[str] = frozenset()
+    """The matrices that are multiplied in float16, if they have blocks."""
+    standard_ops: bool = False
     notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class _Entry:
-    weights: Literal["int8", "int4", "float"]
+    weights: str
     block_size: Literal[16, 32, 64, 128, 256] | None = None
+    float_type: Literal["float32", "float16"] = "float32"
     reason: str = ""
 
 
@@ -67,7 +74,8 @@ def save_plan(plan: MatrixPlan, path: Path) -> None:
     """The choices as JSON, and the rounded weights beside it."""
     rounded, rotations = plan.rounded, plan.rotations
     layers = ",\n".join(f"    {json.dumps(name)}: {json.dumps(_entry(plan, name))}" for name in plan.reasons)
-    header = json.dumps({"format": FORMAT, "version": VERSION, "model": plan.origin.stored()}, indent=2)
+    whole = {"model": plan.origin.stored(), "target": plan.target.name, "standard_ops": plan.standard_ops}
+    header = json.dumps({"format": FORMAT, "version": VERSION, **whole}, indent=2)
     path.write_text(f'{header[:-2]},\n  "layers": {{\n{layers}\n  }}\n}}\n', encoding="utf-8")
     contents = _Contents(plan.origin.sha256, {name: each.format for name, each in rounded.items()}, list(rotations))
 
@@ -84,7 +92,7 @@ def load_plan(path: Path, matrices: list[Matrix], check_origin: Callable[[Origin
     """A layer whose format was edited is rounded anew, with no data to compensate by."""
     plan, layers = _read_choices(path, matrices, check_origin)
     stored, edited = _with_weights(plan, rounding_path(path), matrices), []
-    rounded, rotations, spec = {}, dict(stored.rotations), GridSpec(pair_limit=PAIR_LIMIT)
+    rounded, rotations, spec = {}, dict(stored.rotations), GridSpec(pair_limit=plan.target.pair_limit)
     for source, group in by_source(matrices).items():
         if group[0].product and not any(matrix.name in stored.rounded for matrix in group):
             flat = np.ones(group[0].shape[1], np.float32)
@@ -93,7 +101,7 @@ def load_plan(path: Path, matrices: list[Matrix], check_origin: Callable[[Origin
         if (entry := layers[matrix.name]).weights == "float":
             continue
         form, known = format_named(matrix, entry.weights, entry.block_size), stored.rounded.get(matrix.name)
-        if known is None or known.format != form:
+        if known is None or known.format != form or not _is_safe(known, spec, matrix):
             rotation = rotations.get(matrix.source)
             known = round_matrix(matrix.rows(), form, None, rotation.of_weights if rotation else np.asarray, spec)
             edited.append(matrix.name)
@@ -104,13 +112,18 @@ def load_plan(path: Path, matrices: list[Matrix], check_origin: Callable[[Origin
     return replace(plan, rounded=rounded, rotations=rotations, notes=(note,) if edited else ())
 
 
+def _is_safe(rounded: Rounded, spec: GridSpec, matrix: Matrix) -> bool:
+    """It may not be, once the plan's target has been edited."""
+    if spec.pair_limit is None or rounded.format.scales_blocks or matrix.product is None:
+        return True
+    integers = rounded.integers()
+    return bool(np.abs(integers[:, 0::2].astype(np.int16) + integers[:, 1::2]).max() <= spec.pair_limit)
+
+
 def _entry(plan: MatrixPlan, name: str) -> dict[str, object]:
     form = plan.rounded[name].format if name in plan.rounded else None
-    return {
-        "weights": f"int{form.bits}" if form else "float",
-        "block_size": form and form.block,
-        "reason": plan.reasons[name],
-    }
+    entry = {"weights": name_of_format(form), "block_size": form.block if form and form.scales_blocks else None}
+    return {**entry, **({"float_type": "float16"} if name in plan.in_half else {}), "reason": plan.reasons[name]}
 
 
 def _read_choices(
@@ -121,14 +134,23 @@ def _read_choices(
         document = file.parse(path.read_bytes(), FORMAT, VERSION)
     except OSError as error:
         raise unreadable(path, error, "Give a file from --save-plan.") from error
-    file.check_keys(document, ("format", "version", "model", "layers"))
+    file.check_keys(document, ("format", "version", "model", "target", "standard_ops", "layers"))
     check_origin(origin := read_origin(file, document.get("model")))
     entries, names = file.check(document.get("layers"), dict[str, Any], "layers"), [m.name for m in matrices]
     file.check_keys(entries, names, "layers")
     for name in (name for name in names if name not in entries):
         raise file.invalid("layers", f"{name} is missing", 'To keep it in float, give it "weights": "float".')
     layers = {name: file.check_whole(entries[name], _Entry, f"layers.{name}") for name in names}
-    return MatrixPlan(origin, {}, {}, {name: entry.reason for name, entry in layers.items()}), layers
+    for name in (name for name, entry in layers.items() if entry.weights not in _WEIGHTS):
+        cause = f"there is no format {layers[name].weights!r}"
+        raise file.invalid(f"layers.{name}.weights", cause, f"Choose from {', '.join(_WEIGHTS)}.")
+    # Version 1 has no target, and its weights are those for any x86 CPU.
+    if (target := marked_target({METADATA_KEY: file.check(document.get("target", "cpu"), str, "target")})) is None:
+        raise file.invalid("target", f"there is no target {document['target']!r}")
+    reasons = {name: entry.reason for name, entry in layers.items()}
+    in_half = frozenset(name for name, entry in layers.items() if entry.float_type == "float16")
+    standard_ops = file.check(document.get("standard_ops", False), bool, "standard_ops")
+    return MatrixPlan(origin, target, reasons, in_half=in_half, standard_ops=standard_ops), layers
 
 
 def _with_weights(plan: MatrixPlan, path: Path, matrices: list[Matrix]) -> MatrixPlan:
@@ -160,5 +182,7 @@ def _fits(plan: MatrixPlan, matrix: Matrix) -> bool:
         return False
     if rounded is None:
         return True
+    if rounded.format.expanded and not 0 <= rounded.codes.min() <= rounded.codes.max() < 2**rounded.format.bits:
+        return False
     blank = Rounded.blank(rounded.format, *matrix.shape)
     return all(getattr(rounded, part).shape == getattr(blank, part).shape for part in ("codes", "scales", "picks"))

@@ -14,6 +14,7 @@ from calib.numerics.rounding import Rounded
 from calib.plan.matrix_plan import MatrixPlan
 from calib.prepare.normalize import forget_inner_shapes
 from calib.rewrite.expansion import Expander
+from calib.targets.target import METADATA_KEY
 
 # MatMulNBits then rounds each block of its input to 8 bits, and multiplies integers.
 _INT8_ACCURACY = 4
@@ -22,13 +23,19 @@ _TOKEN_STEP, _TOKEN_ZERO = np.float32(1 / 127), np.uint8(128)
 
 def with_matrices(graph: MatrixGraph, plan: MatrixPlan) -> ir.Model:
     model = graph.model.clone()
-    writer, nodes = MatrixWriter(Editor(model)), {node.name: node for node in model.graph}
+    writer, nodes = (
+        MatrixWriter(Editor(model), standard_ops=plan.standard_ops),
+        {node.name: node for node in model.graph},
+    )
     for matrix in (matrix for matrix in graph.matrices if matrix.name in plan.rounded):
         rounded, rotation = plan.rounded[matrix.name], plan.rotations.get(matrix.source)
         if matrix.lookup:
             writer.look_up(nodes[matrix.lookup.name], rounded, rotation)
         if matrix.product:
-            writer.multiply(nodes[matrix.name], rounded, rotation, graph.ranks[matrix.name])
+            in_half = matrix.name in plan.in_half
+            writer.multiply(nodes[matrix.name], rounded, rotation, graph.ranks[matrix.name], in_half=in_half)
+    if not plan.target.is_native:
+        model.metadata_props[METADATA_KEY] = plan.target.name
     tidy(model)
     forget_inner_shapes(model)
     return model
@@ -40,11 +47,12 @@ class MatrixWriter:
     Where the rank of a rotated tensor is given, no node has to ask for its shape at run time.
     """
 
-    def __init__(self, editor: Editor) -> None:
-        self._editor, self._expander = editor, Expander(editor)
+    def __init__(self, editor: Editor, *, standard_ops: bool = False) -> None:
+        self._editor, self._expander, self._standard_ops = editor, Expander(editor), standard_ops
         self._stored: dict[tuple[ir.Graph, Rounded], tuple[ir.Value, ir.Value]] = {}
         self._rotated: dict[tuple[ir.Graph, ir.Value, Rotation], ir.Value] = {}
         self._integers: dict[tuple[ir.Graph, ir.Value], tuple[ir.Value, ir.Value]] = {}
+        self._mixers: dict[tuple[ir.Graph, int], ir.Value] = {}
         self._shared: dict[tuple[Any, ...], ir.Value] = {}
 
     def look_up(self, node: ir.Node, rounded: Rounded, rotation: Rotation | None = None) -> None:
@@ -125,6 +133,13 @@ class MatrixWriter:
             integers = editor.op(graph, "QuantizeLinear", editor.op(graph, "Div", source, peaks), step, zero)
             self._integers[graph, source] = integers, peaks
         integers, peaks = self._integers[graph, source]
+        if self._standard_ops:
+            kernel = editor.op(graph, "MatMulInteger", integers, codes, zero)
+            sums, factors = (
+                editor.op(graph, "Cast", kernel, to=ir.DataType.FLOAT),
+                editor.op(graph, "Mul", scales, step),
+            )
+            return kernel, editor.op(graph, "Mul", editor.op(graph, "Mul", sums, factors), peaks)
         kernel = editor.runtime_node(graph, "MatMulIntegerToFloat", [integers, codes, step, scales, zero]).outputs[0]
         return kernel, editor.op(graph, "Mul", kernel, peaks)
 
@@ -164,8 +179,16 @@ class MatrixWriter:
         else:
             kept = [0] * (rank - 1)
             split, whole = self._ints(*kept, channels // group, group), self._ints(*kept, channels)
-        mixed = op(graph, "MatMul", op(graph, "Reshape", value, split), self._once(rotation.mixer))
+        mixed = op(graph, "MatMul", op(graph, "Reshape", value, split), self._mixer(graph, rotation))
         return op(graph, "Reshape", mixed, whole)
+
+    def _mixer(self, graph: ir.Graph, rotation: Rotation) -> ir.Value:
+        """Its numbers differ only in sign, so each is stored in a byte."""
+        mixer, editor = rotation.mixer, self._editor
+        if (graph, len(mixer)) not in self._mixers:
+            signs = editor.op(graph, "Cast", self._once(np.sign(mixer).astype(np.int8)), to=ir.DataType.FLOAT)
+            self._mixers[graph, len(mixer)] = editor.op(graph, "Mul", signs, editor.scalar("mixer", mixer[0, 0]))
+        return self._mixers[graph, len(mixer)]
 
     def _gains(self, graph: ir.Graph, rotation: Rotation) -> ir.Value:
         return self._editor.op(graph, "Cast", self._once(rotation.gains.astype(np.float16)), to=ir.DataType.FLOAT)

@@ -1,41 +1,52 @@
 """How much each matrix moves a model's logits when it alone is rounded, as a KL divergence."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from calib.collect.hessian_file import MatrixSensitivity
 from calib.collect.hessians import Runs, SourceHessians
 from calib.encode.matrices import encode_group
+from calib.encode.mix import relative_error
 from calib.graph.edit import Editor, tidy
 from calib.graph.matrices import Matrix, MatrixGraph, by_source
 from calib.graph.walk import name_of
+from calib.numerics.compensation import USUAL_BLOCK
+from calib.numerics.rounding import Format
 from calib.numerics.weights import Floats, GridSpec, chunks
-from calib.plan.matrix_formats import in_blocks
+from calib.plan.half import fits_half
+from calib.plan.matrix_plan import MatrixPlan
 from calib.progress import Progress
+from calib.rewrite.matrices import with_matrices
 from calib.runtime.cluster import map_job
 from calib.runtime.machine import Machine
 from calib.runtime.session import OnDemand, PackedModel, pack, unpack
-from calib.runtime.stages import StagedModel, Values
+from calib.runtime.stages import StagedModel, Values, run_stagewise, stage_session
 
 # The likeliest tokens hold nearly all the probability, at a hundredth of the memory.
 _LIKELIEST = 512
 _SOURCES_PER_STAGE = 2
+_PROBED = Format(4, USUAL_BLOCK, expanded=True)
+# Other inputs may reach further than the probes, in either direction.
+_HALF_MARGINS = (1 / 4, 4)
 
 
-def measure_sensitivity(
+def measure_sensitivities(
     graph: MatrixGraph,
     runs: Runs,
     hessians: SourceHessians,
     machine: Machine,
     progress: Progress,
     matrices: list[Matrix],
-) -> MatrixSensitivity:
-    """Each matrix's rounding error is added to its result, and the rest of the model runs in float from there."""
-    model = only_logits(runs)
+) -> Iterator[tuple[str, float, int]]:
+    """Each matrix's rounding error is added to its result, and the rest of the model runs in float from there.
+
+    It gives each one's name, its divergence as if it had 4 bits in blocks, and the rows that this is summed over.
+    """
+    model = _only_logits(runs)
     inlets = _add_inlets(model, matrices)
     feeds = [probe | dict.fromkeys(inlets.values(), np.zeros((), np.float32)) for probe in runs.probes]
     sources = frozenset(matrix.source for matrix in matrices if matrix.product)
@@ -45,16 +56,52 @@ def measure_sensitivity(
         OnDemand(staged), None if machine.scheduler is None else pack(model), sources, machine.provider, expected
     )
     trials = _MatrixTrials(staged, feeds, graph.tokens, inlets, hessians).of(matrices)
-    divergences: dict[str, float] = {}
-    for name, divergence in map_job(job, trials, machine):
-        divergences[name] = divergence
-        progress("Measuring each layer's effect", len(divergences), len(matrices))
-    return MatrixSensitivity(sum(len(prediction.chances) for prediction in expected), divergences)
+    rows = sum(len(prediction.chances) for prediction in expected)
+    for done, (name, divergence) in enumerate(map_job(job, trials, machine), 1):
+        yield name, divergence / relative_error(_PROBED), rows
+        progress("Measuring each layer's sensitivity", done, len(matrices))
 
 
-def only_logits(runs: Runs) -> ir.Model:
+class Probes:
+    """Runs whole plans on the probes."""
+
+    def __init__(self, graph: MatrixGraph, runs: Runs, machine: Machine) -> None:
+        self._graph, self._runs, self._machine = replace(graph, model=_only_logits(runs)), runs, machine
+
+    def divergence(self, plan: MatrixPlan) -> float:
+        """For each row."""
+        session = stage_session(with_matrices(self._graph, plan), self._machine.provider)
+        logits = (session.run(probe)[session.outputs[0]] for probe in self._runs.probes)
+        total = sum(map(_Prediction.divergence, self._expected, logits))
+        return total / sum(len(prediction.chances) for prediction in self._expected)
+
+    def fitting_half(self, plan: MatrixPlan) -> frozenset[str]:
+        """The matrices in blocks whose kernels take and give only numbers that float16 holds."""
+        model = with_matrices(self._graph, plan)
+        names = {name for name, rounded in plan.rounded.items() if rounded.format.scales_blocks}
+        kernels = [node for node in model.graph if node.name in names and node.domain]
+        editor, peaks = Editor(model), {}
+        for node in kernels:
+            sizes = (editor.op(model.graph, "Abs", value) for value in (node.inputs[0], node.outputs[0]))
+            peaks[name_of(node)] = [editor.op(model.graph, "ReduceMax", size, keepdims=0) for size in sizes]
+            model.graph.outputs.extend(peaks[name_of(node)])
+        session = stage_session(model, self._machine.provider)
+        seen = [session.run(probe) for probe in self._runs.probes]
+        found = {name: [max(run[name_of(one)] for run in seen) for one in pair] for name, pair in peaks.items()}
+        return frozenset(
+            name for name, pair in found.items() if all(map(fits_half, np.outer(pair, _HALF_MARGINS).ravel()))
+        )
+
+    @cached_property
+    def _expected(self) -> list["_Prediction"]:
+        sources = {matrix.source for matrix in self._graph.matrices}
+        outputs = run_stagewise(self._graph.model, sources, self._runs.probes, self._machine)
+        return [_Prediction(values[self._runs.logits or ""]) for values in outputs]
+
+
+def _only_logits(runs: Runs) -> ir.Model:
     model = runs.model.clone()
-    for value in [value for value in model.graph.outputs if value.name != runs.logits]:
+    for value in [value for value in model.graph.outputs if runs.logits not in (None, value.name)]:
         model.graph.outputs.remove(value)
     tidy(model)
     return model
@@ -141,7 +188,7 @@ class _MatrixTrials:
             yield from self._of_group(groups[source], len(self.staged.stages) - 1, states, inputs)
 
     def _of_group(self, group: list[Matrix], start: int, states: list[Values], inputs: list[Floats]) -> Iterator[Trial]:
-        rounded, rotation = encode_group(group, {m.name: in_blocks(m, 4) for m in group}, self.hessians, GridSpec())
+        rounded, rotation = encode_group(group, {one.name: _PROBED for one in group}, self.hessians, GridSpec())
         for matrix in group:
             error = rounded[matrix.name].decoded()
             if rotation:

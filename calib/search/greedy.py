@@ -1,74 +1,148 @@
-"""Choosing each matrix's format by its measured sensitivity, with no run for each candidate."""
+"""Choosing each matrix's format by its measured sensitivity, with no run for each candidate.
 
+The matrices' costs add up, and so, nearly, do their divergences. Bytes go where they buy the most. Every other limit
+has a price, which rises until the choice meets it.
+"""
+
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from calib.collect.hessian_file import MatrixSensitivity
-from calib.collect.hessians import SourceHessians
 from calib.collect.statistics import Origin
-from calib.encode.matrices import blank, encode_matrices
+from calib.encode.matrices import blank
 from calib.encode.mix import Rung, fit, relative_error
-from calib.graph.matrices import Matrix, MatrixGraph
+from calib.graph.held import held_bytes
+from calib.graph.matrices import MatrixGraph
 from calib.numerics.rounding import Format
-from calib.numerics.weights import GridSpec
 from calib.objective.thresholds import Thresholds
 from calib.options import Options
+from calib.plan.matrix_costs import matrix_cost, time_beside
 from calib.plan.matrix_formats import menus_for
 from calib.plan.matrix_plan import MatrixPlan
-from calib.progress import Progress
+from calib.plan.server import Server
 from calib.rewrite.matrices import with_matrices
-from calib.targets.cpu import PAIR_LIMIT
-from calib.targets.table import TARGETS
 
 SizeOf = Callable[[Mapping[Path, ir.Model]], int]
 """The bytes that some graphs take once they are written."""
-# Fewer leave the widest layers' Hessians mostly guessed.
-_ENOUGH_ROWS = 4096
+Formats = dict[str, Format]
+"""By the matrix's name. One that is not here stays in float."""
+Costs = NDArray[np.float64]
+"""The fields of `MatrixCost`, and then the KL divergence."""
+
+_BYTES, _MEMORY, _STEP, _REQUEST, _DIVERGENCE = range(5)
+# A fifth more time is worth a divergence of 0.01, which is where one starts to be noticed.
+_TIME_PRICE = 0.05
+# With an aim, accuracy beyond it is still kept where that is nearly free: the same 0.01 for a fiftieth more time.
+_AIMED_DIVERGENCE_PRICE = 0.1
+# A limit's price starts too low to move anything, and can rise a billion times.
+_FIRST_PRICE, _PRICE_RISE, _MOST_RISES = 1e-4, 1.1, 220
+# A model with more than this share of its float size would be the float model by another name.
+_MOST_OF_FLOAT = 0.5
 
 
 class GreedyFit:
     def __init__(
         self, graph: MatrixGraph, origin: Origin, options: Options, limits: Thresholds, size_of: SizeOf
     ) -> None:
-        self._graph, self._size_of, self._most_bytes = graph, size_of, limits.max_size
-        self._menus = menus_for(graph.matrices, options, TARGETS[options.target])
-        self._empty = MatrixPlan(origin, {}, {}, {name: menu.reason for name, menu in self._menus.items()})
-        self.usual = {name: menu.usual for name, menu in self._menus.items() if menu.usual}
-        self.must_mix = self._most_bytes is not None and self._size(self.usual) > self._most_bytes
+        self._graph, self._size_of, self._wants_size = graph, size_of, options.optimize == "size"
+        self.server = Server(options)
+        menus, rates = menus_for(graph.matrices, options, self.server.target), self.server.rates
+        reasons = {name: menu.reason for name, menu in menus.items()}
+        self.empty = MatrixPlan(origin, self.server.target, reasons, standard_ops=options.standard_ops)
+        self._offers = {name: (menu.usual, *menu.others) for name, menu in menus.items()}
+        self._costs = {
+            matrix.name: np.array([matrix_cost(matrix, form, rates) for form in self._offers[matrix.name]], np.float64)
+            for matrix in graph.matrices
+        }
+        self.usual = self._formats(dict.fromkeys(menus, 0))
+        self.undecided = [matrix for matrix in graph.matrices if menus[matrix.name].others]
+        """Those whose sensitivity a choice needs."""
 
-    def plan(
-        self,
-        hessians: SourceHessians,
-        sensitivity_of: Callable[[list[Matrix]], MatrixSensitivity],
-        threads: int,
-        progress: Progress,
-    ) -> MatrixPlan:
-        formats, reasons, matrices = self.usual, dict(self._empty.reasons), self._graph.matrices
-        if self.must_mix and self._most_bytes is not None:
-            sensitivity = sensitivity_of([matrix for matrix in matrices if self._menus[matrix.name].others])
-            ladders = {one.name: self._ladder(one, sensitivity) for one in matrices if one.name in formats}
-            formats = fit(ladders, self._most_bytes, self._size)
-            for name in sensitivity.divergences:
-                reasons[name] = (
-                    reasons[name] or f"at 4 bits, it alone adds {sensitivity.of(name):.2g} to the KL divergence"
-                )
-        few = f"Calibrated on only {hessians.rows:,} tokens. Give {_ENOUGH_ROWS:,} or more for 4 bits to do well."
-        notes = (few,) if hessians.rows < _ENOUGH_ROWS and any(form.bits == 4 for form in formats.values()) else ()
-        spec = GridSpec(pair_limit=PAIR_LIMIT)
-        rounded, rotations = encode_matrices(matrices, formats, hessians, spec, threads, progress)
-        return replace(self._empty, rounded=rounded, rotations=rotations, reasons=reasons, notes=notes)
+        in_float = np.sum([matrix_cost(matrix, None, rates) for matrix in graph.matrices], 0)
+        self._usual_costs = np.sum([costs[0] for costs in self._costs.values()], 0)
+        self._largest = max(self._usual_costs[_BYTES], _MOST_OF_FLOAT * in_float[_BYTES])
+        self._true_limits = np.array([math.inf if one is None else one for one in (limits.max_size, limits.max_memory)])
+        # What the matrices may take, once the rest of the model has had its share.
+        self._room = np.full(4, math.inf)
+        self._room[:2] = self._true_limits - (self._measured(self.usual) - self._usual_costs[:2])
+        if limits.min_speedup:
+            beside = time_beside(graph, rates)
+            step = (in_float[_STEP] + beside) / limits.min_speedup - beside
+            # Accuracy is not given up for a speed that is out of reach.
+            self._room[_STEP] = step if step >= self._least(_STEP) else math.inf
+        self.must_mix = bool((self._usual_costs > self._room).any())
 
-    def _ladder(self, matrix: Matrix, sensitivity: MatrixSensitivity) -> list[Rung[Format]]:
-        forms = filter(None, (self.usual[matrix.name], *self._menus[matrix.name].others))
-        rungs = (
-            Rung(one, one.bytes(*matrix.shape), sensitivity.of(matrix.name) * relative_error(one)) for one in forms
-        )
-        return sorted(rungs, key=lambda rung: rung.bytes)
+    def choose(self, sensitivity: MatrixSensitivity, most_divergence: float | None = None) -> Formats:
+        """With no limit on the divergence, the most accurate that fits. With one, the fastest, or the smallest."""
+        tables = {
+            name: np.column_stack([costs, [sensitivity.of(name) * _error(form) for form in self._offers[name]]])
+            for name, costs in self._costs.items()
+        }
+        for name, table in tables.items() if most_divergence is None else ():
+            # Accuracy comes first then: a format pays for being slower than 8 bits, and earns nothing by being faster.
+            wide = [not place or (form is not None and form.bits == 8) for place, form in enumerate(self._offers[name])]
+            table[:, _REQUEST] = np.maximum(table[:, _REQUEST], table[wide, _REQUEST].min())
+        room = np.append(self._room, math.inf if most_divergence is None else most_divergence)
+        room[_BYTES] = min(room[_BYTES], self._largest)
+        while True:
+            places = self._cheapest(tables, room)
+            formats, predicted = self._formats(places), _total(tables, places)[:2]
+            excess = self._measured(formats) - self._true_limits
+            if (excess <= 0).all() or (predicted > room[:2])[excess > 0].any():
+                return formats
+            room[:2] = np.where(excess > 0, predicted - excess, room[:2])  # the formats' nodes differ in size too
 
-    def _size(self, formats: Mapping[str, Format]) -> int:
+    def divergence(self, formats: Formats, sensitivity: MatrixSensitivity) -> float:
+        """As `choose` foretells it."""
+        return sum(sensitivity.of(name) * _error(form) for name, form in formats.items())
+
+    def _cheapest(self, tables: Mapping[str, Costs], room: Costs) -> dict[str, int]:
+        # The fit fills one limit to the last byte, which no price can.
+        filled = _MEMORY if np.isfinite(self._true_limits).tolist() == [False, True] else _BYTES
+        prices = np.where(np.isfinite(room), _FIRST_PRICE, 0)
+        prices[filled], prices[_BYTES if self._wants_size else _REQUEST] = 0, _TIME_PRICE
+        if not self._wants_size:
+            prices[_DIVERGENCE] = _AIMED_DIVERGENCE_PRICE if np.isfinite(room[_DIVERGENCE]) else 1
+        prices[:_DIVERGENCE] /= self._usual_costs
+        for _ in range(_MOST_RISES):
+            ladders = {
+                name: [*map(Rung, range(len(table)), table[:, filled].tolist(), (table @ prices).tolist())]
+                for name, table in tables.items()
+            }
+            places = fit(ladders, room[filled], lambda places: int(_total(tables, places)[filled]))
+            is_over = _total(tables, places) > room
+            if is_over[filled] or not is_over.any():
+                break
+            prices[is_over] *= _PRICE_RISE
+        return places
+
+    def _least(self, cost: int) -> float:
+        return float(sum(costs[:, cost].min() for costs in self._costs.values()))
+
+    def _formats(self, places: Mapping[str, int]) -> Formats:
+        return {name: form for name, place in places.items() if (form := self._offers[name][place])}
+
+    def _measured(self, formats: Formats) -> NDArray[Any]:
+        """The size and the memory of the whole model, each only if it has a limit."""
+        has_size, has_memory = np.isfinite(self._true_limits)
+        if not (has_size or has_memory):
+            return np.zeros(2)
         rounded, rotations = blank(self._graph.matrices, formats)
-        model = with_matrices(self._graph, replace(self._empty, rounded=rounded, rotations=rotations))
-        return self._size_of({self._graph.path: model})
+        model = with_matrices(self._graph, replace(self.empty, rounded=rounded, rotations=rotations))
+        memory = held_bytes(model) if has_memory else 0
+        return np.array([self._size_of({self._graph.path: model}) if has_size else 0, memory])
+
+
+def _error(form: Format | None) -> float:
+    return relative_error(form) if form else 0.0
+
+
+def _total(tables: Mapping[str, Costs], places: Mapping[str, int]) -> Costs:
+    return np.array([tables[name][place] for name, place in places.items()]).sum(0)  # type: ignore[no-any-return]

@@ -11,7 +11,7 @@ from calib.collect.hessians import Runs
 from calib.collect.statistics import Origin
 from calib.data.dataset import Feed
 from calib.decoding.interface import has_cache
-from calib.decoding.prepared import checked, prepare_decoder
+from calib.decoding.prepared import PreparedDecoder, checked, prepare_decoder
 from calib.decoding.runs import recorded_runs
 from calib.errors import InputError
 from calib.folders.layout import Layout, ModelFolder
@@ -64,9 +64,13 @@ class Matrices:
         machine: Machine,
         progress: Progress,
         max_size: int | None = None,
+        max_memory: int | None = None,
     ) -> MatrixPlan:
-        job = Job(options=options, thresholds=Thresholds(max_size=max_size), machine=machine, progress=progress)
-        fit = GreedyFit(self.runnable.graph, self.origin, honoured(options), job.thresholds, _packed_size)
+        if not isinstance(self.runnable.graph, PreparedDecoder):  # with no logits, there is no divergence to aim for
+            options = replace(options, aim=None, optimize=None)
+        limits = Thresholds(max_size=max_size, max_memory=max_memory)
+        job = Job(options=honoured(options), thresholds=limits, machine=machine, progress=progress)
+        fit = GreedyFit(self.runnable.graph, self.origin, options, limits, _packed_size)
         return fitted(fit, self.runnable, feeds, job)
 
     def stored_plan(self, path: Path) -> MatrixPlan:
@@ -78,7 +82,7 @@ class Matrices:
 
 def honoured(options: Options) -> Options:
     """It raises InputError for options that only the usual search can follow."""
-    check_honoured(Job(options=(options := replace(options, cache=None, aim=None))))
+    check_honoured(Job(options=options))
     return options
 
 

@@ -1,37 +1,39 @@
 """The strategy for a model that is too large to run for each candidate: Hessians stage by stage, and a greedy fit."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 from threadpoolctl import threadpool_limits
 
+from calib.collect.cache import Cache
 from calib.collect.hessian_file import (
     MatrixStatistics,
     digests,
-    keep_hessians,
     load_statistics,
     save_statistics,
     summarize,
 )
-from calib.collect.hessians import Runs, collect_hessians
+from calib.collect.hessians import Runs
 from calib.collect.statistics import Origin
 from calib.collect.summary import Summary
 from calib.data.dataset import Dataset, Feed, Sample
 from calib.errors import InputError
 from calib.files import sha256
+from calib.graph.held import held_bytes
 from calib.graph.matrices import MatrixGraph
 from calib.job import Job, because
+from calib.numerics.weights import FLOAT16
 from calib.plan.matrix_plan import MatrixPlan, load_plan, save_plan
-from calib.progress import silent
+from calib.plan.server import Server
 from calib.rewrite.matrices import with_matrices
-from calib.runtime.machine import usable_cores
 from calib.scratch import Scratch
-from calib.search.divergence import measure_sensitivity
+from calib.search.divergence import Probes
 from calib.search.greedy import GreedyFit, SizeOf
+from calib.search.measurements import Measurements, checkpoint
+from calib.search.steering import aim_of, encoded, steered
 from calib.strategies.float_model import FloatModel, check_origin
 from calib.strategies.matrix_record import layer_plan, record_of
 from calib.strategies.samples import Samples
@@ -40,14 +42,9 @@ from calib.targets.table import TARGETS
 
 REFUSALS = {
     **because("each token gets its range at run time, so none is chosen", "method", "ranges", "scheme", "activations"),
-    **because("one scale for a whole matrix spoils a language model", "per_tensor"),
+    **because("its kernels take a scale for each row or block at no cost, and lose much with fewer", "per_tensor"),
     **because("its inputs are tokens, and its attention needs floats", "io", "integer_only"),
-    **because("only ONNX Runtime's own ops multiply its weights quickly", "standard_ops"),
-    **because("its weights are always safe on x86 without VNNI", "portable"),
     **because("its Hessians are sums over all tokens, so there are no batches", "batch_size"),
-    **because("no candidate is run, so there is no search to steer", "aim", "optimize", "profile", "cache"),
-    **because("no checkpoint is kept of its Hessians", "resume", fix="Collect in shards instead."),
-    **because("calib cannot write a language model in float16", "float_type"),
 }
 # By effort: the rows that Hessians are summed over, of which 8 bits need only half, and those that are probed.
 _SUMMED_ROWS = {"fast": 4096, "default": 16384, "max": 65536}
@@ -71,11 +68,10 @@ class Stagewise:
         self._source, self._prepare, self._job, self._size_of = source, prepare, job, size_of
 
     def search(self, samples: Samples) -> Planned:
-        runnable = self._prepare()
+        runnable, options = self._prepare(), self._job.options
         fit = self._fit(runnable.graph, origin_of(self._source))
-        _check_runtime(fit)
-        is_narrow = fit.must_mix or any(form.bits < 8 for form in fit.usual.values())
-        rows = _SUMMED_ROWS[self._job.options.effort] // (1 if is_narrow else 2)
+        is_narrow = fit.must_mix or options.optimize == "size" or any(form.bits < 8 for form in fit.usual.values())
+        rows = _SUMMED_ROWS[options.effort] // (1 if is_narrow else 2)
         feeds = [sample.feed for sample in self._first(samples.calibration, runnable, rows)]
         return planned(runnable.graph, fitted(fit, runnable, feeds, self._job), len(feeds), samples)
 
@@ -84,32 +80,43 @@ class Stagewise:
         return planned(graph, load_plan(plan, graph.matrices, check), 0, samples)
 
     def from_statistics(self, path: Path) -> Planned:
-        collected, origin, most = load_statistics(path), origin_of(self._source), self._job.thresholds.max_size
+        job, collected, origin = self._job, load_statistics(path), origin_of(self._source)
         check_origin(collected.origin, origin, path)
+        if job.options.float_type == FLOAT16.name:
+            cause = "these statistics do not tell which products would overflow float16"
+            raise InputError("--float-type", cause, "Use `calib run`, with --cache to try several sizes.")
         graph = self._prepare().graph
         if _widths(graph) != collected.widths:
             raise InputError(path, "it lacks tensors that this model needs", "Make it again with `calib collect`.")
+        fit, aim = self._fit(graph, origin), aim_of(job.options)
+        sensitivity = collected.sensitivity if fit.must_mix or aim else None
+        formats = fit.choose(sensitivity, aim) if sensitivity else fit.usual
         with threadpool_limits(1):
-            plan = self._fit(graph, origin).plan(
-                collected.hessians, lambda _: collected.sensitivity, usable_cores(), silent
-            )
-        result = planned(graph, plan, 0)
-        if most is not None and (size := self._size_of(result.build())) > most:
-            cause = f"with these options the model takes at least {size:,} bytes"
-            raise InputError("--max-size", cause, "Allow that much, or exclude fewer layers.")
+            plan = encoded(fit, graph, formats, collected.hessians, sensitivity, job)
+        result = planned(graph, replace(plan, notes=(*plan.notes, *fit.server.named * bool(job.options.profile))), 0)
+        # There is no gate to say so.
+        for flag, most, measure in (
+            ("--max-size", job.thresholds.max_size, self._size_of),
+            ("--max-memory", job.thresholds.max_memory, lambda models: held_bytes(models[graph.path])),
+        ):
+            if most is not None and (size := measure(result.build())) > most:
+                cause = f"with these options the model takes at least {size:,} bytes"
+                raise InputError(flag, cause, "Allow that much, or exclude fewer layers.")
         return result
 
     def collect(self, samples: Dataset, output: Path, shard: tuple[int, int]) -> Summary:
+        """What has been measured waits in the folder OUTPUT.checkpoint."""
         job, runnable, (index, count) = self._job, self._prepare(), shard
         graph, chosen = runnable.graph, self._first(samples, runnable, _SUMMED_ROWS["default"])
         if len(chosen) < count:
             raise InputError("--shard", f"the data has only {len(chosen):,} passages", "Use fewer shards.")
         chosen = chosen[index::count]
-        runs = runnable.runs([sample.feed for sample in chosen], _PROBED_ROWS["default"] // count)
-        with Scratch(output.parent) as scratch, threadpool_limits(1):
-            hessians = keep_hessians(collect_hessians(graph, runs, job.machine, job.progress), runs.rows, scratch)
-            sensitivity = measure_sensitivity(graph, runs, hessians, job.machine, job.progress, graph.matrices)
-            found = MatrixStatistics(origin_of(self._source), digests(chosen), _widths(graph), hessians, sensitivity)
+        origin, feeds = origin_of(self._source), [sample.feed for sample in chosen]
+        runs = runnable.runs(feeds, _PROBED_ROWS["default"] // count)
+        with checkpoint(Path(f"{output}.checkpoint"), resume=job.resume) as cache, threadpool_limits(1):
+            measured = Measurements(graph, runs, cache.under(origin.sha256, feeds), job.machine, job.progress)
+            sensitivity = measured.sensitivity(graph.matrices)
+            found = MatrixStatistics(origin, digests(chosen), _widths(graph), measured.hessians, sensitivity)
             save_statistics(found, output)
             return summarize(found)
 
@@ -124,12 +131,18 @@ class Stagewise:
 
 
 def fitted(fit: GreedyFit, runnable: Runnable, feeds: Sequence[Feed], job: Job) -> MatrixPlan:
-    graph, runs = runnable.graph, runnable.runs(feeds, _PROBED_ROWS[job.options.effort])
+    graph, runs, options = runnable.graph, runnable.runs(feeds, _PROBED_ROWS[job.options.effort]), job.options
+    cache = Cache.open(options.cache).under(fit.empty.origin.sha256, feeds)
     # The threads are ours, and one BLAS thread gives the same sums on any number of cores.
     with Scratch(job.output and job.output.parent) as scratch, threadpool_limits(1):
-        hessians = keep_hessians(collect_hessians(graph, runs, job.machine, job.progress), runs.rows, scratch)
-        sensitivity_of = partial(measure_sensitivity, graph, runs, hessians, job.machine, job.progress)
-        return fit.plan(hessians, sensitivity_of, job.machine.threads, job.progress)
+        measured = Measurements(graph, runs, cache if cache.folder else Cache(scratch), job.machine, job.progress)
+        probes = Probes(graph, runs, job.machine)
+        plan = steered(fit, measured, probes, job)
+    if options.float_type == FLOAT16.name:
+        plan = replace(plan, in_half=probes.fitting_half(plan))
+        note = f"{len(plan.in_half)} of {len(graph.ranks)} products fit float16. All else stays in float32."
+        plan = replace(plan, notes=(*plan.notes, note))
+    return replace(plan, notes=(*plan.notes, *fit.server.notes))
 
 
 def planned(graph: MatrixGraph, plan: MatrixPlan, used: int, samples: Samples | None = None) -> Planned:
@@ -148,20 +161,14 @@ def origin_of(source: FloatModel) -> Origin:
 def check_honoured(job: Job) -> None:
     job.refuse(REFUSALS)
     options = job.options
-    for weights in {options.weights, *(rule.weights for rule in options.rules)} - {None, "int8", "int4"}:
-        raise InputError("--weights", f"a language model cannot have {weights}", "Choose int8 or int4.")
+    if FLOAT16.name in (options.weights, *(rule.weights for rule in options.rules)):
+        cause = "its matrices are rounded to integers, since 8 bits lose next to nothing at half the size of float16"
+        raise InputError("--weights", cause, "Leave it out. For a GPU, add --float-type float16.")
+    Server(options)
     if not TARGETS[options.target].has_runtime_ops:
-        cause = f"language models are written with ONNX Runtime's own ops, which {options.target} lacks"
+        cause = f"each token gets its range at run time, and {options.target} has no kernel for that"
         fix = f"Choose from {', '.join(name for name, target in TARGETS.items() if target.has_runtime_ops)}."
         raise InputError("--target", cause, fix)
-
-
-def _check_runtime(fit: GreedyFit) -> None:
-    """The gate would only find out after all the work."""
-    is_old = tuple(map(int, ort.__version__.split(".")[:2])) < (1, 23)
-    if is_old and any(form.scales_blocks and form.bits == 8 for form in fit.usual.values()):
-        cause = f"version {ort.__version__} cannot run 8-bit weights in blocks"
-        raise InputError("onnxruntime", cause, "Install 1.23 or newer, or leave out --block-size.")
 
 
 def _widths(graph: MatrixGraph) -> dict[str, int]:

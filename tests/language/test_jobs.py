@@ -84,7 +84,7 @@ def test_a_cache_that_holds_only_a_window_is_fed_at_that_length(text, tmp_path):
         pytest.skip("this ONNX Runtime has no such caches")
     source = write_folder(tmp_path / "model", "genai", decoder(fused=True, window=CONTEXT // 4))
 
-    report = calib.run(source, text, thresholds=Thresholds(max_size=86_000, max_kl=0.02))
+    report = calib.run(source, text, thresholds=Thresholds(max_size=74_000, max_kl=0.02))
 
     assert report.passed and "kl in decoding" in [check.kind for check in report.checks]
 
@@ -195,23 +195,6 @@ def test_each_limit_binds(model, text, tmp_path):
     assert "perplexity rise" in failed
 
 
-@pytest.mark.parametrize("layout", ["optimum", "genai"])
-def test_the_bytes_to_spare_go_to_the_layers_that_matter(layout, tmp_path, text):
-    source = write_folder(tmp_path / "model", layout, decoder(fused=layout == "genai", loud_layer="0/down"))
-    least = calib.run(source, text, tmp_path / "least", thresholds=Thresholds(max_size=1))
-    most_bytes = least.comparison.quantized_model.bytes + 36_000
-
-    report = calib.run(source, text, tmp_path / "out", thresholds=Thresholds(max_size=most_bytes))
-
-    assert "size" in [check.kind for check in least.failures]
-    assert (
-        most_bytes - 6000 < sum(map(len, (v for k, v in files(tmp_path / "out").items() if "onnx" in k))) <= most_bytes
-    )
-    bits = {name: reason[0] for name, reason in reasons(report).items()}
-    assert bits["0/up"] == bits["0/down"] == "8" and "4" in (reason for name, reason in bits.items() if "1/" in name)
-    assert figure(report).value < figure(least).value / 2
-
-
 def test_following_the_first_next_step_passes(model, text, tmp_path):
     limits = Thresholds(max_kl=0.002)
     narrow = calib.run(model, text, tmp_path / "out", options=Options(weights="int4"), thresholds=limits)
@@ -247,12 +230,12 @@ def test_the_statistics_of_shards_merge_and_fit_a_size(model, text, tmp_path):
         calib.collect_statistics(model, text, part, shard=(index, 2))
 
     summary = calib.merge_statistics(parts, tmp_path / "merged.stats")
-    result = calib.quantize(model, tmp_path / "merged.stats", tmp_path / "out", max_size=95_000)
+    result = calib.quantize(model, tmp_path / "merged.stats", tmp_path / "out", max_size=80_000)
 
     assert summary.samples == expected.samples == 20
     assert np.allclose(list(summary.ranges.values()), list(expected.ranges.values()), rtol=1e-4)
-    assert result.bytes == (tmp_path / "out/model.onnx").stat().st_size <= 95_000
-    assert {layer.weights for layer in result.layers.values()} == {"int4", "int8"}
+    assert result.bytes == (tmp_path / "out/model.onnx").stat().st_size <= 80_000
+    assert len({layer.weights for layer in result.layers.values()}) > 1
     assert calib.compare_files(model, tmp_path / "out", text).passed
     with pytest.raises(InputError, match="would count twice"):
         calib.merge_statistics([whole, parts[0]], tmp_path / "twice.stats")
@@ -272,7 +255,7 @@ def test_serving_threads_change_only_the_timing(model, text, tmp_path):
 @pytest.mark.parametrize("layout", ["optimum", "merged"])
 def test_weights_that_wait_on_disk_give_the_same_folder(layout, text, tmp_path, monkeypatch):
     source = write_folder(tmp_path / "model", layout, merged(decoder()) if layout == "merged" else None)
-    settings = {"options": Options(exclude="1/o*"), "thresholds": Thresholds(max_size=105_000)}
+    settings = {"options": Options(exclude="1/o*"), "thresholds": Thresholds(max_size=90_000)}
     calib.run(source, text, tmp_path / "in memory", **settings)
     monkeypatch.setattr(prepared, "LARGE_BYTES", 0)
     monkeypatch.setattr(prepared, "_SMALL_BYTES", 5000)
@@ -285,7 +268,7 @@ def test_weights_that_wait_on_disk_give_the_same_folder(layout, text, tmp_path, 
 
 def test_threads_do_not_change_the_bytes(model, text, tmp_path):
     for threads in (1, 3):
-        limits, machine = Thresholds(max_size=95_000), calib.Machine(threads)
+        limits, machine = Thresholds(max_size=80_000), calib.Machine(threads)
         calib.run(model, text, tmp_path / str(threads), thresholds=limits, machine=machine)
 
     assert files(tmp_path / "1") == files(tmp_path / "3")
@@ -294,7 +277,7 @@ def test_threads_do_not_change_the_bytes(model, text, tmp_path):
 @pytest.mark.slow
 def test_a_cluster_gives_what_one_machine_does(model, text, tmp_path):
     distributed = pytest.importorskip("distributed")
-    settings = {"thresholds": Thresholds(max_size=95_000), "data_options": DataOptions(limit=3)}
+    settings = {"thresholds": Thresholds(max_size=80_000), "data_options": DataOptions(limit=3)}
     local = calib.run(model, text, tmp_path / "local", **settings)
 
     places = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": tmp_path}

@@ -62,7 +62,7 @@ def test_hessians_over_a_prompt_and_steps_are_those_of_the_whole_passage(layout,
     prepared = prepared_from(write_folder(tmp_path / "model", layout, decoder(fused=fused, last_only=True)))
 
     runs = text_runs(prepared, [passage.feed for passage in passages], 1)
-    hessians = dict(collect_hessians(prepared, runs, Machine(1), silent))
+    hessians = dict(collect_hessians(prepared, runs, [prepared.matrices[-1].source], Machine(1), silent))
 
     plain, interface = decoder(fused=fused), prepared.interface
     source = plain.graph.node[-1].input[0]

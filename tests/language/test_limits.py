@@ -1,0 +1,237 @@
+"""What limits, targets and caches make of a tiny decoder."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+
+import calib
+from calib import InputError, Options, Thresholds
+from calib.graph.files import load_model
+from calib.graph.held import held_bytes
+from calib.profile.shipped import SHIPPED_PROFILES
+from calib.runtime.session import Session
+from calib.search import measurements
+from decoders import WORDS, decoder, logits, write_folder, write_text
+from graphs import kernels
+
+TOKENS = np.random.default_rng(0).integers(len(WORDS), size=(4, 16))
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("decoder")
+    write_folder(root / "model", model=decoder(loud_layer="0/down"))
+    calib.collect_statistics(root / "model", write_text(root / "text.txt"), root / "model.stats")
+    return root
+
+
+def quantized(root, folder, max_size=None, max_memory=None, **options):
+    limits = {"max_size": max_size, "max_memory": max_memory, "save_plan": f"{folder}.json"}
+    return calib.quantize(root / "model", root / "model.stats", folder, options=Options(**options), **limits)
+
+
+def run(root, folder, limits=None, **options):
+    settings = {"options": Options(cache=root / "cache", **options), "thresholds": limits or Thresholds()}
+    return calib.run(root / "model", root / "text.txt", folder, save_plan=f"{folder}.json", **settings)
+
+
+def error(root, result):
+    expected = logits(root / "model/model.onnx", TOKENS)
+    return np.linalg.norm(logits(result / "model.onnx", TOKENS) - expected) / np.linalg.norm(expected)
+
+
+def bits(result):
+    return {name: int(layer.weights[3]) for name, layer in result.layers.items()}
+
+
+def assert_the_plan_builds_it_again(root, folder):
+    again = calib.quantize(root / "model", output=f"{folder}-again", plan=f"{folder}.json")
+    assert (again.path / "model.onnx").read_bytes() == (folder / "model.onnx").read_bytes()
+
+
+def test_bytes_go_to_the_layers_that_matter_and_the_weights_fold(root, tmp_path):
+    """Standard ops rule out blocks, whose fewer nodes would win in so small a model."""
+    whole = quantized(root, tmp_path / "whole", standard_ops=True)
+
+    small, tiny = (quantized(root, tmp_path / f"{x}", whole.bytes - x, standard_ops=True) for x in (6000, 14_000))
+
+    assert whole.bytes - 12_000 < small.bytes <= whole.bytes - 6000
+    assert error(root, whole.path) < error(root, small.path) < error(root, tiny.path) < 0.2
+    assert bits(tiny)["0/down"] > bits(tiny)["1/down"] and len(set(bits(tiny).values())) > 2
+    ran = Counter(kernels(onnx.load(tiny.path / "model.onnx")))
+    assert ran["MatMulInteger"] == len(tiny.layers) and not ran["GatherElements"]
+    assert_the_plan_builds_it_again(root, tiny.path)
+
+
+def test_a_limit_on_memory_takes_blocks_which_are_not_expanded(root, tmp_path):
+    whole = held_bytes(load_model(quantized(root, tmp_path / "whole").path / "model.onnx"))
+
+    result = quantized(root, tmp_path / "out", max_memory=int(0.8 * whole))
+
+    assert 0.55 * whole < held_bytes(load_model(result.path / "model.onnx")) <= 0.8 * whole
+    with pytest.raises(InputError, match=r"--max-memory.*at least"):
+        quantized(root, tmp_path / "none", max_memory=whole // 4)
+
+
+def test_a_profile_decides_between_blocks_and_expansion(root, tmp_path):
+    size, profile = quantized(root, tmp_path / "whole").bytes - 20_000, tmp_path / "profile.json"
+    shares = []
+    for kernel in ("blocked_linear", "integer_linear"):
+        document = json.loads(SHIPPED_PROFILES["x86-avx2"].read_text())
+        document["threads"]["1"][kernel] = {"per_product": 100.0}
+        profile.write_text(json.dumps(document))
+        layers = quantized(root, tmp_path / kernel, size, profile=profile).layers.values()
+        shares.append(np.mean([layer.block_size is not None for layer in layers]))
+
+    assert shares[0] < 0.2 and shares[1] > 0.5
+
+
+def test_a_speed_takes_blocks_only_if_they_can_reach_it(root, tmp_path):
+    document, profile = json.loads(SHIPPED_PROFILES["x86-avx2"].read_text()), tmp_path / "profile.json"
+    for kernel, rate in {"float_linear": 4000, "integer_linear": 2000, "blocked_linear": 1000}.items():
+        document["threads"]["1"][kernel] = {"per_weight": rate}
+    profile.write_text(json.dumps(document))
+
+    reports = [run(root, tmp_path / f"{x}", Thresholds(min_speedup=x), profile=profile) for x in (1.5, 3, 5)]
+
+    blocked = [sum("blocks" in layer.reason for layer in report.quantization.layers) for report in reports]
+    assert blocked[0] == blocked[2] == 0 < blocked[1]
+
+
+def test_a_limit_on_divergence_is_met_by_dearer_formats(root, tmp_path):
+    usual = run(root, tmp_path / "usual")
+    divergence = next(check.measured for check in usual.checks if check.kind == "kl")
+
+    loose, strict = (run(root, tmp_path / f"{x}", Thresholds(max_kl=x * divergence)) for x in (10, 0.6))
+
+    assert (tmp_path / "10/model.onnx").read_bytes() == (tmp_path / "usual/model.onnx").read_bytes() and loose.passed
+    assert next(check.measured for check in strict.checks if check.kind == "kl") < 0.6 * divergence
+    assert strict.comparison.shrink > 1.8
+
+
+def test_an_aim_trades_accuracy_for_size(root, tmp_path):
+    results = [quantized(root, tmp_path / f"{aim}", aim=aim, optimize="size") for aim in (15, 25, 45)]
+
+    sizes, errors = [one.bytes for one in results], [error(root, one.path) for one in results]
+    assert sizes[0] < sizes[1] < sizes[2] and errors[0] > errors[1] > errors[2]
+
+
+@pytest.mark.parametrize("weights", ["int8", "int5"])
+@pytest.mark.parametrize(
+    ("options", "is_limited"),
+    [
+        ({}, True),
+        ({"profile": "x86-amx", "portable": True}, True),
+        ({"profile": "x86-amx"}, False),
+        ({"target": "arm"}, False),
+        ({"target": "web"}, False),
+    ],
+    ids=str,
+)
+def test_pairs_are_limited_only_where_they_could_saturate(options, is_limited, weights, root, tmp_path):
+    result = quantized(root, tmp_path / "out", weights=weights, **options)
+
+    head = np.load(tmp_path / "out.json.rounding")[f"codes_{len(result.layers) - 1}"].astype(int)
+    assert (np.abs(head[:, 0::2] + head[:, 1::2]).max() <= 128) == is_limited
+    # calib's own sessions compute it as its target does, on any CPU.
+    session, tokens = Session(result.path / "model.onnx"), TOKENS[:1]
+    feed = {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "position_ids": np.arange(16)[None]}
+    feed |= {one.name: np.zeros((1, 2, 0, 16), np.float32) for one in session.native.get_inputs()[3:]}
+    expected = logits(root / "model/model.onnx", tokens)
+    assert np.linalg.norm(session.run(feed)["logits"] - expected) < 0.1 * np.linalg.norm(expected)
+
+
+def test_a_plan_that_is_edited_to_be_for_any_x86_is_made_safe_for_it(root, tmp_path):
+    quantized(root, tmp_path / "arm", target="arm")
+    plan = tmp_path / "arm.json"
+    plan.write_text(plan.read_text().replace('"arm"', '"cpu"'))
+
+    calib.quantize(root / "model", output=tmp_path / "cpu", plan=plan, save_plan=tmp_path / "cpu.json")
+
+    codes = np.load(tmp_path / "cpu.json.rounding")["codes_0"].astype(int)
+    assert np.abs(codes[:, 0::2] + codes[:, 1::2]).max() <= 128
+
+
+def test_standard_ops_compute_the_same(root, tmp_path):
+    usual, standard = (quantized(root, tmp_path / f"{x}", weights="int5", standard_ops=x) for x in (False, True))
+
+    assert not any(node.domain for node in onnx.load(standard.path / "model.onnx").graph.node)
+    assert error(root, standard.path) == pytest.approx(error(root, usual.path), rel=0.05)
+    assert_the_plan_builds_it_again(root, standard.path)
+
+
+def test_float16_takes_the_products_whose_numbers_fit(tmp_path):
+    def with_loud_product(graph, stream):
+        loud = graph.op("MatMul", stream, 1e5 * np.eye(64, dtype=np.float32), name="loud")
+        return graph.op("Mul", loud, np.float32(1e-5))
+
+    write_folder(tmp_path / "model", model=decoder(last_layer=with_loud_product))
+    write_text(tmp_path / "text.txt")
+
+    report = run(tmp_path, tmp_path / "out", weights="int4", float_type="float16")
+
+    assert [layer.name for layer in report.quantization.layers if "float16" not in layer.reason] == ["loud"]
+    assert report.passed and error(tmp_path, tmp_path / "out") < 0.2
+    assert_the_plan_builds_it_again(tmp_path, tmp_path / "out")
+
+
+def test_a_cache_spares_all_measuring_and_changes_no_byte(root, tmp_path, monkeypatch):
+    limits = Thresholds(max_size=80_000)
+    run(root, tmp_path / "first", limits)
+    calib.run(root / "model", root / "text.txt", tmp_path / "plain", thresholds=limits)
+    for name in ("collect_hessians", "measure_sensitivities"):
+        monkeypatch.setattr(measurements, name, None)
+
+    run(root, tmp_path / "second", limits)
+
+    assert (tmp_path / "second/model.onnx").read_bytes() == (tmp_path / "plain/model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize("stage", ["Collecting", "Measuring each layer's sensitivity"])
+def test_a_collection_resumes_to_the_same_file(stage, root, tmp_path):
+    output, totals = tmp_path / "model.stats", {}
+
+    def interrupt(name, done, total):
+        if name == stage and done > 3:
+            raise KeyboardInterrupt
+
+    def count(name, done, total):
+        totals[name] = total
+
+    with pytest.raises(KeyboardInterrupt):
+        calib.collect_statistics(root / "model", root / "text.txt", output, progress=interrupt)
+    calib.collect_statistics(root / "model", root / "text.txt", output, resume=True, progress=count)
+
+    assert output.read_bytes() == (root / "model.stats").read_bytes() and list(tmp_path.iterdir()) == [output]
+    assert totals[stage] <= {"Collecting": 9 - 4}.get(stage, 13 - 3)
+
+
+def test_a_folder_of_the_users_is_not_taken_for_a_checkpoint(root, tmp_path):
+    (tmp_path / "model.stats.checkpoint").mkdir()
+    (tmp_path / "model.stats.checkpoint/notes.txt").write_text("mine")
+
+    with pytest.raises(InputError, match="calib did not write it"):
+        calib.collect_statistics(root / "model", root / "text.txt", tmp_path / "model.stats")
+
+    assert (tmp_path / "model.stats.checkpoint/notes.txt").exists()
+
+
+def with_long_rope(graph, stream):
+    """Every position changes once the whole text passes some length, so a prompt and its steps differ."""
+    length = graph.op("Cast", graph.size("attention_mask", 1), to=onnx.TensorProto.FLOAT)
+    shift = graph.op("Cast", graph.op("Greater", length, np.float32(24)), to=onnx.TensorProto.FLOAT)
+    return graph.op("Add", stream, graph.op("Mul", shift, np.linspace(-2, 2, 64, dtype=np.float32)))
+
+
+@pytest.mark.parametrize("last_only", [(False, False), (True, True)], ids=str)
+def test_a_model_whose_steps_differ_from_its_prompt_equals_itself(last_only, root, tmp_path):
+    models = [decoder(last_layer=with_long_rope, last_only=one) for one in last_only]
+    folders = [write_folder(tmp_path / f"{index}", model=model) for index, model in enumerate(models)]
+
+    report = calib.compare_files(*folders, root / "text.txt", data_options=calib.DataOptions(limit=6))
+
+    divergences = [check.measured for check in report.checks if check.kind.startswith("kl")]
+    assert len(divergences) == 2 and max(divergences) < 1e-6
