@@ -8,8 +8,6 @@ STEPS = {
     "choose a plan": (
         "Searching for the best plan",
         "Measuring each layer's sensitivity",
-        "Measuring each layer's effect",
-        "Trying rotations",
         "Rounding the weights",
     ),
     "write": ("Writing the model",),
