@@ -245,12 +245,24 @@ def test_a_decoder_that_looks_ahead_is_refused(prompts, tmp_path):
         calib.run(source, prompts, tmp_path / "out")
 
 
+@pytest.mark.parametrize("options", [{"float_type": "float16"}, {"weights": "float16"}], ids=str)
+def test_both_branches_compute_in_float16_and_the_gate_rounds_as_a_gpu_does(options, model, prompts, tmp_path):
+    traced = calib.CompareOptions(layers="quick")
+    report = calib.run(model, prompts, tmp_path / "out", options=calib.Options(**options), compare_options=traced)
+
+    for branch in branches(tmp_path / "out")[1].values():
+        casts = [node.attribute[0].i for node in branch.node if node.op_type == "Cast"]
+        assert onnx.TensorProto.FLOAT16 in casts
+    assert report.outcome != "failed" and 0 < figures(report)["KL divergence"].value < 0.01
+    assert any("float16 was simulated" in warning for warning in report.warnings)
+    assert report.comparison.ranked_layers
+
+
 @pytest.mark.parametrize(
     ("flag", "given"),
     [
         ("--io", {"options": calib.Options(io="quantized")}),
         ("--target", {"options": calib.Options(target="qnn")}),
-        ("--weights", {"options": calib.Options(weights="float16")}),
         ("--min-sqnr", {"thresholds": calib.Thresholds(min_sqnr=20)}),
         ("--max-drop", {"thresholds": calib.Thresholds(max_drop=1)}),
         ("--argmin", {"compare_options": calib.CompareOptions(argmin=True)}),

@@ -1,7 +1,7 @@
 """From the plan of the joined model to the graphs that the folder holds."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -48,11 +48,33 @@ class Rewriter:
         """By the float graph that each replaces. With no `quantizer`, it is made from the plan alone."""
         parts = self._parts
         encoder = build(parts.encoder.path, parts.encoder.model, plan, quantizer).model
-        decoders = [build(part.path, part.model, _for_twins(plan, twins)).model for part, twins in self._twins]
+        decoders = [build(part.path, part.model, self._plan_of(part, twins, plan)).model for part, twins in self._twins]
         if parts.is_merged:
             decoders = [merge_branches(BRANCH, *reversed(decoders))]
         paths = dict.fromkeys(part.path for part, _ in self._twins)
         return {parts.encoder.path: encoder, **dict(zip(paths, decoders, strict=True))}
+
+    def _plan_of(self, part: Prepared, twins: dict[Layer, Layer], plan: Plan) -> Plan:
+        """A node leaves float32 only if the joined model has nodes in its place, and all of those do."""
+        if plan.float_type == Plan.float_type:
+            return _for_twins(plan, twins)
+        planned = _places(self.joined.model, {twin.node: twin.name for twin in self._twins[0][1].values()})
+        places = {place for name, place in planned.items() if name in self.joined.decoder_nodes}
+        places -= {planned[name] for name in plan.float32_nodes.keys() & self.joined.decoder_nodes}
+        own = _places(part.model, {layer.node: twin.name for layer, twin in twins.items()})
+        kept = {name: "as in the first step" for name, place in own.items() if place not in places}
+        return replace(_for_twins(plan, twins), float32_nodes=kept)
+
+
+def _places(model: ir.Model, layers: Mapping[ir.Node, str]) -> dict[str, Hashable]:
+    """What tells each node in any graph of a decoder: its op, and the nearest of these layers that it follows from."""
+    nearest: dict[ir.Node | None, frozenset[str]] = {}
+    nodes = list(model.graph.all_nodes())
+    for node in nodes:
+        earlier = (name for value in node.inputs if value for name in nearest.get(value.producer(), ()))
+        # A shape says nothing of the values that it was read from.
+        nearest[node] = frozenset([layers[node]] if node in layers else () if node.op_type == "Shape" else earlier)
+    return {name_of(node): (node.op_type, nearest[node]) for node in nodes}
 
 
 def _by_weights(layers: Iterable[Layer]) -> Iterator[tuple[Hashable, Layer]]:

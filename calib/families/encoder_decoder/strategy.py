@@ -44,9 +44,6 @@ class JoinedSearch(Searched):
     def __init__(self, model: Seq2SeqModel, encoder: FloatModel, job: Job) -> None:
         options = job.options
         _check_target("--target", options.target)
-        if "float16" in (options.float_type, options.weights):
-            flag = "--float-type" if options.float_type == "float16" else "--weights"
-            raise InputError(flag, "calib cannot write an encoder-decoder in float16", "Leave it out.")
         has_four_bits = "int4" in (options.weights, *(rule.weights for rule in options.rules))
         if options.standard_ops and has_four_bits and part_of(model.graphs.decoder).endswith("_merged"):
             cause = "the branches of a merged decoder can share 4-bit weights only in ONNX Runtime's own MatMulNBits"
@@ -93,8 +90,8 @@ class JoinedSearch(Searched):
 
     def check_plan(self, plan: Plan, path: Path) -> None:
         _check_target(path, plan.target)
-        if plan.quantized_io or plan.integer_only or plan.float_type != Plan.float_type:
-            cause = "an encoder-decoder can have neither integer inputs and outputs nor float16"
+        if plan.quantized_io or plan.integer_only:
+            cause = "an encoder-decoder hands floats from graph to graph, and its attention needs them"
             raise InputError(path, cause, "Undo that change to the plan.")
 
     def build(self, prepared: Prepared, plan: Plan) -> Mapping[Path, ir.Model]:
