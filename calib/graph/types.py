@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from calib.graph.detached import detach_weights
-from calib.graph.walk import all_values, name_of, stored
+from calib.graph.walk import name_of, stored
 
 _RANKED_RESHAPE_OPSET = 14
 
@@ -14,15 +14,17 @@ _RANKED_RESHAPE_OPSET = 14
 def infer_types(model: ir.Model) -> None:
     """Fill in what ONNX can infer, for a model in normal form. The rest stays as it was."""
     with suppress(onnx.shape_inference.InferenceError):
-        graphs = [onnx.shape_inference.infer_shapes(detach_weights(model)[0]).graph]
-        inferred: dict[str | None, onnx.TypeProto] = {}
-        for graph in graphs:
-            inferred |= {info.name: info.type for info in graph.value_info if info.type.HasField("tensor_type")}
-            graphs += [found.g for node in graph.node for found in node.attribute if found.HasField("g")]
-        for value in all_values(model):
-            if value.name in inferred and not (value.is_graph_input() or value.is_graph_output()):
-                value.type = ir.serde.deserialize_type_proto_for_type(inferred[value.name])
-                value.shape = ir.serde.deserialize_type_proto_for_shape(inferred[value.name])
+        # Graph by graph, since two branches may have one name for values of different types.
+        pairs = [(model.graph, onnx.shape_inference.infer_shapes(detach_weights(model)[0]).graph)]
+        for graph, proto in pairs:
+            inferred = {info.name: info.type for info in proto.value_info if info.type.HasField("tensor_type")}
+            for node, written in zip(graph, proto.node, strict=True):
+                pairs += ((node.attributes[one.name].value, one.g) for one in written.attribute if one.HasField("g"))
+                for value in (
+                    value for value in node.outputs if value.name in inferred and not value.is_graph_output()
+                ):
+                    value.type = ir.serde.deserialize_type_proto_for_type(inferred[name_of(value)])
+                    value.shape = ir.serde.deserialize_type_proto_for_shape(inferred[name_of(value)])
 
 
 def infer_ranks(model: ir.Model) -> dict[ir.Value, int]:
