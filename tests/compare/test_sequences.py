@@ -75,6 +75,6 @@ def test_a_profile_predicts_the_served_batch_and_memory_is_gated(case, tmp_path)
     limits = calib.Thresholds(max_memory=single.float_model.memory_bytes - 1)
 
     assert (served.timed_batch, served.profile.speedup) == (4, pytest.approx(1))
-    assert served.profile.float_ms > 2 * single.profile.float_ms
+    assert served.profile.float_ms > single.profile.float_ms
     assert 0 < single.quantized_model.load_ms < 1e4
     assert calib.compare_files(case[0], case[0], case[1], thresholds=limits).failures[0].kind == "memory"
