@@ -63,6 +63,7 @@ def _steps(report: Report) -> Iterator[NextStep]:
         yield NextStep("It does worse in decoding than in a prompt, so look at how it handles its cache.")
     trades = [trade for trade in best_trades(report) if trade.candidate.chosen or trade.candidate.plan]
     is_free = report.quantization is not None and not report.settings.get("plan")
+    yield from formats.more_bits(report) if accuracy and is_free and not costs else ()
     if trades and accuracy:
         yield from _for_accuracy(report, trades, accuracy, costs)
     elif trades and costs:

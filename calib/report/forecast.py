@@ -179,7 +179,7 @@ def limits_within_reach(report: Report, checks: Iterable[Check]) -> LooserLimits
         is_upper = found > check.limit
         entry = _with_room(name, found, digits, is_upper=is_upper), check
         loosest[key] = (max if is_upper else min)(entry, loosest.get(key, entry), key=lambda one: one[0])
-    flags = (word for (flag, of), (value, _) in loosest.items() for word in (flag, f"{of}{_typed(flag, value)}"))
+    flags = (word for (flag, of), (value, _) in loosest.items() for word in (flag, f"{of}{typed(flag, value)}"))
     changes = (
         f"on {wording.check_name(check)} from {_stated(check, check.limit or 0)} to {_stated(check, value)}"
         for value, check in loosest.values()
@@ -215,7 +215,7 @@ def _with_room(limit: str, value: float, digits: int, *, is_upper: bool) -> floa
     return rounded
 
 
-def _typed(flag: str, value: float) -> str:
+def typed(flag: str, value: float) -> str:
     if flag not in ("--max-size", "--max-memory"):
         return f"{value:.10g}"
     return f"{math.ceil(value / 1e5) / 10:g}MB" if value >= 1e7 else f"{math.ceil(value / 1e3)}kB"

@@ -17,6 +17,21 @@ _BYTES_FOR_BLOCKS, _BYTES_SAVED_AT_4_BITS = 1 / 32, 0.5 - 4 / 32
 _COST_OF_4_BITS_DB = 10.0
 # Decoding reads every weight once for each token, so half the bytes can at most double its speed.
 _MOST_SPEED_FROM_4_BITS = 2.0
+# A further bit for each weight divides the error's energy by about 3.5: a little less than rounding alone would give.
+_DB_FOR_A_BIT = 5.4
+
+
+def more_bits(report: Report) -> Iterator[NextStep]:
+    """For a model whose weights a limit on size has narrowed."""
+    need, weights, size = forecast.tightest(report), report.comparison.weights, report.comparison.quantized_model.bytes
+    if need is None or weights is None or report.thresholds.max_size is None:
+        return
+    gain, count = need[1] + forecast.margin_db(need[0]), weights.total * weights.quantized_share
+    # At a byte for each weight, there are no more bits to give.
+    if (larger := size + count * gain / _DB_FOR_A_BIT / 8) < count:
+        limit = forecast.typed("--max-size", larger)
+        text = f"Loosen the limit on size to {limit}, which gives the weights more bits."
+        yield NextStep(f"{text} {price(expected_accuracy(report, gain), larger, MAY_BE_SLOWER)}", ("--max-size", limit))
 
 
 def finer_blocks(report: Report) -> Iterator[NextStep]:
@@ -25,10 +40,11 @@ def finer_blocks(report: Report) -> Iterator[NextStep]:
     size = report.comparison.quantized_model.bytes + _BYTES_FOR_BLOCKS * _matrix_weights(report)
     if need is None or not _matrix_weights(report) or not fits(report, size):
         return
+    is_default = report.thresholds.max_kl is None  # a limit of the user's buys such blocks by itself
     if weights == "int4" and block != _SMALLEST_BLOCK and need[1] <= _SMALLER_BLOCKS_DB:
         cost = price(expected_accuracy(report, _SMALLER_BLOCKS_DB), size, MAY_BE_SLOWER)
         yield NextStep(f"Use smaller blocks. {cost}", ("--block-size", str(_SMALLEST_BLOCK)))
-    elif weights == "int8" and block is None and need[1] <= _BLOCKS_DB and decodes(report):
+    elif weights == "int8" and block is None and need[1] <= _BLOCKS_DB and decodes(report) and is_default:
         cost = price("somewhat less error", size, "prompts that may be slower than float's")
         yield NextStep(f"Give each block of weights its own scale. {cost}", ("--block-size", "32"))
 

@@ -268,6 +268,17 @@ def test_a_run_that_breaks_off_leaves_the_earlier_offers_and_adds_none(here, mon
     assert offers(here) == before != []
 
 
+def test_a_size_that_narrows_the_weights_too_far_is_answered_with_one_that_passes(tmp_path, rng, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(parse("g (float[N,256] x) => (float[N,256] y) { y = MatMul(x, w) }", w=matrix(rng, 256, 256)), tmp_path)
+    save_feeds(noise(rng, 4, 256, count=60), tmp_path / "data")
+
+    advice, after = followed(f"{RUN} --max-size 40kB --min-sqnr 27")
+
+    assert advice["flags"][0] == "--max-size"
+    assert after["passed"] and after["comparison"]["quantized_model"]["bytes"] < 256**2
+
+
 def test_a_layer_in_an_if_is_never_answered_by_excluding_the_if():
     report = example_report()
     harmful = report.comparison.ranked_layers[0]

@@ -3,6 +3,8 @@
 import json
 import re
 import shlex
+import shutil
+import sys
 from contextlib import chdir
 from pathlib import Path
 
@@ -14,9 +16,11 @@ import decoders
 import translators
 from calib_cli.group import cli
 from graphs import noise, residual_cnn, save, save_feeds
+from programs.conftest import app as app
 
 GRAPH, LANGUAGE = "run model.onnx --data data --layers quick", "run decoder --data text.txt"
 TEXTS = "run translator --data prompts.txt --effort fast"
+PROGRAM = "run app/models --data app/data -o app/out"
 # A command, and the user's samples for the advice that needs some.
 CASES = {
     ("graph", "passed"): (f"{GRAPH} --min-sqnr 20", None),
@@ -28,12 +32,15 @@ CASES = {
     ("texts", "passed"): (TEXTS, None),
     ("texts", "failed"): ("run translator --data prompts.txt --max-size 1kB", None),
     ("texts", "undecided"): (f"{TEXTS} --eval few.txt", "prompts.txt"),
+    ("program", "passed"): (f"{PROGRAM} --effort fast", None),
+    ("program", "failed"): (f"{PROGRAM} --max-size 1kB", None),
+    ("program", "undecided"): (f"{PROGRAM} --effort fast --eval app/few", "app/more"),
 }
 UNITS = {"bytes": 1, "kB": 1e3, "MB": 1e6}
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, app):
     root, rng = tmp_path_factory.mktemp("families"), np.random.default_rng(0)
     save(residual_cnn(rng), root)
     for name, count in (("data", 96), ("few", 3)):
@@ -48,6 +55,9 @@ def folder(tmp_path_factory):
     translators.write_folder(root / "translator")
     translators.write_prompts(root / "prompts.txt", 40)
     translators.write_prompts(root / "few.txt", 3, seed=1)
+    shutil.copytree(app.data.parent, root / "app")
+    shutil.copytree(app.data, root / "app/few", ignore=lambda _, names: sorted(names)[3:])
+    shutil.copytree(app.data, root / "app/more")
     return root
 
 
@@ -70,7 +80,8 @@ def size_in(text):
 def test_the_page_agrees_with_itself_reads_whole_and_its_commands_keep_their_word(folder, show, family, outcome):
     command, samples = CASES[family, outcome]
     with chdir(folder):
-        report, summary = ran(f"calib {command} --threads 1 --report report.html --report report.json")
+        program = f"-- {shlex.quote(sys.executable)} app/app.py app/models {{files}}" * (family == "program")
+        report, summary = ran(f"calib {command} --threads 1 --report report.html --report report.json {program}")
         screen = {"viewport": {"width": 390, "height": 800}, "permissions": ["clipboard-read", "clipboard-write"]}
         page = show(Path("report.html").read_bytes(), **screen)
 
