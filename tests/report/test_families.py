@@ -57,7 +57,9 @@ def folder(tmp_path_factory, app):
     translators.write_prompts(root / "few.txt", 3, seed=1)
     shutil.copytree(app.data.parent, root / "app")
     shutil.copytree(app.data, root / "app/few", ignore=lambda _, names: sorted(names)[3:])
-    shutil.copytree(app.data, root / "app/more")
+    (root / "app/more").mkdir()
+    for file in app.data.iterdir():
+        np.save(root / "app/more" / f"other{file.name}", np.load(file) * 1.1)
     return root
 
 
