@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from calib.compare.results import Encoding
+from calib.compare.results import IntegerEncoding
 from calib.graph.walk import attribute, input_of
 
 MOVERS = frozenset(
@@ -25,7 +25,7 @@ _OUTPUT_SCALE = {
 _INTEGER_TYPES = ("uint8", "int8", "uint16", "int16")
 
 
-def written_encoding(value: ir.Value) -> Encoding | None:
+def written_encoding(value: ir.Value) -> IntegerEncoding | None:
     """The fixed parameters with which a tensor was made, if it holds quantized integers."""
     node = value.producer()
     while node is not None and node.op_type in MOVERS and (source := input_of(node, 0)) is not None:
@@ -35,7 +35,7 @@ def written_encoding(value: ir.Value) -> Encoding | None:
     return _encoding(node, _OUTPUT_SCALE[node.op_type], ir.DataType(attribute(node, "output_dtype") or 2))
 
 
-def read_encoding(value: ir.Value, dtype: ir.DataType) -> Encoding | None:
+def read_encoding(value: ir.Value, dtype: ir.DataType) -> IntegerEncoding | None:
     """The fixed parameters with which a tensor of quantized integers is read."""
     for node, index in value.uses():
         if node.op_type in ("DequantizeLinear", "QGemm") or node.op_type.startswith("QLinear"):
@@ -45,7 +45,7 @@ def read_encoding(value: ir.Value, dtype: ir.DataType) -> Encoding | None:
     return None
 
 
-def quantize(real: NDArray[Any], encoding: Encoding) -> NDArray[Any]:
+def quantize(real: NDArray[Any], encoding: IntegerEncoding) -> NDArray[Any]:
     """As QuantizeLinear does it: a float32 division, then ties to even."""
     scale, zero_point = _broadcast(encoding, real.ndim)
     limits = np.iinfo(encoding.dtype)
@@ -54,13 +54,13 @@ def quantize(real: NDArray[Any], encoding: Encoding) -> NDArray[Any]:
         return np.asarray(np.clip(steps, limits.min, limits.max).astype(encoding.dtype))
 
 
-def dequantize(integers: NDArray[Any], encoding: Encoding) -> NDArray[np.float32]:
+def dequantize(integers: NDArray[Any], encoding: IntegerEncoding) -> NDArray[np.float32]:
     scale, zero_point = _broadcast(encoding, integers.ndim)
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray((integers.astype(np.float32) - zero_point) * scale)
 
 
-def count_clipped(real: NDArray[Any], encoding: Encoding) -> int:
+def count_clipped(real: NDArray[Any], encoding: IntegerEncoding) -> int:
     """The values that rounding alone would take past an end of the range."""
     (scale, zero_point), limits = _broadcast(encoding, real.ndim), np.iinfo(encoding.dtype)
     with np.errstate(all="ignore"):
@@ -68,19 +68,19 @@ def count_clipped(real: NDArray[Any], encoding: Encoding) -> int:
     return int(np.count_nonzero((real < low) | (real > high)))
 
 
-def count_saturated(integers: NDArray[Any], encoding: Encoding) -> int:
+def count_saturated(integers: NDArray[Any], encoding: IntegerEncoding) -> int:
     """Stands in for `count_clipped` where only the integers are known. An end at zero is a Relu at work."""
     limits = np.iinfo(encoding.dtype)
     return sum(int(np.count_nonzero(integers == end)) for end in {limits.min, limits.max} - {*encoding.zero_point})
 
 
-def _broadcast(encoding: Encoding, rank: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+def _broadcast(encoding: IntegerEncoding, rank: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     shape = [-1 if axis == encoding.axis % rank else 1 for axis in range(rank)]
     scale, zero_point = (np.array(part, np.float32).reshape(shape) for part in (encoding.scale, encoding.zero_point))
     return scale, zero_point
 
 
-def _encoding(node: ir.Node, position: int, dtype: ir.DataType) -> Encoding | None:
+def _encoding(node: ir.Node, position: int, dtype: ir.DataType) -> IntegerEncoding | None:
     scale_input, zero_input = input_of(node, position), input_of(node, position + 1)
     scale, zero = (ir.convenience.get_const_tensor(value) if value else None for value in (scale_input, zero_input))
     if scale is None or (zero_input is not None and zero is None) or attribute(node, "block_size"):
@@ -89,4 +89,6 @@ def _encoding(node: ir.Node, position: int, dtype: ir.DataType) -> Encoding | No
     if zero_points.dtype.name not in _INTEGER_TYPES:
         return None
     scales = tuple(scale.numpy().astype(np.float32).ravel().tolist())
-    return Encoding(zero_points.dtype.name, scales, tuple(zero_points.ravel().tolist()), attribute(node, "axis", 1))
+    return IntegerEncoding(
+        zero_points.dtype.name, scales, tuple(zero_points.ravel().tolist()), attribute(node, "axis", 1)
+    )

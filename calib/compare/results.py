@@ -21,7 +21,7 @@ class ModelSummary:
 
 
 @dataclass(frozen=True)
-class Encoding:
+class IntegerEncoding:
     """How integers stand for real values: real = (integer - zero_point) * scale."""
 
     dtype: str
@@ -37,7 +37,7 @@ class QuantizedPort:
 
     name: str
     direction: str
-    encoding: Encoding
+    encoding: IntegerEncoding
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The comparison of two models that write a token at a time. Their family says only how they are driven."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
@@ -120,9 +120,8 @@ class SequenceComparer:
         del workloads
 
         objective = Objective((driver.task,), {}, {}, {}, self.thresholds)
-        draws = (
-            (more, map_job(_Pair(driver, objective), enumerate(more), self.machine)) for more in self._draws(samples)
-        )
+        pair, drawn = _Pair(driver, objective), map(driver.drawn, samples.draws())
+        draws = ((more, map_job(pair, enumerate(more), self.machine)) for more in drawn)
         found = draw_until_decided(objective, draws, self.progress)
         checks = objective.checks(found.assessment)
         if options.batches:
@@ -131,9 +130,8 @@ class SequenceComparer:
         for runner in runners.values():
             runner.close()
 
-        layers, note = recorded.rows(kernels), _NOT_TRACED
+        layers, note, runs = recorded.rows(kernels), _NOT_TRACED, [run for call in kernels for run in call]
         if options.layers not in (None, "off"):
-            runs = [run for call in kernels for run in call]
             traced, note = self._traced(opened, samples, runs, checks, is_own=recorded.is_own)
             layers = with_errors(layers, traced) if recorded.is_own else traced
         (task,) = found.assessment.tasks
@@ -142,7 +140,7 @@ class SequenceComparer:
         comparison = opened.comparison(
             latencies[0],
             found,
-            [run for call in kernels for run in call],
+            runs,
             options,
             [*notes, *_unchanged(opened)],
             layers=layers,
@@ -152,9 +150,6 @@ class SequenceComparer:
             timed_work=driver.timed_work,
         )
         return comparison, checks, found
-
-    def _draws(self, samples: Dataset) -> Iterable[Dataset]:
-        return map(self.driver.drawn, samples.draws())
 
     def _forced_objective(self, output: str) -> Objective:
         return Objective((ForcedLogits(output, self.driver.task.kl_limit),), {}, {}, {}, Thresholds())

@@ -1,4 +1,4 @@
-"""Reading the output of a model that was trained with connectionist temporal classification (CTC)."""
+"""SampleReading the output of a model that was trained with connectionist temporal classification (CTC)."""
 
 import itertools
 import json

@@ -25,7 +25,7 @@ from calib.objective.results import (
     TaskFigure,
     TaskResult,
 )
-from calib.objective.tasks.task import Reading, Readings, Task
+from calib.objective.tasks.task import Readings, SampleReading, Task
 from calib.objective.thresholds import OutputThresholds, Thresholds
 from calib.objective.units import Units, numbered, pooled, unit_of
 
@@ -37,7 +37,7 @@ class Observation:
     sample: str
     unit: Hashable
     differences: dict[str, Difference]
-    readings: list[Reading]
+    readings: list[SampleReading]
     """One for each task."""
     placing: Placing | str | None
 
@@ -183,7 +183,7 @@ class _TaskTally:
     def __init__(self, task: Task) -> None:
         self.task, self._columns, self.notes = task, [array("d") for _ in range(3)], list[Any]()
 
-    def add(self, reading: Reading) -> None:
+    def add(self, reading: SampleReading) -> None:
         *numbers, note = reading
         for column, values in zip(self._columns, numbers, strict=True):
             column.extend(values)

@@ -13,7 +13,7 @@ TASK_CLASSES = {
     "detection": "detection.Detection",
     "boxes": "boxes.Boxes",
     "segmentation": "segmentation.Segmentation",
-    "image": "image.Picture",
+    "image": "image.Pictures",
     "audio": "audio.Audio",
     "embeddings": "embeddings.Embeddings",
     "yes-no": "yes_no.YesNo",

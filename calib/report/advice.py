@@ -11,7 +11,7 @@ from calib.report.forecast import COSTS, RUNS_ON
 from calib.report.invocation import PLACEHOLDER
 from calib.report.offers import MAY_BE_SLOWER, NOT_RUN, price
 from calib.report.report import NextStep, Report
-from calib.report.trades import Trade, aim_flags, best_trades, expected_accuracy, fits, is_likely_to_pass
+from calib.report.trades import Trade, best_trades, expected_accuracy, fits, is_likely_to_pass
 from calib.targets.forms import Form
 from calib.targets.table import TARGETS
 
@@ -121,7 +121,7 @@ def _for_accuracy(report: Report, trades: list[Trade], accuracy: list[Check], co
         text += " Send the search after a more accurate plan."
         text += f" It aims at {expected_accuracy(report, wanted)}, and may fall short."
         text += f" Expect {wording.size(report.comparison.quantized_model.bytes)} or more, and {MAY_BE_SLOWER}."
-        yield NextStep(text, aim_flags(written + wanted))
+        yield NextStep(text, ("--aim", f"{written + wanted:.1f}"))
     else:
         yield from _out_of_reach(report, accuracy + costs)
         text = f"Or give up your {' and '.join(binding)}."

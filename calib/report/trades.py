@@ -103,7 +103,3 @@ def expected_accuracy(report: Report, gain_db: float) -> str:
     if need and (figure := forecast.expected_figure(need[0], gain_db)):
         return f"{wording.check_name(need[0])} near {figure}"
     return f"a fidelity {abs(gain_db):.1f} dB {'lower' if gain_db < 0 else 'higher'}"
-
-
-def aim_flags(fidelity_db: float) -> tuple[str, str]:
-    return "--aim", f"{fidelity_db:.1f}"

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from calib.compare.results import Comparison, Encoding, LayerComparison
+from calib.compare.results import Comparison, IntegerEncoding, LayerComparison
 from calib.objective.check import LEAST_SAMPLES, Check, Outcome
 from calib.objective.results import EXACT_DB, OutputComparison, Rate
 from calib.record import QuantizationRecord
@@ -200,7 +200,7 @@ def quantizer_notes(record: QuantizationRecord) -> list[str]:
     return [*[outliers] * bool(record.outliers), *record.notes, *filter(None, [record.failure])]
 
 
-def encoding(found: Encoding) -> str:
+def encoding(found: IntegerEncoding) -> str:
     if len(found.scale) > 1:
         return f"{found.dtype}, {len(found.scale)} scales along axis {found.axis}"
     return f"{found.dtype}, scale {found.scale[0]:.9g}, zero point {found.zero_point[0]}"

@@ -22,7 +22,7 @@ def staged_model(topology: Topology, provider: str) -> StagedModel:
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
+class StageProbe:
     stage: int
     model: PackedModel
     """What stands in for that stage."""
@@ -49,7 +49,7 @@ class Prober:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpacked, (pack(self._model), self._feeds, self._provider)
 
-    def __call__(self, probe: Probe) -> Finding:
+    def __call__(self, probe: StageProbe) -> Finding:
         stage, session = self.staged.stages[probe.stage], stage_session(probe.model, self._provider)
         drift, outputs = 0.0, []
         for before, after in zip(*self._around(probe.stage), strict=True):

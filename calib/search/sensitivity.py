@@ -21,7 +21,7 @@ from calib.progress import Progress
 from calib.runtime.cluster import map_job
 from calib.runtime.session import pack
 from calib.search.evaluator import Evaluator
-from calib.search.probing import Finding, Probe, Prober
+from calib.search.probing import Finding, Prober, StageProbe
 
 Trial = tuple[Layer, LayerPlan]
 # So that a high enough price moves any layer.
@@ -78,10 +78,10 @@ class Sensitivities:
     def _run(self, trials: Sequence[Trial], method: str, goes_on: bool) -> Iterator[tuple[Trial, Finding]]:
         """Only the stage that holds a layer is rebuilt."""
 
-        def probe(trial: Trial) -> Probe:
+        def probe(trial: Trial) -> StageProbe:
             part = self._prober.staged.stages[self._stage(trial)].model
             built = self._evaluator.build(self._planner.plan_alone(*trial, method), part)
-            return Probe(self._stage(trial), pack(built.model), goes_on)
+            return StageProbe(self._stage(trial), pack(built.model), goes_on)
 
         ordered = sorted(trials, key=self._stage)
         findings = map_job(self._prober, map(probe, ordered), self._evaluator.machine) if ordered else ()

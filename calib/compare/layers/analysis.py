@@ -16,7 +16,7 @@ from calib.compare.layers.draw import GatedSamples
 from calib.compare.layers.forms import describe_layers
 from calib.compare.layers.matching import Match, feeds_a_layer, match_layers
 from calib.compare.layers.ranking import rank_layers, with_partners, with_shares
-from calib.compare.layers.tracing import Energies, Step, Tracer
+from calib.compare.layers.tracing import Energies, Tracer, TraceStep
 from calib.compare.reference import Reference
 from calib.compare.results import LayerComparison
 from calib.compare.runner import Runner
@@ -204,7 +204,7 @@ class _Study:
 
     def _scout(self, sample: Sample, wanted: Values, budget: TracingBudget, samples: int, retries: int = 3) -> _Trace:
         """Trace the first sample, on which the layers worth running on to the outputs are picked."""
-        trace, held = _Trace(), dict[int, Step]()
+        trace, held = _Trace(), dict[int, TraceStep]()
         for step in self.tracer.steps(sample.feed, self.candidate.feed(sample)):
             trace.energies[step.index] = step.energies
             if step.resume and step.energies.own_sqnr < _NEGLIGIBLE_DB:
@@ -226,6 +226,6 @@ class _Study:
                 trace.errors[step.index] = self._replay(Expected(sample, wanted), step)
         return trace
 
-    def _replay(self, expected: Expected, step: Step) -> Errors:
+    def _replay(self, expected: Expected, step: TraceStep) -> Errors:
         assert step.resume is not None
         return self.loss.errors(expected, step.resume())

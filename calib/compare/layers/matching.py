@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.compare.encodings import MOVERS, read_encoding, written_encoding
-from calib.compare.results import Encoding
+from calib.compare.results import IntegerEncoding
 from calib.graph.flow import multiplies
 from calib.graph.walk import input_of, name_of, op_of, sole_reader, stored, subgraphs
 
@@ -29,7 +29,7 @@ class Probe:
 
     wanted: ir.Value
     got: ir.Value
-    encoding: Encoding | None
+    encoding: IntegerEncoding | None
     renamed: bool = False
     """It was found through its node, so each of its channels may have been rescaled."""
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from calib.compare.encodings import MOVERS, count_clipped, count_saturated, dequantize, quantize, written_encoding
 from calib.compare.layers.matching import Match, Probe
-from calib.compare.results import Encoding
+from calib.compare.results import IntegerEncoding
 from calib.graph.walk import input_of, name_of, values_read
 from calib.objective.difference import set_aside_non_finite
 from calib.objective.intervals import decibels
@@ -53,7 +53,7 @@ class Energies:
 
 
 @dataclass(frozen=True)
-class Step:
+class TraceStep:
     """The state at one probe."""
 
     index: int
@@ -114,7 +114,7 @@ class Tracer:
         self.rescaled |= impostors
         return bool(impostors)
 
-    def steps(self, feed: Mapping[str, Any], quantized_feed: Mapping[str, Any]) -> Iterator[Step]:
+    def steps(self, feed: Mapping[str, Any], quantized_feed: Mapping[str, Any]) -> Iterator[TraceStep]:
         clean, forced = _Run(self._reference, feed), _Run(self._candidate, quantized_feed)
         rounded = _Run(self._reference, feed) if any(probe.encoding for probe in self._probes) else clean
         drifting = _Run(self._candidate, quantized_feed)
@@ -138,9 +138,11 @@ class Tracer:
             counts = {name: forced.clipped[name] for name in watched if name in forced.clipped}
             energies = Energies(*_energies(wanted, drifted), _energies(expected, got)[1], counts)
             if index in self.rescaled:
-                yield Step(index, energies, None, 0)
+                yield TraceStep(index, energies, None, 0)
                 continue
-            yield Step(index, energies, clean.resumer(wanted_name, got, expected), clean.live_bytes() + 2 * got.nbytes)
+            yield TraceStep(
+                index, energies, clean.resumer(wanted_name, got, expected), clean.live_bytes() + 2 * got.nbytes
+            )
             if probe.encoding:
                 integers = quantize(wanted, probe.encoding)
                 forced.replace(got_name, integers)
@@ -183,7 +185,7 @@ class _Run:
         self._stage_of = {name: index for index, stage in enumerate(model.stages) for name in stage.hooks}
         self.clipped: dict[str, tuple[int, int]] = {}
 
-    def advance_to(self, name: str, watched: Mapping[str, Encoding] | None = None) -> Any:
+    def advance_to(self, name: str, watched: Mapping[str, IntegerEncoding] | None = None) -> Any:
         """The tensor, or None if the run is already past it."""
         while self._done <= self._stage_of.get(name, -1):
             stage = self._model.stages[self._done]
@@ -275,7 +277,7 @@ def _energies(wanted: Array, got: Array) -> tuple[float, float]:
     return signal, (np.inf if spoiled else error)
 
 
-def _quantized_tensors(match: Match) -> dict[str, Encoding]:
+def _quantized_tensors(match: Match) -> dict[str, IntegerEncoding]:
     """The activations that a layer reads or writes with fixed parameters."""
     assert match.probe is not None
     found = {name_of(match.probe.got): match.probe.encoding} if match.probe.encoding else {}

@@ -20,7 +20,7 @@ from calib.objective.expected import Array, Expected, Outputs
 from calib.objective.intervals import AMPLITUDE, KEPT, SHARE, estimate, exact, jackknife
 from calib.objective.output_info import OutputInfo, class_names
 from calib.objective.results import POINTS_LOST, SKILL, Example, TaskFigure
-from calib.objective.tasks.task import Reading, Readings, Task
+from calib.objective.tasks.task import Readings, SampleReading, Task
 
 FOUND, NEW, SHIFT, OVERLAP = "Detections kept", "New detections", "Score shift", "Box overlap"
 OTHERS, WEAKEST = "Other columns' error", "Weakest class kept"
@@ -145,14 +145,14 @@ class Boxes(Task):
         pairing = self._pairing(expected, got)
         return self._errors(got, *pairing) if pairing else [np.nan] * 3
 
-    def observe(self, expected: Expected, got: Outputs) -> Reading:
+    def observe(self, expected: Expected, got: Outputs) -> SampleReading:
         if (pairing := self._pairing(expected, got)) is None:
-            return Reading(self.signals(expected), [np.nan] * 3, [np.nan] * (9 + 2 * len(self._kinds)), None)
+            return SampleReading(self.signals(expected), [np.nan] * 3, [np.nan] * (9 + 2 * len(self._kinds)), None)
         wanted, actual, ours, theirs, alike = pairing
         shown = self._shown(expected, got, wanted, actual)
         harm = self._unmatched(wanted, actual, ours, theirs) + self._weights(wanted)[ours] @ (1 - alike)
         note = None if shown is None else Note(harm, shown)
-        return Reading(self.signals(expected), self._errors(got, *pairing), self._tallies(*pairing), note)
+        return SampleReading(self.signals(expected), self._errors(got, *pairing), self._tallies(*pairing), note)
 
     def _pairing(self, expected: Expected, got: Outputs) -> tuple[Rows, Rows, Indices, Indices, Array] | None:
         """Both models' rows, the places of the partners in each, and how alike those are."""

@@ -9,7 +9,7 @@ from calib.objective.output_info import OutputInfo
 from calib.objective.pooling import Pooling, read_pooling
 from calib.objective.results import TaskFigure
 from calib.objective.tasks.classes import sign_of_scores
-from calib.objective.tasks.task import Reading, Readings
+from calib.objective.tasks.task import Readings, SampleReading
 from calib.objective.tasks.tensor import CORRECTION_LIMIT, VARIATION, Tensor
 
 NEIGHBOURS, SIMILARITY = "Neighbours kept", "Mean cosine"
@@ -57,11 +57,11 @@ class Embeddings(Tensor):
         is_varied = len(vectors) >= _SAMPLES_PER_NEIGHBOUR and np.ptp(vectors, axis=0).any()
         self._shared = vectors.mean(0) if is_varied else 0
 
-    def observe(self, expected: Expected, got: Outputs) -> Reading:
+    def observe(self, expected: Expected, got: Outputs) -> SampleReading:
         tallies = [np.nan if real(expected.outputs[self.output]).size else 0, 0]
         if (pair := self.note(expected, got)) is not None:
             tallies = [energy(_unit(pair[0] - self._shared) - _unit(pair[1] - self._shared)) / 2, len(pair[0])]
-        return Reading(self.signals(expected), self.errors(expected, got), tallies, pair)
+        return SampleReading(self.signals(expected), self.errors(expected, got), tallies, pair)
 
     def note(self, expected: Expected, got: Outputs) -> Array | None:
         """[model, item, channel]."""

@@ -10,7 +10,7 @@ from calib.objective.expected import Expected, Outputs
 from calib.objective.intervals import PLAIN, estimate
 from calib.objective.results import AGREEMENT, DEFAULT_DROP, KL, Example, TaskFigure
 from calib.objective.tasks.forced_logits import ForcedLogits, divergence, kl_limit
-from calib.objective.tasks.task import Reading, Readings
+from calib.objective.tasks.task import Readings, SampleReading
 from calib.objective.tasks.words import DECODER_LIMITS, Texts, text_examples, text_figures
 from calib.objective.thresholds import Thresholds
 
@@ -37,12 +37,12 @@ class GeneratedText(ForcedLogits):
         changed = changed if asked.min_agreement is None else Limit("agreement", AGREEMENT, asked.min_agreement)
         self.limits, self._decode = (changed, broken, self.kl_limit), decode
 
-    def observe(self, expected: Expected, got: Outputs) -> Reading:
+    def observe(self, expected: Expected, got: Outputs) -> SampleReading:
         wanted, sample, is_valid = expected.outputs, expected.sample, got[FOLLOWED] is not None
         texts = self._decode(wanted[TEXT]), self._decode(got[TEXT])
         total = divergence(wanted[FOLLOWED], got[FOLLOWED])[0] if is_valid else np.nan
         note = WrittenTexts(sample.name, *texts, sample.label, wanted[TEXT], is_valid)
-        return Reading((), (), [total, len(wanted[TEXT])], note)
+        return SampleReading((), (), [total, len(wanted[TEXT])], note)
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
         changed, *others = text_figures(readings.notes, readings.units)

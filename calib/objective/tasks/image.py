@@ -19,7 +19,7 @@ _MOST_ROUGHNESS = 1.0
 _PEAKS, _OVERSHOOT = (1.0, 2.0, 255.0), 1.5
 
 
-class Picture(Tensor):
+class Pictures(Tensor):
     name = "image"
 
     def __init__(self, info: OutputInfo, reason: str) -> None:

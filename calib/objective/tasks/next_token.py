@@ -13,7 +13,7 @@ from calib.objective.intervals import KEPT, PLAIN, Scale, estimate
 from calib.objective.results import KL, Example, TaskFigure
 from calib.objective.tasks.classes import KL_LIMIT
 from calib.objective.tasks.forced_logits import ForcedLogits, kl_limit
-from calib.objective.tasks.task import Reading, Readings
+from calib.objective.tasks.task import Readings, SampleReading
 from calib.objective.tasks.words import CONTINUATION_LIMITS, broken_figure, text_example
 from calib.objective.thresholds import Thresholds
 from calib.objective.units import numbered, unit_of
@@ -51,7 +51,7 @@ class NextToken(ForcedLogits):
         own = (Limit(kind, figure, value) for kind, figure, value in given if value is not None)
         self.limits, self._decode = (self.kl_limit, in_decoding, *CONTINUATION_LIMITS, *own), decode
 
-    def observe(self, expected: Expected, got: Outputs) -> Reading:
+    def observe(self, expected: Expected, got: Outputs) -> SampleReading:
         wanted, (tokens,) = expected.outputs, expected.sample.feed.values()
         count, steps = len(wanted[SCORED]), len(wanted.get(STEPPED, ()))
         sums = _compared(wanted[SCORED], got[SCORED], tokens[-count:])
@@ -59,7 +59,7 @@ class NextToken(ForcedLogits):
         texts = (wanted[WRITTEN], got[WRITTEN]) if WRITTEN in wanted else None
         sample, is_valid = expected.sample, not np.isnan(sums[0] + sums[3] + stepped)
         note = _PassageNote(sample.name, unit_of(sample), count, is_valid, wanted.get(PROMPT, []), texts)
-        return Reading((), (), [count, *sums, stepped, steps], note)
+        return SampleReading((), (), [count, *sums, stepped, steps], note)
 
     def figures(self, readings: Readings) -> list[TaskFigure]:
         tokens, divergence, changed, float_loss, loss, stepped, steps = readings.tallies.T

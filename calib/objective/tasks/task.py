@@ -20,7 +20,7 @@ AIM_DB = 20.0
 STRICTEST_AIM_DB = 32.0
 
 
-class Reading(NamedTuple):
+class SampleReading(NamedTuple):
     """What one sample showed."""
 
     signals: Sequence[float]
@@ -101,10 +101,10 @@ class Task:
         """What the figures need from a sample that is no sum. It must be small."""
         return None
 
-    def observe(self, expected: Expected, got: Outputs) -> Reading:
+    def observe(self, expected: Expected, got: Outputs) -> SampleReading:
         """A task whose four answers share costly work gives them here at once."""
         parts = self.errors(expected, got), self.tallies(expected, got), self.note(expected, got)
-        return Reading(self.signals(expected), *parts)
+        return SampleReading(self.signals(expected), *parts)
 
     def findings(self, notes: Sequence[Any]) -> Iterable[Check]:
         """Faults that no mean shows, for an output that is not compared value by value."""
