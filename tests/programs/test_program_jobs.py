@@ -14,6 +14,7 @@ from onnx import helper
 from PIL import Image
 
 import calib
+from calib.families.program import recording
 from calib_cli.group import cli
 from decoders import WIDTH, decoder
 from graphs import kernels, matrix, normal, parse, save
@@ -67,6 +68,23 @@ def test_the_written_folder_replaces_the_float_one(app, tmp_path):
     words = [*app.command[:2], out, *sorted(app.data.iterdir())[:6]]
     lines = subprocess.run(words, capture_output=True, check=True).stdout.splitlines()
     assert [json.loads(line)["label"] for line in lines] == [f"kind{index}" for index in range(6)]
+
+
+def test_a_slow_start_up_is_computed_once_for_each_graph_file(app, tmp_path, monkeypatch):
+    monkeypatch.setattr(recording, "SLOW_SECONDS", 0)
+    real, rows, seen = ort.InferenceSession._validate_input, [], []
+    monkeypatch.setattr(ort.InferenceSession, "_validate_input", lambda *given: rows.append(1) or real(*given))
+
+    def program(files):
+        count = len(rows)
+        classes = app.session("classes.onnx").run(None, {"x": np.load(app.models / "classes.npy")})[0]
+        seen.append((classes.tobytes(), len(rows) > count))
+        yield from (classes @ app.embed(file) for file in files)
+
+    assert calib.run(app.models, app.data, tmp_path / "out", program=program, machine=ONE_THREAD).passed
+    # In float: the gate's files, calibration. Quantized: the search's trial, the gate. Then in float again.
+    assert [was_computed for _, was_computed in seen] == [True, False, True, True, False]
+    assert seen[0][0] == seen[1][0] == seen[4][0] != seen[2][0] == seen[3][0]
 
 
 def test_compare_passes_a_sound_folder_and_fails_a_damaged_one(app, sound, damaged):

@@ -111,10 +111,18 @@ class ProgramGate:
     def record_calibration(self, samples: Samples) -> Recording:
         recording = self.first
         if samples.measured_on != "calibration":
-            recording = self._recorder.record(list(samples.calibration), "Recording its calls")
+            # This pass is not timed, and on other files only the start-up repeats a call.
+            recorder = replace(self._recorder, reused=set(self.first.called))
+            recording = recorder.record(list(samples.calibration), "Recording its calls")
         self._recorder.check_called(recording)
         self.calibrated = [recording]
+        self._reuse(start_up_graphs([self.first, recording]))
         return recording
+
+    def _reuse(self, start_up: set[str]) -> None:
+        """Unless the start-up is part of each file's time."""
+        if not self._recorder.program.starts_for_each_file:
+            self._recorder.reused.update(start_up)
 
     def speedup(self, swaps: Mapping[str, Path]) -> float:
         """For the search, on calibration files."""
@@ -169,7 +177,7 @@ class ProgramGate:
             if problem:
                 found = problem
                 break
-            start_up = self._start_up()
+            self._reuse(start_up := self._start_up())
             ran = {*passes.called, *(graph for recording in calibrated for graph in recording.called)}
             for graph in (graph for graph in paths if graph in ran and graph in quantized):
                 if graph in swaps and not (graph in start_up and graph in replayed):

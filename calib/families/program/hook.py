@@ -27,13 +27,15 @@ SETTINGS, EVENTS, STDOUT = "settings.json", "events.jsonl", "stdout"
 # NumPy's names for ONNX's element types, by their number and by their name where that differs.
 _TYPES = dict(enumerate(["", "f4", "u1", "i1", "u2", "i2", "i4", "i8", "U", "?", "f2", "f8", "u4", "u8"]))
 _TYPE_NAMES = {"float": "f4", "double": "f8", "string": "U"}
+# Of the results that are kept for later runs of the program.
+_MOST_RESULTS, _MOST_RESULT_BYTES = 32, 16 << 20
 _last_read: dict[str, float] = {}
 """When Python last opened each graph's file."""
 _watches: list[Watch] = []
 
 
 class Watch:
-    """`settings` has the model's `root`, its `graphs` and their `swaps`, and any `calls` folder with its limits."""
+    """It reads its settings, which `Recorder` writes, and adds a line to the file of events for all that it sees."""
 
     def __init__(self, folder: Path, position: Callable[[], int], *, is_temporary: bool = False) -> None:
         """`position` tells how far the answers have got. A temporary watch leaves each session as it found it."""
@@ -136,7 +138,8 @@ class Watch:
     def _run(self, original: Any, session: Any, *args: Any, **named: Any) -> Any:
         outputs = args[0] if args else named.get("output_names")
         feed = args[1] if len(args) > 1 else named.get("input_feed", named.get("input_dict_ort_values"))
-        return self._call(session, lambda: feed, outputs, lambda: original(session, *args, **named))
+        run = functools.partial(original, session, *args, **named)
+        return self._call(session, lambda: feed, outputs, run, gives_arrays=original.__name__ == "run")
 
     def _run_vector(self, original: Any, session: Any, *args: Any, **named: Any) -> Any:
         given = _arguments(("run_options", "feed_names", "feeds", "fetch_names"), args, named)
@@ -176,7 +179,9 @@ class Watch:
 
         return self._call(session, feed, sorted(outputs), lambda: original(session, iobinding, *args, **named))
 
-    def _call(self, session: Any, feed: Callable[[], Any], outputs: Any, run: Callable[[], Any]) -> Any:
+    def _call(
+        self, session: Any, feed: Callable[[], Any], outputs: Any, run: Callable[[], Any], *, gives_arrays: bool = False
+    ) -> Any:
         start, began, graph = time.time(), time.perf_counter(), self._graph_of(session)
         if graph is None:
             return run()
@@ -189,9 +194,8 @@ class Watch:
         except Exception as error:  # whatever goes wrong here, the program goes on
             self._say({"unrecorded": graph, "why": str(error)})
         try:
-            before = time.perf_counter()
-            result = run()
-            seconds = time.perf_counter() - before
+            is_early = gives_arrays and digest and not position
+            result, seconds = self._once(graph, repr((digest, outputs)), run) if is_early else _timed(run)
             if draft:
                 self._keep(draft, digest)
         finally:
@@ -203,6 +207,25 @@ class Watch:
         self._say({"threads": threads})
         self._log({"call": [graph, digest, position, start, seconds, time.perf_counter() - began - seconds]})
         return result
+
+    def _once(self, graph: str, call: str, run: Callable[[], Any]) -> tuple[Any, float]:
+        """A program may embed all its labels whenever it starts. The time is that of the run that computed them."""
+        import numpy as np
+
+        opened = os.path.realpath(self._settings["swaps"].get(graph, self._settings["graphs"][graph]))
+        file = Path(self._settings["results"], hashlib.sha256(os.fsencode(opened + call)).hexdigest() + ".npz")
+        if graph in self._settings["reused"]:
+            with suppress(OSError), np.load(file) as kept:
+                return [kept[f"arr_{index}"] for index in range(len(kept.files) - 1)], float(kept["seconds"])
+        result, seconds = _timed(run)
+        are_numbers = all(isinstance(one, np.ndarray) and one.dtype.kind in "fiub" for one in result)
+        if seconds > self._settings["slow"] and are_numbers and sum(one.nbytes for one in result) <= _MOST_RESULT_BYTES:
+            with suppress(OSError):
+                if len(list(file.parent.iterdir())) < _MOST_RESULTS:
+                    draft = file.with_name(f"{os.getpid()}-{threading.get_ident()}.npz")
+                    np.savez(draft, *result, seconds=seconds)
+                    draft.replace(file)
+        return result, seconds
 
     def _write(self, graph: str, digest: str, arrays: dict[str, Any]) -> Path | None:
         """Before the call, which may overwrite its inputs. Calls with an empty cache are few, so they go apart."""
@@ -262,6 +285,11 @@ def _listen_for_files() -> None:
                 watch.note_file(path, bool(arguments[2] & (os.O_WRONLY | os.O_CREAT)))
 
     sys.addaudithook(note)
+
+
+def _timed(run: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return run(), time.perf_counter() - start
 
 
 def _arguments(names: tuple[str, ...], args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:

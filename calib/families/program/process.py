@@ -46,6 +46,8 @@ class Workplace:
             bufsize=0,
             start_new_session=True,
         )
+        self.results = self.new_folder()
+        """For what one run leaves to the next."""
 
     def __enter__(self) -> Self:
         return self

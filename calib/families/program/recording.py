@@ -22,6 +22,8 @@ from calib.progress import Progress
 
 MOST_BYTES, MOST_CALLS = 512 << 20, 256
 """Of one graph in one pass. Its calls with an empty input, such as a decoder's prompts, get as much again."""
+SLOW_SECONDS = 0.5
+"""A call at start-up that takes longer is worth keeping the result of."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,8 @@ class Recorder:
     graphs: ProgramGraphs
     workplace: Workplace
     progress: Progress
+    reused: set[str] = field(default_factory=set)
+    """The graphs for which a slow call at start-up may be answered from an earlier run."""
 
     def record(self, files: Sequence[Sample], stage: str, *, one_by_one: bool = False) -> Recording:
         """In float, with the feeds."""
@@ -141,6 +145,9 @@ class Recorder:
             "calls": str(recording.folder) if keeps_feeds else None,
             "most_bytes": MOST_BYTES,
             "most_calls": MOST_CALLS,
+            "results": str(self.workplace.results),
+            "reused": sorted(self.reused),
+            "slow": SLOW_SECONDS,
         }
         for some in ([path] for path in paths) if one_by_one else self.program.runs(paths):
             self.progress(stage, done := len(recording.answers), len(files))
