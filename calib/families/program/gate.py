@@ -138,7 +138,7 @@ class ProgramGate:
         before, after = (Timing.of([one], start_up, starts_each_time=each_time).per_file for one in turn)
         return before / after
 
-    def rehearse(self, swaps: Mapping[str, Path]) -> list[str]:
+    def rehearse(self, swaps: Mapping[str, Path]) -> list[Check]:
         """For the search: the checks whose limits the answers miss on some of the calibration files."""
         (recording,) = self.calibrated
         feeds = (read_feed(file) for graph in recording.called for _, file in recording.kept(graph)[:1])
@@ -152,12 +152,12 @@ class ProgramGate:
         splitter = Splitter(before)
         fields = splitter.fields(before, after)
 
-        def missed() -> list[str]:
+        def missed() -> list[Check]:
             asked = replace(self._thresholds, max_drop=None)
             options = replace(self._options, label_output=None)
             judge = AnswerJudge([replace(file, label=None) for file in files], asked, options, decodes, is_backed=True)
             steady = {name: one for name, one in fields.items() if name not in (self._unsteady or ())}
-            return [check.name for check in judge.judge(steady).checks if _needs_less_error(check, len(files))]
+            return [check for check in judge.judge(steady).checks if _needs_less_error(check, len(files))]
 
         if self._unsteady is None and missed():
             again = _answers([self._repeat(recording)], len(files))

@@ -181,7 +181,8 @@ class RecordedGraph(Searched):
         self.source.unload()
         feeds = [call.feed for call in calls]
         matrices = Matrices.of(self.source.path, feeds[0])
-        plan = matrices.plan(feeds, job.options, job.machine, job.progress)
+        limits = job.thresholds.max_size, job.thresholds.max_memory
+        plan = matrices.plan(feeds, job.options, job.machine, job.progress, *limits)
         return matrices.planned(plan, len(feeds))
 
     def _rotate(self, evaluator: Evaluator) -> QuantizedGraph | None:

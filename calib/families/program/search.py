@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 _PRICES, _HALVINGS = (1e-9, 1e9), 10
 # A third of the error's amplitude.
 _CLOSER = 0.1
+# Of the program's time in float, or of a graph's bytes. Users hardly notice it.
+_CHEAP = 0.03
 # Two timings of a program differ by about this much.
 _SPEED_MARGIN = 1.08
 # Each runs the program. Predictions that are corrected by timing settle within a few.
@@ -59,12 +61,18 @@ class GraphSearch(Search):
     def _highest_price(self) -> float:
         return _turning_point(lambda price: not self.trials.is_useful(self._priced(price)))[0]
 
-    def closer(self, choices: Choices | None, noise: float) -> Choices | None:
-        """Choices with a tenth of this noise, or as near as useful ones come. None if they gain nothing."""
+    def closer(self, choices: Choices | None, noise: float, *, cheaply: bool) -> Choices | None:
+        """Choices with a tenth of this noise, or as near as useful or cheap ones come. None if they gain nothing."""
         trials, known = self.trials, choices or self._planner.fastest
         self.measure()
         most = _CLOSER * noise * trials.predicted_noise(known) / (trials.judge(known).noise or 1)
-        found = self.at_price(_turning_point(lambda price: trials.predicted_noise(self._priced(price)) <= most)[1])
+
+        def is_dear(price: float) -> bool:
+            other = self._priced(price)
+            return max(self.saving(known) - self.saving(other), trials.size(other) / trials.size(known) - 1) > _CHEAP
+
+        price = _turning_point(lambda price: trials.predicted_noise(self._priced(price)) <= most)[1]
+        found = self.at_price(min(price, _turning_point(is_dear)[0]) if cheaply else price)
         with threadpool_limits(1):
             return found if trials.judge(found).noise < noise else None
 

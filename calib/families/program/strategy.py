@@ -7,7 +7,7 @@ Last, the program is run, and more is asked of the graphs whose errors its answe
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from calib.files import total_size
 from calib.graph.files import load_model, model_files, save_model, weight_bytes
 from calib.graph.held import held_bytes
 from calib.job import Job
+from calib.objective.check import Check
 from calib.objective.intervals import decibels
 from calib.plan.settings import check_for_target
 from calib.plan.solver import Choices
@@ -139,20 +140,24 @@ class ProgramStrategy:
     def _refine(self) -> None:
         """A graph's own outputs do not show what the program makes of their errors, or how these build up."""
         graphs = self._graphs
-        if not any(graph.search for graph in graphs.values()) or not self._misses(graphs):
+        if not any(graph.search for graph in graphs.values()) or not (missed := self._missed(graphs)):
             return
-        alone = [name for name, graph in graphs.items() if len(graphs) == 1 or self._misses({name: graph})]
-        for _ in range(_ROUNDS):
-            suspects = ((name, graphs[name]) for name in alone or graphs)
-            found = {name: one.search.closer(one.choices, one.noise) for name, one in suspects if one.search}
+        alone = [name for name, graph in graphs.items() if len(graphs) == 1 or self._missed({name: graph})]
+        # A figure that is within its limit, and not yet proven, may only lack files. That is not worth much.
+        is_past = any(check.misses for check in missed)
+        for cheaply in (True, *[False] * _ROUNDS * is_past):
+            suspects = ((name, graph) for name, graph in graphs.items() if name in alone or not alone)
+            found = {n: g.search.closer(g.choices, g.noise, cheaply=cheaply) for n, g in suspects if g.search}
             if not (closer := {name: choices for name, choices in found.items() if choices}):
-                break
-            if not self._misses(graphs := self._moved(graphs, closer)):
+                continue
+            graphs = self._moved(graphs, closer)
+            missed = self._missed(graphs) if is_past else []
+            if not missed or (cheaply and not any(check.misses for check in missed)):
                 changed = [name for name in graphs if graphs[name] is not self._graphs[name]]
                 self._notes.append(f"The program's answers needed a more accurate plan for {', '.join(changed)}.")
                 self._graphs = graphs
                 return
-        if alone:
+        if alone and is_past:
             self._notes.append(f"On calibration files, the answers miss a limit with only {alone[0]} quantized.")
 
     def _moved(self, graphs: Mapping[str, QuantizedGraph], choices: Mapping[str, Choices]) -> dict[str, QuantizedGraph]:
@@ -161,9 +166,10 @@ class ProgramStrategy:
         }
         return {**graphs, **new}
 
-    def _misses(self, graphs: Mapping[str, QuantizedGraph]) -> Collection[str]:
+    def _missed(self, graphs: Mapping[str, QuantizedGraph]) -> list[Check]:
         missed = self._gate.rehearse(self._written(graphs))
-        logger.info("With %s quantized, the answers miss: %s", ", ".join(graphs), ", ".join(missed) or "nothing")
+        shown = "; ".join(f"{check.name}: {check.detail}" for check in missed) or "nothing"
+        logger.info("With %s quantized, the answers miss %s", ", ".join(graphs), shown)
         return missed
 
     def _written(self, graphs: Mapping[str, QuantizedGraph]) -> dict[str, Path]:
