@@ -62,13 +62,28 @@ def test_a_speed_is_reached_with_the_layers_that_cost_least_error(app, tmp_path,
     assert [integer(tmp_path / "out" / name) for name in ("calm.onnx", "loud.onnx")] == [True, False]
 
 
-@pytest.mark.parametrize("limit", ["max_size", "max_memory"])
-def test_the_graphs_share_a_limit_on_bytes(app, tmp_path, limit):
-    report = run(app, tmp_path / "out", thresholds=calib.Thresholds(**{limit: 52_000}))
+def test_bits_go_to_the_graph_that_needs_them(app, tmp_path, rng):
+    """The graphs are of one size. Most of one's output passes its weights by, so their errors count for little."""
+    (models := tmp_path / "models").mkdir()
+    nodes = "a = MatMul(x, w1)\n b = MatMul(a, w2)\n c = Abs(x)\n y = Add(b, c)"
+    text = f"g (float[N,48] x) => (float[N,48] y) {{ {nodes} }}"
+    for name, gain in (("robust.onnx", 0.1), ("tender.onnx", 2)):
+        save(parse(text, w1=matrix(rng, 48, 512), w2=gain * matrix(rng, 512, 48)), models, name)
+    program, own = in_turn(models, "robust.onnx", "tender.onnx"), type(app)(models, app.data, [])
 
-    written = report.comparison.quantized_model
+    report = run(own, tmp_path / "out", program=program, thresholds=calib.Thresholds(max_size=80_000))
+
+    robust, tender = ((tmp_path / "out" / name).stat().st_size for name in ("robust.onnx", "tender.onnx"))
     assert report.passed
-    assert 30_000 < written.bytes <= 52_000 if limit == "max_size" else written.memory_bytes <= 52_000
+    assert 1.3 * robust < tender < 80_000 - robust
+
+
+def test_the_graphs_are_fitted_to_a_limit_on_memory(app, tmp_path):
+    usual = run(app, tmp_path / "usual").comparison.quantized_model.memory_bytes
+
+    report = run(app, tmp_path / "out", thresholds=calib.Thresholds(max_memory=usual - 1000))
+
+    assert 0.7 * usual < report.comparison.quantized_model.memory_bytes <= usual - 1000
 
 
 def test_a_range_and_the_layer_analysis_know_each_graph(app, tmp_path):

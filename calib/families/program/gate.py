@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from calib.compare.layers.forms import recorded_layers
-from calib.compare.models import summary_of
+from calib.compare.opened import summary_of
 from calib.compare.results import Comparison, WeightCount
 from calib.compare.timing import kernel_uses
 from calib.data.dataset import Dataset, Sample
@@ -32,6 +32,7 @@ from calib.job import Job
 from calib.objective.check import LEAST_SAMPLES, Check, finding, needs_more_samples, uncomputable
 from calib.objective.checks import check_metric
 from calib.objective.metric import Metric, Prediction
+from calib.objective.options import CompareOptions
 from calib.objective.resolve import by_name
 from calib.objective.results import Example, MetricResult, TaskFigure, TaskResult
 from calib.record import QuantizationRecord
@@ -285,6 +286,9 @@ class ProgramGate:
         wanted |= {"cosine": asked.min_cosine, "top-1 drop" if "top-1 drop" in known else "score drop": asked.max_drop}
         for kind in (kind for kind, limit in wanted.items() if limit is not None and kind not in known):
             yield uncomputable(kind, None, wanted[kind], "no answer and no graph's output has such a figure")
+        has_boxes = any(task.task in ("detection", "boxes") for task in whole.tasks)
+        if self._options.confidence != CompareOptions.confidence and not has_boxes:
+            raise InputError("--confidence", "no output was taken for detections", "Leave it out, or see --task.")
         if self._files.labelled and known.isdisjoint(("top-1 drop", "score drop")) and asked.max_drop is None:
             yield uncomputable("score drop", None, None, "the labels fit no field of the answers; see --label-output")
 

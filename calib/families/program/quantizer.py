@@ -53,6 +53,8 @@ _ENOUGH_CALLS = 16
 _FAR_OFF_DB = 3.0
 # At 8 bits, the rotation needs only each channel's size.
 _ROTATED_CALLS = 16
+# Of the float bytes, at most: a quarter for the matrices, and half for the rest.
+_ROTATED_SIZE = 0.28
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +96,9 @@ class RecordedGraph(Searched):
         super().__init__(
             source, replace(job, options=_own_options(job.options, graph, source.graph), progress=progress)
         )
+        asked = job.thresholds.max_size, job.thresholds.max_memory
+        self._limits = [limit and int(limit * share.size) for limit in asked]
+        """Its share of these, for where it is quantized as a language model and cannot be moved later."""
         self._notes: list[str] = []
         self._has_rows = False
         self._search: GraphSearch | None = None
@@ -105,7 +110,7 @@ class RecordedGraph(Searched):
         self.job.progress("Preparing the model", 0, None)
         if has_cache(self.source.graph.graph):
             try:
-                return QuantizedGraph(_built_once(self._as_matrices(self._calls)))
+                return QuantizedGraph(_built_once(self._as_matrices(self._calls, *self._limits)))
             except InputError as error:
                 self._notes.append(f"it was not quantized as a language model. {error.subject}: {error.cause}.")
         if len(self._calls) < _ENOUGH_CALLS and (rows := in_rows(self._calls, self._reference())):
@@ -144,14 +149,11 @@ class RecordedGraph(Searched):
         return self._notes
 
     def request(self, samples: Samples) -> Request:
-        """The limits on bytes are this graph's part. The one on speed is met jointly, where those leave room."""
-        asked, job = self.job.thresholds, self.job
+        job = self.job
         request = partial(graph_request, self._name, self.source.graph, [self._recording], options=job.compare_options)
-        found = request(asked) or request(Thresholds())
+        found = request(job.thresholds) or request(Thresholds())
         assert found is not None
-        limits = {name: getattr(asked, name) for name in ("max_size", "max_memory", "min_speedup") if has_budget(asked)}
-        options = replace(found.options, batches=self._has_rows)
-        return replace(found, thresholds=replace(found.thresholds, **limits), options=options)
+        return replace(found, options=replace(found.options, batches=self._has_rows))
 
     def reference(self, prepared: Prepared, samples: Dataset) -> Reference:
         self._prepared = prepared
@@ -167,21 +169,22 @@ class RecordedGraph(Searched):
     def choose(self, trials: Trials) -> Found:
         self._search = GraphSearch(trials, self._share)
         fastest, evaluator = trials.planner.fastest, trials.evaluator
-        may_rotate = not has_budget(self.job.thresholds) and _is_mostly_matrices(trials.planner.topology.model)
+        model, limits = trials.planner.topology.model, self._limits
+        has_room = all(limit is None or limit >= _ROTATED_SIZE * weight_bytes(model) for limit in limits)
+        may_rotate = has_room and _is_mostly_matrices(model)
         if may_rotate and trials.judge(fastest).db < evaluator.loss.aim_db - _FAR_OFF_DB:
             self._rotated = self._rotate(evaluator)
         found = Found(trials.plan(fastest)) if self._rotated else self._search.run()
         self._choices = found.choices
         return found
 
-    def _as_matrices(self, calls: Dataset) -> Planned:
+    def _as_matrices(self, calls: Dataset, *limits: int | None) -> Planned:
         job = self.job
         job.refuse(because("each token gets its range at run time", "export_encodings"))
         honoured(job.options)
         self.source.unload()
         feeds = [call.feed for call in calls]
         matrices = Matrices.of(self.source.path, feeds[0])
-        limits = job.thresholds.max_size, job.thresholds.max_memory
         plan = matrices.plan(feeds, job.options, job.machine, job.progress, *limits)
         return matrices.planned(plan, len(feeds))
 
@@ -212,10 +215,6 @@ def _built_once(planned: Planned, *, has_float16: bool = False) -> Planned:
         return {path: store_in_float16(model) if has_float16 else model for path, model in planned.build().items()}
 
     return replace(planned, build=cache(build))
-
-
-def has_budget(asked: Thresholds) -> bool:
-    return asked.max_size is not None or asked.max_memory is not None
 
 
 def _is_mostly_matrices(model: ir.Model) -> bool:

@@ -62,7 +62,7 @@ def graph_request(
     tasks = own({name: task for name, task in options.tasks.items() if ":" in name}, outputs, graph)
     return replace(
         GraphRequest(**vars(plain)),
-        thresholds=replace(thresholds, baseline=None, min_speedup=None, max_size=None),
+        thresholds=replace(thresholds, baseline=None, min_speedup=None, max_size=None, max_memory=None),
         options=replace(options, tasks=tasks, label_output=None, metric=None, batches=False),
         is_decoder=has_cache(model.graph),
         handed_on=_widths(recordings[0], graph),

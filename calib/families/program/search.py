@@ -7,26 +7,32 @@ is what one such unit costs, in shares of the whole program's time.
 import logging
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from threadpoolctl import threadpool_limits
 
 from calib.families.program.prices import Share
+from calib.graph.held import held_bytes
 from calib.plan.solver import Choices
+from calib.search.budgets import within_budgets
 from calib.search.search import Search
 from calib.search.trials import Trials
 
 logger = logging.getLogger(__name__)
 # From a price that moves no layer to one that moves all, found to within a few per cent.
 _PRICES, _HALVINGS = (1e-9, 1e9), 10
-# A third of the error's amplitude.
-_CLOSER = 0.1
+# Half the error's amplitude. A larger step would leave more weights in float than the answers need.
+_CLOSER = 0.25
 # Of the program's time in float, or of a graph's bytes. Users hardly notice it.
 _CHEAP = 0.03
 # Two timings of a program differ by about this much.
 _SPEED_MARGIN = 1.08
 # Each runs the program. Predictions that are corrected by timing settle within a few.
 _TIMED_ROUNDS = 3
+# A smaller error is lost in the samples' own noise. No weight takes fewer bits.
+_LEAST_ERROR, _LEAST_BITS = 0.01, 2
 
 
 class GraphSearch(Search):
@@ -62,7 +68,7 @@ class GraphSearch(Search):
         return _turning_point(lambda price: not self.trials.is_useful(self._priced(price)))[0]
 
     def closer(self, choices: Choices | None, noise: float, *, cheaply: bool) -> Choices | None:
-        """Choices with a tenth of this noise, or as near as useful or cheap ones come. None if they gain nothing."""
+        """Choices with a quarter of this noise, or with the least that is cheap. None if they gain nothing."""
         trials, known = self.trials, choices or self._planner.fastest
         self.measure()
         most = _CLOSER * noise * trials.predicted_noise(known) / (trials.judge(known).noise or 1)
@@ -71,10 +77,27 @@ class GraphSearch(Search):
             other = self._priced(price)
             return max(self.saving(known) - self.saving(other), trials.size(other) / trials.size(known) - 1) > _CHEAP
 
-        price = _turning_point(lambda price: trials.predicted_noise(self._priced(price)) <= most)[1]
-        found = self.at_price(min(price, _turning_point(is_dear)[0]) if cheaply else price)
+        def is_enough(price: float) -> bool:
+            return trials.predicted_noise(self._priced(price)) <= most
+
+        found = self.at_price(_turning_point(is_dear)[0] if cheaply else _turning_point(is_enough)[1])
         with threadpool_limits(1):
             return found if trials.judge(found).noise < noise else None
+
+    def within(self, choices: Choices, limit: str, most: int) -> tuple[Choices, int]:
+        """With the bytes that they take. `limit` is max_size or max_memory."""
+        trials, evaluator = self.trials, self.trials.evaluator
+        limits: dict[str, Any] = {"max_size": None, "max_memory": None, limit: most}
+        evaluator.objective = replace(evaluator.objective, thresholds=replace(evaluator.objective.thresholds, **limits))
+        with threadpool_limits(1):
+            trials.judge(choices := within_budgets(trials, choices))
+            plan = trials.plan(choices)
+            return choices, evaluator.size(plan) if limit == "max_size" else sum(
+                map(held_bytes, evaluator.written(plan))
+            )
+
+    def error(self, choices: Choices) -> float:
+        return self.trials.judge(choices).noise / self.allowed_noise
 
     def _priced(self, price: float) -> Choices:
         return self._cheapest(price / self.allowed_noise)
@@ -109,6 +132,35 @@ def fast_enough(
         lacking = max((1 / reached - 1 / wanted) / (1 / reached - 1 / most), 1 / _TIMED_ROUNDS)
         choices = saving_at_least(saving(choices) + lacking * (saving(fastest) - saving(choices)))
     return fastest
+
+
+def small_enough(graphs: Mapping[str, tuple[GraphSearch, Choices, int]], limit: str, room: int) -> dict[str, Choices]:
+    """Fit graphs, each with its choices and their bytes, into this many bytes.
+
+    All first lose the same share. A bit for each weight then buys a quarter of the rounding error, so a byte has one
+    price everywhere if each graph's error is in step with its size. The second split aims at that.
+    """
+    sizes = {name: float(size) for name, (_, _, size) in graphs.items()}
+
+    def split(portions: Mapping[str, float]) -> tuple[bool, float, dict[str, Choices]]:
+        """Whether it is too large, its error and its choices. What one graph leaves goes to those after it."""
+        left, waiting, found = room, dict(portions), {}
+        for name in sorted(portions, key=lambda name: sizes[name] / portions[name]):
+            search, found[name], size = graphs[name]
+            if (most := int(left * portions[name] / sum(waiting.values()))) < size:
+                found[name], size = search.within(found[name], limit, max(most, 1))
+            left -= size
+            del waiting[name]
+        return left < 0, sum(graphs[name][0].error(own) for name, own in found.items()), found
+
+    even = split(sizes)
+    if len(graphs) == 1:
+        return even[2]
+    added = {name: search.error(even[2][name]) - search.error(usual) for name, (search, usual, _) in graphs.items()}
+    bits = {name: math.log(max(added[name], _LEAST_ERROR) / sizes[name], 4) for name in graphs}
+    mean, share = sum(bits[name] * sizes[name] for name in graphs) / sum(sizes.values()), room / sum(sizes.values())
+    portions = {name: sizes[name] * max(share + (bits[name] - mean) / 8, _LEAST_BITS / 8) for name in graphs}
+    return min(even, split(portions), key=lambda tried: tried[:2])[2]
 
 
 def _turning_point(holds: Callable[[float], bool]) -> tuple[float, float]:

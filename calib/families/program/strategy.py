@@ -2,12 +2,13 @@
 
 Each graph first gets the cheapest plan that meets its own aim, with time and bytes priced as shares of the program's.
 All then move along one price of error: up to the speed that was asked for, or as far as accuracy is nearly free.
-Last, the program is run, and more is asked of the graphs whose errors its answers turn out to feel.
+The program is run, and more is asked of the graphs whose errors its answers turn out to feel. Last, bits are taken
+where they cost least, if the graphs are too large.
 """
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,14 +22,13 @@ from calib.families.program.gate import ProgramGate
 from calib.families.program.judged import qualified
 from calib.families.program.plans import save_plans, unpack_plans
 from calib.families.program.prices import Share, shares
-from calib.families.program.quantizer import QuantizedGraph, RecordedGraph, check_names, has_budget
+from calib.families.program.quantizer import QuantizedGraph, RecordedGraph, check_names
 from calib.families.program.recording import Recorder
-from calib.families.program.search import fast_enough
+from calib.families.program.search import fast_enough, small_enough
 from calib.files import total_size
 from calib.graph.files import load_model, model_files, save_model, weight_bytes
 from calib.graph.held import held_bytes
 from calib.job import Job
-from calib.objective.check import Check
 from calib.objective.intervals import decibels
 from calib.plan.settings import check_for_target
 from calib.plan.solver import Choices
@@ -38,8 +38,13 @@ from calib.strategies.samples import Samples
 from calib.strategies.strategy import Planned
 
 logger = logging.getLogger(__name__)
-# Each round asks for a third of the error's amplitude. After two, little is left that 8 bits can give.
-_ROUNDS = 2
+# Each halves the error's amplitude, at any cost. After three, little is left that 8 bits can give.
+_ROUNDS = 3
+
+_BUDGETS: dict[str, Callable[[Path], int]] = {
+    "max_memory": lambda path: held_bytes(load_model(path)),
+    "max_size": lambda path: total_size(model_files(path)),
+}
 
 
 class ProgramStrategy:
@@ -63,17 +68,18 @@ class ProgramStrategy:
             try:
                 if name in job.options.exclude:
                     raise InputError(name, "it is excluded", "Exclude fewer graphs.")
-                self._sources[name] = RecordedGraph(name, recording, self._with_own_budget(name, parts), share)
+                self._sources[name] = RecordedGraph(name, recording, job, share)
                 self._graphs[name] = self._sources[name].quantized(samples)
             except InputError as error:
                 self._kept[name] = error
         if not self._graphs:
             raise next(iter(self._kept.values()))
-        speedup, is_free = job.thresholds.min_speedup, job.options.aim is None and not has_budget(job.thresholds)
-        if is_free and (speedup is None or not self._reach(speedup)):
+        speedup = job.thresholds.min_speedup
+        if job.options.aim is None and (speedup is None or not self._reach(speedup)):
             self._polish()
             if recording is not self._gate.first:
                 self._refine()
+        self._fit()
         return self._joined(samples)
 
     def follow(self, plan: Path, samples: Samples | None) -> Planned:
@@ -100,22 +106,16 @@ class ProgramStrategy:
     def collect(self, samples: Dataset, output: Path, shard: tuple[int, int]) -> NoReturn:
         raise InputError("collect", "a program's graphs are quantized while it runs", "Use `calib run`.")
 
-    def _with_own_budget(self, name: str, parts: Mapping[str, Share]) -> Job:
-        """The graphs that are still to come share the bytes that are left, so that all get as many bits a weight."""
-        asked, paths = self._job.thresholds, self._recorder.graphs.paths
-        if not has_budget(asked):
-            return self._job
-        done = [*self._written(self._graphs).values(), *(paths[name] for name in self._kept)]
-        part = parts[name].size / sum(
-            one.size for name, one in parts.items() if name not in {*self._graphs, *self._kept}
-        )
-        if asked.max_size is not None:
-            left = asked.max_size - total_size(file for path in done for file in model_files(path))
-            asked = replace(asked, max_size=max(int(left * part), 1))
-        if asked.max_memory is not None:
-            left = asked.max_memory - sum(held_bytes(load_model(path)) for path in done)
-            asked = replace(asked, max_memory=max(int(left * part), 1))
-        return replace(self._job, thresholds=asked)
+    def _fit(self) -> None:
+        """To --max-memory, and then to --max-size. The graphs that cannot be moved take their part first."""
+        for limit, bytes_of in _BUDGETS.items():
+            if (most := getattr(self._job.thresholds, limit)) is not None:
+                paths = {name: self._recorder.graphs.paths[name] for name in self._kept} | self._written(self._graphs)
+                sizes = {name: bytes_of(path) for name, path in paths.items()}
+                free = {n: (g.search, g.choices, sizes[n]) for n, g in self._graphs.items() if g.search and g.choices}
+                if free and sum(sizes.values()) > most:
+                    room = most - sum(size for name, size in sizes.items() if name not in free)
+                    self._graphs = self._moved(self._graphs, small_enough(free, limit, room))
 
     def _reach(self, speedup: float) -> bool:
         """Move to the most accurate plans with which the program is timed at this speed, if there are any."""
@@ -140,24 +140,19 @@ class ProgramStrategy:
     def _refine(self) -> None:
         """A graph's own outputs do not show what the program makes of their errors, or how these build up."""
         graphs = self._graphs
-        if not any(graph.search for graph in graphs.values()) or not (missed := self._missed(graphs)):
+        if not any(graph.search for graph in graphs.values()) or not self._misses(graphs):
             return
-        alone = [name for name, graph in graphs.items() if len(graphs) == 1 or self._missed({name: graph})]
-        # A figure that is within its limit, and not yet proven, may only lack files. That is not worth much.
-        is_past = any(check.misses for check in missed)
-        for cheaply in (True, *[False] * _ROUNDS * is_past):
+        alone = [name for name, graph in graphs.items() if len(graphs) == 1 or self._misses({name: graph})]
+        for cheaply in (True, *[False] * _ROUNDS):
             suspects = ((name, graph) for name, graph in graphs.items() if name in alone or not alone)
             found = {n: g.search.closer(g.choices, g.noise, cheaply=cheaply) for n, g in suspects if g.search}
-            if not (closer := {name: choices for name, choices in found.items() if choices}):
-                continue
-            graphs = self._moved(graphs, closer)
-            missed = self._missed(graphs) if is_past else []
-            if not missed or (cheaply and not any(check.misses for check in missed)):
+            closer = {name: choices for name, choices in found.items() if choices}
+            if closer and not self._misses(graphs := self._moved(graphs, closer)):
                 changed = [name for name in graphs if graphs[name] is not self._graphs[name]]
                 self._notes.append(f"The program's answers needed a more accurate plan for {', '.join(changed)}.")
                 self._graphs = graphs
                 return
-        if alone and is_past:
+        if alone:
             self._notes.append(f"On calibration files, the answers miss a limit with only {alone[0]} quantized.")
 
     def _moved(self, graphs: Mapping[str, QuantizedGraph], choices: Mapping[str, Choices]) -> dict[str, QuantizedGraph]:
@@ -166,11 +161,11 @@ class ProgramStrategy:
         }
         return {**graphs, **new}
 
-    def _missed(self, graphs: Mapping[str, QuantizedGraph]) -> list[Check]:
+    def _misses(self, graphs: Mapping[str, QuantizedGraph]) -> bool:
         missed = self._gate.rehearse(self._written(graphs))
         shown = "; ".join(f"{check.name}: {check.detail}" for check in missed) or "nothing"
         logger.info("With %s quantized, the answers miss %s", ", ".join(graphs), shown)
-        return missed
+        return bool(missed)
 
     def _written(self, graphs: Mapping[str, QuantizedGraph]) -> dict[str, Path]:
         for graph in (graph for graph in graphs.values() if graph not in self._trial_files):
