@@ -1,4 +1,4 @@
-"""SampleReading the output of a model that was trained with connectionist temporal classification (CTC)."""
+"""Reading the output of a model that was trained with connectionist temporal classification (CTC)."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""SampleReading the heads that leave it to their caller to pick boxes: DETR's and YOLO's."""
+"""Reading the heads that leave it to their caller to pick boxes: DETR's and YOLO's."""
 
 from dataclasses import dataclass
 

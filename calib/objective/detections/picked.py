@@ -1,4 +1,4 @@
-"""SampleReading rows that the graph itself has picked, from outputs whose columns nothing names."""
+"""Reading rows that the graph itself has picked, from outputs whose columns nothing names."""
 
 from collections.abc import Sequence
 
