@@ -57,7 +57,7 @@ def prepare_decoder(folder: ModelFolder, path: Path, loaded: ir.Model, *, is_rec
     # A merged decoder holds the model twice. The branch that reads the cache also serves for an empty one.
     keep_branch(model, BRANCH, taken=True)
     weights_folder = _move_weights_to_disk(model)
-    matrices = find_matrices(model.graph, interface.tokens)
+    matrices = find_matrices(model, interface.tokens)
     if not any(matrix.product for matrix in matrices):
         raise InputError(path, "it has no matrix product with float weights", "Give a float model with such layers.")
     for matrix in matrices:
@@ -90,7 +90,7 @@ def checked(decoder: PreparedDecoder) -> PreparedDecoder:
     if not _gives(replace(decoder, model=simpler), expected):
         return decoder
     names = {matrix.name for matrix in decoder.matrices}
-    matrices = [matrix for matrix in find_matrices(simpler.graph, interface.tokens) if matrix.name in names]
+    matrices = [matrix for matrix in find_matrices(simpler, interface.tokens) if matrix.name in names]
     return replace(decoder, model=simpler, matrices=matrices)
 
 

@@ -1,4 +1,4 @@
-"""What a mixture of experts needs: its routers known, and its stacked experts counted."""
+"""What a mixture of experts needs: its routers known, and the experts that stay in float counted."""
 
 import onnx_ir as ir
 
@@ -26,16 +26,21 @@ def is_router(matrix: Matrix) -> bool:
 
 
 def weights_beside(matrices: list[Matrix]) -> int:
-    """How many weights of its products are in no matrix, such as experts that are stacked in one tensor."""
+    """How many weights of its products are in no matrix, such as the experts inside an MoE node."""
     taken = {node for matrix in matrices for node in matrix.nodes}
-    counts = {}
+    held, counts = {matrix.weight.source for matrix in matrices}, {}
     for node in graph_of(matrices[0].nodes[0]).all_nodes():
         least_rank = 2 if node.op_type in _MULTIPLYING else 3
         if node not in taken and node.op_type in _MULTIPLYING + _PICKING:
             for value in node.inputs:
                 tensor = stored(value)
                 # A stack has several matrices. A mask or a table of positions has leading axes of 1.
-                if tensor and tensor.dtype.is_floating_point() and _long_axes(tensor) >= least_rank:
+                if (
+                    tensor
+                    and value not in held
+                    and tensor.dtype.is_floating_point()
+                    and _long_axes(tensor) >= least_rank
+                ):
                     counts[value] = tensor.size
     return sum(counts.values())
 

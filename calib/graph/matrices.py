@@ -1,12 +1,13 @@
 """A graph as the matrices that it multiplies by, and the tables of tokens that it reads."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from calib.graph.layers import Weight, weight_at
+from calib.graph.layers import Kind, Weight, find_layers, weight_at
 from calib.graph.walk import attribute, name_of, op_of, operand, stored
 from calib.numerics.weights import Floats, chunks
 
@@ -22,10 +23,12 @@ class Matrix:
     weight: Weight
     product: ir.Node | None = None
     lookup: ir.Node | None = None
+    picker: ir.Node | None = None
+    """For a stack of experts, which has neither: the first node that picks from it. Its rows are all of theirs."""
 
     @property
     def nodes(self) -> list[ir.Node]:
-        return [node for node in (self.product, self.lookup) if node]
+        return [node for node in (self.product, self.lookup, self.picker) if node]
 
     @property
     def name(self) -> str:
@@ -33,15 +36,19 @@ class Matrix:
 
     @property
     def source(self) -> str:
-        """The tensor that it multiplies. Matrices with one source share its rotation. A mere table has its own name."""
+        """The tensor that it multiplies. Matrices with one source share its rotation. Any other has its own name."""
         return name_of(operand(self.product, 0)) if self.product else self.name
 
     @property
     def shape(self) -> tuple[int, int]:
+        if self.picker:
+            return math.prod(self.weight.shape[:-1]), self.weight.shape[-1]
         rows, columns = self.weight.shape[:: -1 if self.weight.axis else 1]
         return rows, columns
 
     def rows(self) -> Floats:
+        if self.picker:
+            return self.weight.array.reshape(self.shape)
         return self.weight.array.T if self.weight.axis else self.weight.array
 
 
@@ -58,8 +65,12 @@ class MatrixGraph:
     """The input whose numbers pick the tables' rows, if there is one."""
 
 
-def find_matrices(graph: ir.Graph, tokens: str) -> list[Matrix]:
-    """In the order of their products, after any tables that are not tied to one."""
+def find_matrices(model: ir.Model, tokens: str) -> list[Matrix]:
+    """In the order of their products, after any stacks, and any tables that are not tied to one."""
+    graph, stacks = model.graph, dict[ir.Value, Matrix]()
+    for layer in find_layers(model):
+        if layer.kind is Kind.STACK and layer.node.graph is graph:
+            stacks.setdefault(layer.weights[0].source, Matrix(layer.weights[0], picker=layer.node))
     products = [matrix for node in graph if (matrix := _product(node))]
     tables = []
     for table in (matrix for node in graph if (matrix := _table(node, tokens))):
@@ -68,7 +79,7 @@ def find_matrices(graph: ir.Graph, tokens: str) -> list[Matrix]:
             tables.append(table)
         else:
             products[tied] = replace(table, product=products[tied].product)
-    return [*tables, *products]
+    return [*stacks.values(), *tables, *products]
 
 
 def by_source(matrices: list[Matrix]) -> dict[str, list[Matrix]]:

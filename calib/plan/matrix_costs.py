@@ -30,6 +30,8 @@ def matrix_cost(matrix: Matrix, form: Format | None, rates: Rates) -> MatrixCost
     copies = len(matrix.nodes)
     if form is None:
         size = memory = 4 * rows * columns * copies
+    elif matrix.picker:  # it becomes float again at load
+        size, memory = form.bytes(rows, columns), 4 * rows * columns
     elif form.scales_blocks:
         size = form.bytes(rows, columns) + _BLOCK_NODE_BYTES
         memory = rows * (columns * form.bits // 8 + 4 * form.blocks(columns))

@@ -63,6 +63,8 @@ def name_of_format(form: Format | None) -> str:
 
 def format_named(matrix: Matrix, weights: str, block: int | None) -> Format:
     named = WEIGHT_FORMATS[weights]
+    if matrix.picker:  # no kernel takes its blocks
+        return Format(named.bits, USUAL_BLOCK, expanded=True) if named.bits < 8 else ROWS
     if named.is_expanded:
         return Format.of(named, block)
     return in_blocks(matrix, named.bits, block) if block or named.is_blocked else ROWS
@@ -76,6 +78,8 @@ def _menu(matrix: Matrix, asked: LayerSettings, options: Options, target: Target
     named = whole if is_wide and not block else format_named(matrix, asked.weights, block)
     if asked.exclude:
         return Menu(None, reason="excluded")
+    if matrix.picker:
+        return Menu(named, reason="a stack of experts, which becomes float again at load")
     if needs_blocks and not whole.block:
         return Menu(None, reason=f"it needs blocks, and {matrix.shape[1]} inputs do not divide into any")
     if named.expanded and (needs_blocks or (options.block_size and not asked.ruled("weights"))):

@@ -138,6 +138,8 @@ def _read_choices(
     check_origin(origin := read_origin(file, document.get("model")))
     entries, names = file.check(document.get("layers"), dict[str, Any], "layers"), [m.name for m in matrices]
     file.check_keys(entries, names, "layers")
+    # Version 1 lists no stacks, and kept them in float.
+    entries = {one.name: {"weights": "float"} for one in matrices if one.picker and document["version"] == 1} | entries
     for name in (name for name in names if name not in entries):
         raise file.invalid("layers", f"{name} is missing", 'To keep it in float, give it "weights": "float".')
     layers = {name: file.check_whole(entries[name], _Entry, f"layers.{name}") for name in names}

@@ -29,6 +29,8 @@ def with_matrices(graph: MatrixGraph, plan: MatrixPlan) -> ir.Model:
     )
     for matrix in (matrix for matrix in graph.matrices if matrix.name in plan.rounded):
         rounded, rotation = plan.rounded[matrix.name], plan.rotations.get(matrix.source)
+        if matrix.picker:
+            writer.restore(operand(nodes[matrix.name], matrix.weight.index), rounded, matrix.weight.shape)
         if matrix.lookup:
             writer.look_up(nodes[matrix.lookup.name], rounded, rotation)
         if matrix.product:
@@ -89,6 +91,16 @@ class MatrixWriter:
         if (bias := input_of(node, 2)) is not None:
             result = self._editor.op(graph, "Add", result, bias)
         self._replace(node, result, kernel)
+
+    def restore(self, weight: ir.Value, rounded: Rounded, shape: tuple[int, ...]) -> None:
+        """Replace a float weight by nodes that the runtime folds into one. Blocks must be expanded ones."""
+        graph, op = self._editor.model.graph, self._editor.op
+        codes, scales = self._store(graph, rounded)
+        floats, factors = (
+            op(graph, "Cast", codes, to=ir.DataType.FLOAT),
+            op(graph, "Reshape", scales, self._ints(-1, 1)),
+        )
+        weight.replace_all_uses_with(op(graph, "Reshape", op(graph, "Mul", floats, factors), self._ints(*shape)))
 
     def rotated(self, graph: ir.Graph, value: ir.Value, rotation: Rotation, rank: int | None = None) -> ir.Value:
         if (key := (graph, value, rotation)) not in self._rotated:

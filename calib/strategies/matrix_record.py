@@ -11,12 +11,12 @@ from calib.plan.model import Form, LayerPlan
 from calib.record import LayerRecord, QuantizationRecord
 
 
-def layer_plan(plan: MatrixPlan, name: str) -> LayerPlan:
+def layer_plan(plan: MatrixPlan, matrix: Matrix) -> LayerPlan:
     """In the nearest of the forms that the layers of other models have."""
-    if name not in plan.rounded:
+    if (name := matrix.name) not in plan.rounded:
         return LayerPlan(Form.FLOAT, "qasymmu8", "float", reason=plan.reasons[name])
     number = plan.rounded[name].format
-    form = Form.WEIGHTS if number.scales_blocks else Form.DYNAMIC
+    form = Form.WEIGHTS if number.scales_blocks or matrix.picker else Form.DYNAMIC
     return LayerPlan(
         form,
         "qasymmu8",
@@ -29,7 +29,7 @@ def layer_plan(plan: MatrixPlan, name: str) -> LayerPlan:
 def record_of(plan: MatrixPlan, matrices: list[Matrix], samples: int) -> QuantizationRecord:
     layers = []
     for matrix in matrices:
-        rounded, layer = plan.rounded.get(matrix.name), layer_plan(plan, matrix.name)
+        rounded, layer = plan.rounded.get(matrix.name), layer_plan(plan, matrix)
         half = "multiplied in float16" * (matrix.name in plan.in_half)
         reason = "; ".join(filter(None, [str(rounded.format) if rounded else "", half, layer.reason]))
         layers.append(LayerRecord(matrix.name, matrix.nodes[0].op_type, layer.form.value, reason))

@@ -94,7 +94,7 @@ def _packed_size(models: Mapping[Path, ir.Model]) -> int:
 def _products(path: Path, loaded: ir.Model, feed: Feed) -> Runnable:
     """Each call is taken to bring the rows that most matrices multiply in this one."""
     model = prepare(path, loaded, simplify=False).model
-    matrices = [matrix for matrix in find_matrices(model.graph, "") if matrix.shape[1] <= _WIDEST]
+    matrices = [matrix for matrix in find_matrices(model, "") if matrix.product and matrix.shape[1] <= _WIDEST]
     held = sum(matrix.rows().nbytes for matrix in {matrix.weight.source: matrix for matrix in matrices}.values())
     if not matrices or held < _LEAST_SHARE * weight_bytes(model):
         raise InputError(path, "it is not mostly matrix products", "Make the plan again.")

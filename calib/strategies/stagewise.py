@@ -115,7 +115,7 @@ class Stagewise:
         runs = runnable.runs(feeds, _PROBED_ROWS["default"] // count)
         with checkpoint(Path(f"{output}.checkpoint"), resume=job.resume) as cache, threadpool_limits(1):
             measured = Measurements(graph, runs, cache.under(origin.sha256, feeds), job.machine, job.progress)
-            sensitivity = measured.sensitivity(graph.matrices)
+            sensitivity = measured.sensitivity([matrix for matrix in graph.matrices if not matrix.picker])
             found = MatrixStatistics(origin, digests(chosen), _widths(graph), measured.hessians, sensitivity)
             save_statistics(found, output)
             return summarize(found)
@@ -147,7 +147,7 @@ def fitted(fit: GreedyFit, runnable: Runnable, feeds: Sequence[Feed], job: Job) 
 
 def planned(graph: MatrixGraph, plan: MatrixPlan, used: int, samples: Samples | None = None) -> Planned:
     """The first `used` samples were calibrated on, and the gate may draw on the others."""
-    layers, record = {name: layer_plan(plan, name) for name in plan.reasons}, record_of(plan, graph.matrices, used)
+    layers, record = {one.name: layer_plan(plan, one) for one in graph.matrices}, record_of(plan, graph.matrices, used)
     gated = samples.thinned(range(used), range(used, len(samples.calibration))).gated if samples else None
     return Planned(
         lambda: {graph.path: with_matrices(graph, plan)}, partial(save_plan, plan), layers, record.notes, record, gated

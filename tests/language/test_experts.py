@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -27,11 +29,24 @@ def with_experts(graph, stream):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("weights", ["int8", "int4"])
-def test_a_router_stays_in_float_and_stacked_experts_are_counted(weights, tmp_path):
+def test_a_router_stays_in_float_and_stacked_experts_are_rounded(weights, tmp_path):
     model = write_folder(tmp_path / "model", model=decoder(last_layer=with_experts))
     options = calib.Options(weights=weights, effort="fast")
 
-    record = calib.run(model, write_text(tmp_path / "text.txt"), options=options).quantization
+    report = calib.run(model, write_text(tmp_path / "text.txt"), options=options, save_plan=tmp_path / "plan.json")
 
-    assert [layer.name for layer in record.layers if layer.form == "float"] == ["router"]
-    assert record.notes[-1].startswith("Weights: 66% in float, ")
+    assert [layer.name for layer in report.quantization.layers if layer.form == "float"] == ["router"]
+    assert report.passed and report.comparison.shrink > {"int8": 3, "int4": 4.3}[weights]
+
+
+def test_a_plan_from_before_stacks_were_rounded_keeps_them_in_float(tmp_path):
+    model, plan = write_folder(tmp_path / "model", model=decoder(last_layer=with_experts)), tmp_path / "plan.json"
+    calib.collect_statistics(model, write_text(tmp_path / "text.txt"), tmp_path / "model.stats")
+    stack, *_ = calib.quantize(model, tmp_path / "model.stats", tmp_path / "new", save_plan=plan).layers
+    document = json.loads(plan.read_text()) | {"version": 1}
+    del document["layers"][stack]
+    plan.write_text(json.dumps(document))
+
+    result = calib.quantize(model, output=tmp_path / "old", plan=plan)
+
+    assert result.notes[-1].startswith("Weights: 66% in float, ")
