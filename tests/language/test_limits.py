@@ -226,7 +226,7 @@ def with_long_rope(graph, stream):
     return graph.op("Add", stream, graph.op("Mul", shift, np.linspace(-2, 2, 64, dtype=np.float32)))
 
 
-@pytest.mark.parametrize("last_only", [(False, False), (True, True)], ids=str)
+@pytest.mark.parametrize("last_only", [(False, False), (False, True), (True, False)], ids=str)
 def test_a_model_whose_steps_differ_from_its_prompt_equals_itself(last_only, root, tmp_path):
     models = [decoder(last_layer=with_long_rope, last_only=one) for one in last_only]
     folders = [write_folder(tmp_path / f"{index}", model=model) for index, model in enumerate(models)]
