@@ -48,7 +48,7 @@ class MatrixPlan:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _MatrixEntry:
     weights: str
     block_size: Literal[16, 32, 64, 128, 256] | None = None
     float_type: Literal["float32", "float16"] = "float32"
@@ -128,7 +128,7 @@ def _entry(plan: MatrixPlan, name: str) -> dict[str, object]:
 
 def _read_choices(
     path: Path, matrices: list[Matrix], check_origin: Callable[[Origin], None]
-) -> tuple[MatrixPlan, dict[str, _Entry]]:
+) -> tuple[MatrixPlan, dict[str, _MatrixEntry]]:
     file = StoredFile(path, "a plan for a language model", "Write it again with --save-plan.", lenient=True)
     try:
         document = file.parse(path.read_bytes(), FORMAT, VERSION)
@@ -142,7 +142,7 @@ def _read_choices(
     entries = {one.name: {"weights": "float"} for one in matrices if one.picker and document["version"] == 1} | entries
     for name in (name for name in names if name not in entries):
         raise file.invalid("layers", f"{name} is missing", 'To keep it in float, give it "weights": "float".')
-    layers = {name: file.check_whole(entries[name], _Entry, f"layers.{name}") for name in names}
+    layers = {name: file.check_whole(entries[name], _MatrixEntry, f"layers.{name}") for name in names}
     for name in (name for name, entry in layers.items() if entry.weights not in _WEIGHTS):
         cause = f"there is no format {layers[name].weights!r}"
         raise file.invalid(f"layers.{name}.weights", cause, f"Choose from {', '.join(_WEIGHTS)}.")
