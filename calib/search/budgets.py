@@ -4,6 +4,7 @@ Layers keep their kernels if they can. A smaller file comes from codes that expa
 blocks, and room that is left goes to float weights for layers that compute in float anyway.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -24,7 +25,9 @@ Group = tuple[Layer, ...]
 Ladders = dict[Group, list[Choices]]
 
 # Predicted sizes are corrected by what was built, and settle within a few rounds.
-_ROUNDS = 6
+_ROUNDS = 8
+# The last half per cent of the bytes would buy under 0.2 dB.
+_CLOSE_ENOUGH = 0.005
 # Layers are measured with this many bits: errors then stand clear of float noise, and still add up.
 _PROBED_BITS = 4
 
@@ -123,23 +126,29 @@ def _fitted(trials: Trials, choices: Choices, ladders: Ladders, budget: _Budget)
     def joined(chosen: dict[Group, Choices]) -> Choices:
         return choices | {layer: choice for offer in chosen.values() for layer, choice in offer.items()}
 
-    smallest = joined({group: min(offers, key=predicted) for group, offers in ladders.items()})
+    best = joined({group: min(offers, key=predicted) for group, offers in ladders.items()})
     beside = budget.measured(choices) - predicted(choices)
-    if predicted(smallest) < predicted(choices):
+    if predicted(best) < predicted(choices):
         trials.fit_rounding(whole=True)
-    if not ladders or predicted(smallest) + beside > budget.most:  # there is nothing to choose, nor to measure
-        return smallest
+    if predicted(best) + beside > budget.most:
+        beside = budget.measured(best) - predicted(best)
+    if not ladders or predicted(best) + beside > budget.most:  # there is nothing to choose
+        return best
     losses = _Losses(trials, ladders)
-    rungs = {
-        group: [Rung(offer, predicted(offer), losses.of(offer)) for offer in offers]
-        for group, offers in ladders.items()
-    }
-    for attempt in range(_ROUNDS):
-        fitted = joined(fit(rungs, budget.most - beside, lambda chosen: round(predicted(joined(chosen)))))
-        if (excess := budget.measured(fitted) - budget.most) <= 0:
+    rungs = {group: [Rung(one, predicted(one), losses.of(one)) for one in offers] for group, offers in ladders.items()}
+    aim, too_large = budget.most - beside, math.inf
+    for _ in range(_ROUNDS):
+        fitted = joined(fit(rungs, aim, lambda chosen: math.ceil(predicted(joined(chosen)))))
+        if (excess := budget.measured(fitted) - budget.most) > 0:
+            too_large = predicted(fitted)
+        elif fitted == best or excess >= -_CLOSE_ENOUGH * budget.most:
             return fitted
-        beside = budget.most - predicted(fitted) + excess * 2**attempt
-    return smallest
+        else:
+            best = fitted
+        aim = predicted(fitted) - excess
+        if not predicted(best) < aim < too_large:
+            aim = (predicted(best) + too_large) / 2
+    return best
 
 
 class _Losses:
