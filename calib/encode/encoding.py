@@ -94,7 +94,7 @@ def _spec(placement: Placement, layer: Layer, weight: Weight) -> WeightSpec:
     decided = [placement.plan.layers[other.name] for other in sharers]
     is_table = all(other.kind is Kind.TABLE for other in sharers)
     if len(decided) == 1 and decided[0].weight_format.is_blocked:
-        searches = placement.plan.revision >= _SEARCHED_SCALES_REVISION
+        searches = is_table or placement.plan.revision >= _SEARCHED_SCALES_REVISION
         return WeightSpec(decided[0].weight_format, GridSpec(decided[0].block_size), None, searches, is_table)
     stored = max((INT8 if one.weight_format.is_blocked else one.weight_format for one in decided), key=lambda f: f.bits)
     axes = {used.axis for other in sharers for used in other.weights if used.source is weight.source}

@@ -71,9 +71,9 @@ def chunks(rows: NDArray[Any]) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(rows), step))
 
 
-def int8_grid(rows: Floats, spec: GridSpec = ANY_KERNEL, pair_limit: int | None = None) -> Grid:
+def int8_grid(rows: Floats, spec: GridSpec = ANY_KERNEL) -> Grid:
     """Symmetric. With a `pair_limit`, a row is narrowed only as far as its own largest pair requires."""
-    per_tensor, pair_limit, limit = spec.per_tensor, pair_limit or spec.pair_limit, spec.limit
+    per_tensor, pair_limit, limit = spec.per_tensor, spec.pair_limit, spec.limit
     peaks = np.maximum(rows.max(1), -rows.min(1)) / np.float32(limit)
     if pair_limit and rows.shape[1] > 1:
         for part in chunks(rows):

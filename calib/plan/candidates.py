@@ -66,7 +66,7 @@ def format_obstacle(layer: Layer, stored: WeightFormat, target: Target, topology
         saves = size < sum(weight.size + 4 * n for n, weight in zip(rows, layer.weights, strict=True))
         return None if saves else "its rows are so short that it would be no smaller than in int8"
     is_shared = any(len(topology.sharers[weight.source]) > 1 for weight in layer.weights)
-    if stored.is_blocked and (is_shared or layer.kind is not Kind.LINEAR):
+    if stored.is_blocked and (is_shared or layer.kind not in (Kind.LINEAR, Kind.TABLE)):
         return f"only an unshared matrix of a MatMul, a Gemm or a Gather can be {stored.name}"
     return None
 
@@ -157,7 +157,7 @@ def plan_obstacle(layer: Layer, decided: LayerPlan, plan: Plan) -> str | None:
         or stored.name not in weight_formats(target)
     ):
         return f"the target {target.name} does not accept that"
-    if stored.is_blocked and (decided.form is not Form.WEIGHTS or layer.kind is not Kind.LINEAR):
+    if stored.is_blocked and (decided.form is not Form.WEIGHTS or layer.kind not in (Kind.LINEAR, Kind.TABLE)):
         return f"{stored.name} is only for the weights form of a MatMul, a Gemm or a Gather"
     if decided.form is Form.WEIGHTS:
         if layer.kind not in target.stored_kinds:

@@ -11,11 +11,11 @@ from calib.graph.edit import Editor, set_input
 from calib.graph.layers import Kind, Layer, Weight
 from calib.graph.rows import from_rows
 from calib.graph.walk import attribute, graph_of, name_of, op_of, operand
-from calib.numerics.rotation import Rotation
 from calib.numerics.weights import Floats, WeightFormat
 from calib.plan.model import Form
 from calib.rewrite.expansion import Expander
 from calib.rewrite.lstm import replace_lstm
+from calib.rewrite.matrices import MatrixWriter
 from calib.rewrite.runtime_ranges import RuntimeRanges
 from calib.targets.target import Target
 
@@ -29,7 +29,7 @@ class WeightWriter:
         self._casts_integers = target.folds_constants
         self._editor, self._layers, self._weights = editor, encoding.layers, encoding.weights
         self._ranges = RuntimeRanges(editor, encoding.layers, target)
-        self._floats, self._expander = encoding.floats, Expander(editor)
+        self._floats, self._expander, self._matrices = encoding.floats, Expander(editor), MatrixWriter(editor)
         self._stored: dict[ir.Value, ir.Value] = {}
         self._restorations: dict[tuple[ir.Value, ir.Graph], ir.Value] = {}
 
@@ -80,9 +80,7 @@ class WeightWriter:
                 self._add_after(layer, self._editor.constant("centre", centre))
             scales = encoded.quantized.grid.scales if gains is None else encoded.quantized.grid.scales / gains[:, None]
             if encoded.format.is_blocked:
-                if rotation := encoded.quantized.rotation:
-                    layer.node.replace_input_with(0, self._rotated(layer, rotation))
-                layer.node.replace_input_with(weight.index, self._blocks(layer, encoded, stored, scales))
+                self._write_blocks(layer, encoded, stored, scales)
                 continue
             scales = scales[0, 0] if encoded.per_tensor and gains is None else scales[:, 0]
             if layer.kind is Kind.TABLE:
@@ -137,23 +135,22 @@ class WeightWriter:
         axis = {"axis": (weight.axis or 0) ^ weight.transposed} if scales.ndim else {}
         return editor.op(graph_of(layer.node), "DequantizeLinear", *inputs, **axis)
 
-    def _blocks(self, layer: Layer, encoded: EncodedWeight, stored: ir.Value, scales: Floats) -> ir.Value:
-        """As [inputs, outputs], the one layout that becomes MatMulNBits."""
-        editor, grid = self._editor, encoded.quantized.grid
-        layer.node.attributes.pop("transB", None)
+    def _write_blocks(self, layer: Layer, encoded: EncodedWeight, stored: ir.Value, scales: Floats) -> None:
+        """A product's are [inputs, outputs], the one layout of standard ops that becomes MatMulNBits."""
+        editor, node, quantized, grid = self._editor, layer.node, encoded.quantized, encoded.quantized.grid
+        if layer.kind is Kind.TABLE and quantized.rounded:
+            return self._matrices.look_up(node, quantized.rounded)
+        if quantized.rotation:
+            node.replace_input_with(0, self._matrices.rotated(graph_of(node), operand(node, 0), quantized.rotation))
+        node.attributes.pop("transB", None)
         inputs = (
             stored,
             editor.constant("scale", scales.T.copy()),
             editor.constant("zero", _tensor(grid.zero_points.T, encoded.format)),
         )
-        return editor.op(graph_of(layer.node), "DequantizeLinear", *inputs, axis=0, block_size=grid.block)
-
-    def _rotated(self, layer: Layer, rotation: Rotation) -> ir.Value:
-        editor, graph, value = self._editor, graph_of(layer.node), operand(layer.node, 0)
-        scaled = editor.op(graph, "Mul", value, editor.constant("gains", rotation.gains))
-        groups = editor.op(graph, "Reshape", scaled, editor.constant("shape", np.array([-1, len(rotation.mixer)])))
-        mixed = editor.op(graph, "MatMul", groups, editor.constant("mixer", rotation.mixer))
-        return editor.op(graph, "Reshape", mixed, editor.op(graph, "Shape", value))
+        node.replace_input_with(
+            1, editor.op(graph_of(node), "DequantizeLinear", *inputs, axis=0, block_size=grid.block)
+        )
 
     def _write_table(self, layer: Layer, table: ir.Value, scales: Floats) -> None:
         """Only the rows that are looked up are turned back into floats."""
