@@ -116,7 +116,7 @@ class SampleSource:
     find_labels: Callable[[], Labeller | None] | None = None
     """For a format that has labels of its own, apart from the samples."""
     options: tuple[str, ...] = ()
-    """Its reader's."""
+    """Those of its reader that these files have a use for."""
 
     def recording(self, index: int) -> object:
         """Equal for the steps of one stream: the pieces of a file, or else the files of a folder."""

@@ -174,3 +174,8 @@ def test_the_length_limit_is_in_the_tokenizers_config(limit, length, model, put,
 
     assert load(text, path, tokenizer=tokenizer).read(0).feed["input_ids"].shape == (1, length)
     assert load(text, path, tokenizer=tokenizer, max_length=4).read(0).feed["input_ids"].shape == (1, 4)
+
+
+def test_lines_of_text_have_no_use_for_columns(model, put, load):
+    assert {"columns", "text_columns"} <= load(put("t.txt", "a b\nc d\n"), model("string[1] x")).ignores
+    assert "columns" not in load(put("t.txt", "1 2\n3 4\n"), model("float[N,2] x")).ignores

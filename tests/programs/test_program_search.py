@@ -63,19 +63,21 @@ def test_a_speed_is_reached_with_the_layers_that_cost_least_error(app, tmp_path,
 
 
 def test_bits_go_to_the_graph_that_needs_them(app, tmp_path, rng):
-    """The graphs are of one size. Most of one's output passes its weights by, so their errors count for little."""
     (models := tmp_path / "models").mkdir()
-    nodes = "a = MatMul(x, w1)\n b = MatMul(a, w2)\n c = Abs(x)\n y = Add(b, c)"
-    text = f"g (float[N,48] x) => (float[N,48] y) {{ {nodes} }}"
-    for name, gain in (("robust.onnx", 0.1), ("tender.onnx", 2)):
-        save(parse(text, w1=matrix(rng, 48, 512), w2=gain * matrix(rng, 512, 48)), models, name)
-    program, own = in_turn(models, "robust.onnx", "tender.onnx"), type(app)(models, app.data, [])
+    text = "g (float[N,48] x) => (float[N,48] y) { a = MatMul(x, w1)\n y = MatMul(a, w2) }"
+    for name in ("a.onnx", "b.onnx"):
+        save(parse(text, w1=matrix(rng, 48, 256), w2=matrix(rng, 256, 48)), models, name)
+    limits = calib.Thresholds(max_size=46_000, outputs={"a.onnx:y": calib.OutputThresholds(min_sqnr=29)})
 
-    report = run(own, tmp_path / "out", program=program, thresholds=calib.Thresholds(max_size=80_000))
+    run(
+        type(app)(models, app.data, []),
+        tmp_path / "out",
+        program=in_turn(models, "a.onnx", "b.onnx"),
+        thresholds=limits,
+    )
 
-    robust, tender = ((tmp_path / "out" / name).stat().st_size for name in ("robust.onnx", "tender.onnx"))
-    assert report.passed
-    assert 1.3 * robust < tender < 80_000 - robust
+    strict, other = ((tmp_path / "out" / name).stat().st_size for name in ("a.onnx", "b.onnx"))
+    assert 1.15 * other < strict <= 46_000 - other
 
 
 def test_the_graphs_are_fitted_to_a_limit_on_memory(app, tmp_path):

@@ -140,4 +140,8 @@ def _is_one_feed(
     return False
 
 
-READER = Reader("arrays", ("npz", "npy", "safetensors", "pb", "raw", "bin"), read_arrays, options=("size",))
+def _idle(listing: Listing) -> tuple[str, ...]:
+    return () if any(is_headerless(Path(file)) for file in listing.files) else ("size",)
+
+
+READER = Reader("arrays", ("npz", "npy", "safetensors", "pb", "raw", "bin"), read_arrays, options=("size",), idle=_idle)

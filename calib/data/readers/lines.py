@@ -69,4 +69,8 @@ def _sample(path: Path, spec: TensorSpec) -> NDArray[Any]:
     return values.reshape(unflatten(values.size, spec, path) if is_column else _padded(values.shape, spec))
 
 
-READER = Reader("text", ("txt", "txt.gz"), read_lines, Rank.TEXT, TABLE_OPTIONS, recognizes=_has_numbers)
+def _idle(listing: Listing) -> tuple[str, ...]:
+    return () if _has_numbers(listing.folder / listing.files[0]) else ("columns", "text_columns")
+
+
+READER = Reader("text", ("txt", "txt.gz"), read_lines, Rank.TEXT, TABLE_OPTIONS, recognizes=_has_numbers, idle=_idle)

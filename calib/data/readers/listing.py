@@ -34,7 +34,9 @@ _PROBED_FILES = 8
 def read_files(path: Path, request: ReadRequest, settings: Iterable[Path], part: str | None = None) -> SampleSource:
     """The samples at `path`. `settings` are files, such as the labels, that may lie among them."""
     reader, listing = list_files(path, request, settings)
-    return replace(reader.read(replace(listing, part=part), request), options=reader.options)
+    idle = reader.idle(listing) if isinstance(reader, Reader) else ()
+    options = tuple(name for name in reader.options if name not in idle)
+    return replace(reader.read(replace(listing, part=part), request), options=options)
 
 
 def parts_of(path: Path) -> tuple[str, str | None] | None:

@@ -48,6 +48,8 @@ class Reader:
     """Whether a `ListReader` that finds its list among these files takes over."""
     parts: Callable[[Path], tuple[str, str | None] | None] = lambda path: None
     """For a file that divides its samples, the names of those to calibrate on and of any to gate on."""
+    idle: Callable[[Listing], tuple[str, ...]] = lambda listing: ()
+    """Those of its `options` that these files have no use for."""
 
 
 @dataclass(frozen=True, eq=False)
