@@ -137,11 +137,12 @@ def test_a_lower_speed_limit_buys_accuracy(tmp_path, fragile, monkeypatch):
 
     monkeypatch.setattr(Evaluator, "speedup", speedup)
 
-    def integer_layers(speed):
-        result = quantized(tmp_path, *fragile, thresholds=calib.Thresholds(min_speedup=speed))
-        return [name for name, form in result.forms.items() if form in ("static", "dynamic")]
+    limits = [calib.Thresholds(min_speedup=speed) for speed in (1.1, 1.5, 2.2)]
+    results = [quantized(tmp_path, *fragile, thresholds=one, name=f"{one.min_speedup}.onnx") for one in limits]
 
-    assert [len(integer_layers(1.1)), integer_layers(1.5), len(integer_layers(2.2))] == [1, ["a", "c"], 3]
+    layers = [[name for name, form in one.forms.items() if form in ("static", "dynamic")] for one in results]
+    assert [len(layers[0]), layers[1], len(layers[2])] == [1, ["a", "c"], 3]
+    assert results[0].sqnr() > results[1].sqnr() > results[2].sqnr()
 
 
 def test_rounding_is_not_fitted_on_the_samples_that_judge_it(tmp_path, rng, monkeypatch):
