@@ -19,6 +19,7 @@ from calib.graph.matrices import Matrix, by_source
 from calib.numerics.rotation import Rotation, choose_rotation
 from calib.numerics.rounding import Format, Rounded, round_matrix
 from calib.numerics.weights import EXPANDED, INT4, INT8, GridSpec
+from calib.options import BLOCK_SIZES
 from calib.plan.file import rounding_path
 from calib.plan.matrix_formats import format_named, name_of_format
 from calib.stored import StoredFile
@@ -184,7 +185,10 @@ def _fits(plan: MatrixPlan, matrix: Matrix) -> bool:
         return False
     if rounded is None:
         return True
-    if rounded.format.expanded and not 0 <= rounded.codes.min() <= rounded.codes.max() < 2**rounded.format.bits:
+    form = rounded.format
+    if form.block not in (None, *BLOCK_SIZES) or not 2 <= form.bits <= 8:
         return False
-    blank = Rounded.blank(rounded.format, *matrix.shape)
-    return all(getattr(rounded, part).shape == getattr(blank, part).shape for part in ("codes", "scales", "picks"))
+    blank = Rounded.blank(form, *matrix.shape)
+    if any(getattr(rounded, part).shape != getattr(blank, part).shape for part in ("codes", "scales", "picks")):
+        return False
+    return not form.expanded or 0 <= rounded.codes.min() <= int(rounded.codes.max()) < 2**form.bits

@@ -77,6 +77,8 @@ class GreedyFit:
             step = (in_float[_STEP] + beside) / limits.min_speedup - beside
             # Accuracy is not given up for a speed that is out of reach.
             self._room[_STEP] = step if step >= self._least(_STEP) else math.inf
+        if any(self._least(cost) > self._room[cost] for cost in (_BYTES, _MEMORY)):
+            self.undecided = []  # even the smallest is too large, so there is nothing to measure
         self.must_mix = bool((self._usual_costs > self._room).any())
 
     def choose(self, sensitivity: MatrixSensitivity, most_divergence: float | None = None) -> Formats:

@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import calib
@@ -12,8 +13,10 @@ from calib import InputError, Options, Thresholds
 from calib.graph.files import load_model
 from calib.graph.held import held_bytes
 from calib.profile.shipped import SHIPPED_PROFILES
+from calib.progress import silent
 from calib.runtime.session import Session
 from calib.search import measurements
+from calib.strategies.recorded import Matrices
 from decoders import WORDS, decoder, logits, write_folder, write_text
 from graphs import kernels
 
@@ -176,6 +179,18 @@ def test_float16_takes_the_products_whose_numbers_fit(tmp_path):
     assert [layer.name for layer in report.quantization.layers if "float16" not in layer.reason] == ["loud"]
     assert report.passed and error(tmp_path, tmp_path / "out") < 0.2
     assert_the_plan_builds_it_again(tmp_path, tmp_path / "out")
+
+
+def test_a_decoder_is_fitted_on_recorded_calls_too(root):
+    matrices = Matrices.of(root / "model/model.onnx", {})
+    interface = matrices.runnable.graph.interface
+    calls = [interface.feed(row[None]) | interface.blank_caches() for row in TOKENS]
+
+    plan = matrices.plan(calls, Options(), calib.Machine(1), silent, max_size=78_000)
+
+    (model,) = matrices.planned(plan, len(calls)).build().values()
+    assert 60_000 < ir.to_proto(model).ByteSize() <= 78_000
+    assert plan.rounded["0/down"].format.bytes(64, 128) > plan.rounded["1/down"].format.bytes(64, 128)
 
 
 def test_a_cache_spares_all_measuring_and_changes_no_byte(root, tmp_path, monkeypatch):
