@@ -1,8 +1,9 @@
-"""A graph's recorded calls, as samples for the usual stages."""
+"""What recordings tell: a graph's calls as samples for the usual stages, and the answers."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,15 @@ from calib.compare.batches import form_batches
 from calib.compare.reference import Reference
 from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError
-from calib.families.program.recording import Recording, read_feed
+from calib.families.program.answers import Answer
+from calib.families.program.fields import without_names
+from calib.families.program.files import path_of
+from calib.families.program.recording import Recorder, Recording, read_feed
 
 # Files are the samples, so more calls of each add little. A call at start-up may hold any number of rows.
 _CALLS_PER_FILE, _MOST_ROWS = 16, 64
+# Enough for a time or a sampled word to differ in one of them.
+_REPEATED_FILES = 4
 
 
 def calls_of(recordings: Sequence[Recording], graph: str, *, by_file: bool, called: str = "") -> Dataset:
@@ -85,3 +91,15 @@ def start_up_graphs(recordings: Sequence[Recording]) -> set[str]:
 def tells_files_apart(recording: Recording) -> bool:
     """False for a program that batches its files, or holds its answers back, so that a call may be for any."""
     return len({call.file for call in recording.calls()}) >= 0.75 * len(recording.files)
+
+
+def answers_of(recordings: Sequence[Recording], most: int | None = None) -> list[Answer]:
+    pairs = (pair for recording in recordings for pair in zip(recording.answers, recording.files, strict=True))
+    return [without_names(read(), path_of(file)) for read, file in islice(pairs, most)]
+
+
+def repeated(recorder: Recorder, recording: Recording) -> Recording:
+    """An answer may depend on the files before it, through a seed or a state, and on those in its batch."""
+    is_batched = len(recording.runs) < len(recording.files) and not tells_files_apart(recording)
+    count = len(recording.runs[0].files) if is_batched else _REPEATED_FILES
+    return recorder.repeat(recording.files[:count], "Running it in float again")

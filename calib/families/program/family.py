@@ -111,7 +111,7 @@ class ProgramFamily(Family):
         return Measured(found, [*measured.checks, *proof.checks])
 
     def overview(self) -> Overview:
-        raise InputError("inspect", "a program has an overview of its own", "RecordedCall `calib.inspect_program`.")
+        raise InputError("inspect", "a program has an overview of its own", "Call `calib.inspect_program`.")
 
     @property
     def _apart(self) -> list[Path]:

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 from calib.compare.layers.forms import recorded_layers
@@ -12,16 +11,14 @@ from calib.compare.opened import summary_of
 from calib.compare.results import Comparison, WeightCount
 from calib.compare.timing import kernel_uses
 from calib.data.dataset import Dataset, Sample
-from calib.decoding.interface import is_cache
 from calib.errors import InputError, suggest
 from calib.families.family import Measured
 from calib.families.program.answers import Answer, Media
-from calib.families.program.calls import start_up_graphs, tells_files_apart
+from calib.families.program.calls import answers_of, repeated, start_up_graphs, tells_files_apart
 from calib.families.program.errors import ProgramError
-from calib.families.program.fields import ANSWER, Field, Splitter, without_names
-from calib.families.program.files import path_of
+from calib.families.program.fields import ANSWER, Field, Splitter
 from calib.families.program.judged import Judged, own, qualified
-from calib.families.program.recording import Recorder, Recording, read_feed
+from calib.families.program.recording import Recorder, Recording
 from calib.families.program.replay import Footprint, Replayed, ranked_together, replay
 from calib.families.program.timing import Timing
 from calib.families.program.verdict import CHARACTER_LIMIT, AnswerJudge, varying
@@ -38,14 +35,11 @@ from calib.objective.results import Example, MetricResult, TaskFigure, TaskResul
 from calib.record import QuantizationRecord
 from calib.report.wording import some_of
 from calib.runtime.machine import usable_cores
-from calib.strategies.samples import Samples
 
 PROGRAM = "program"
 """The kind of the check that it runs with the quantized graphs, and the name of the task that holds its speed."""
-# Enough for a time or a sampled word to differ in one of them.
-_REPEATED_FILES = 4
-# As many as the search judges a slow graph on.
-_REHEARSED_FILES = 16
+# Enough to time it, and soon done.
+_TIMED_FILES = 16
 # Each costs the program's start-up.
 _MOST_ONE_BY_ONE = 32
 _NOT_TRACED = "The layers' errors were not measured, because a program needs --layers for that."
@@ -74,7 +68,6 @@ class ProgramGate:
     def __init__(self, recorder: Recorder, job: Job) -> None:
         self._recorder, self._machine = recorder, job.machine
         self._thresholds, self._options, self._passes = job.thresholds, job.compare_options, _Passes()
-        self._unsteady: list[str] | None = None
         self.calibrated: list[Recording] = []
         """The pass that the graphs were quantized on, if calib did that."""
 
@@ -86,7 +79,7 @@ class ProgramGate:
         self._record(list(files))
         self.first = self._passes.floats[0]
         recorder.check_called(self.first)
-        answers = _answers([self.first])
+        answers = answers_of([self.first])
         fields = Splitter(answers).fields(answers, answers)
         self._check_names(fields)
         self._judge_answers(fields, [])
@@ -109,62 +102,6 @@ class ProgramGate:
         if (name := self._options.label_output) is not None and name not in fields:
             raise InputError("--label-output", f"the answers have no field {name!r}", suggest(name, fields))
 
-    def record_calibration(self, samples: Samples) -> Recording:
-        recording = self.first
-        if samples.measured_on != "calibration":
-            # This pass is not timed, and on other files only the start-up repeats a call.
-            recorder = replace(self._recorder, reused=set(self.first.called))
-            recording = recorder.record(list(samples.calibration), "Recording its calls")
-        self._recorder.check_called(recording)
-        self.calibrated = [recording]
-        self._reuse(start_up_graphs([self.first, recording]))
-        return recording
-
-    def _reuse(self, start_up: set[str]) -> None:
-        """Unless the start-up is part of each file's time."""
-        if not self._recorder.program.starts_for_each_file:
-            self._recorder.reused.update(start_up)
-
-    def speedup(self, swaps: Mapping[str, Path]) -> float:
-        """For the search, on calibration files."""
-        files, stage = self.calibrated[0].files[:_REHEARSED_FILES], "Timing the program"
-        try:
-            turn = self._recorder.repeat(files, stage), self._recorder.rerun(files, stage, swaps)
-        except ProgramError:
-            return 0.0  # the gate will say so
-        start_up, each_time = (
-            start_up_graphs([self.first, *self.calibrated]),
-            self._recorder.program.starts_for_each_file,
-        )
-        before, after = (Timing.of([one], start_up, starts_each_time=each_time).per_file for one in turn)
-        return before / after
-
-    def rehearse(self, swaps: Mapping[str, Path]) -> list[Check]:
-        """For the search: the checks whose limits the answers miss on some of the calibration files."""
-        (recording,) = self.calibrated
-        feeds = (read_feed(file) for graph in recording.called for _, file in recording.kept(graph)[:1])
-        decodes = any(is_cache(name) for feed in feeds for name in feed)
-        files = recording.files[:_REHEARSED_FILES]
-        before = _answers([recording], len(files))
-        try:
-            after = _answers([self._recorder.rerun(files, "Trying the program on calibration files", swaps)])
-        except ProgramError:
-            return []  # the gate will say so
-        splitter = Splitter(before)
-        fields = splitter.fields(before, after)
-
-        def missed() -> list[Check]:
-            asked = replace(self._thresholds, max_drop=None)
-            options = replace(self._options, label_output=None)
-            judge = AnswerJudge([replace(file, label=None) for file in files], asked, options, decodes, is_backed=True)
-            steady = {name: one for name, one in fields.items() if name not in (self._unsteady or ())}
-            return [check for check in judge.judge(steady).checks if _needs_less_error(check, len(files))]
-
-        if self._unsteady is None and missed():
-            again = _answers([self._repeat(recording)], len(files))
-            self._unsteady = varying(splitter.fields(before[: len(again)], again))
-        return missed()
-
     def measure(self, quantized: Mapping[str, Path], shown_path: Path, record: QuantizationRecord | None) -> Measured:
         """`quantized` are the graphs to open in the float ones' places."""
         passes, paths, calibrated = self._passes, self._recorder.graphs.paths, self.calibrated
@@ -178,7 +115,7 @@ class ProgramGate:
             if problem:
                 found = problem
                 break
-            self._reuse(start_up := self._start_up())
+            self._recorder.reuse(start_up := self._start_up())
             ran = {*passes.called, *(graph for recording in calibrated for graph in recording.called)}
             for graph in (graph for graph in paths if graph in ran and graph in quantized):
                 if graph in swaps and not (graph in start_up and graph in replayed):
@@ -209,9 +146,9 @@ class ProgramGate:
         """After `measure`, on a few files. With the steady fields in which it differs from the quantized run."""
         passes, asked = self._passes, self._thresholds.outputs
         recording = recorder.rerun(passes.repeated[0].files, "Running it on the new folder", {})
-        before, again = _answers(passes.floats[:1], len(recording.files)), _answers(passes.repeated)
+        before, again = answers_of(passes.floats[:1], len(recording.files)), answers_of(passes.repeated)
         fields = Splitter(before).fields
-        changed = varying(fields(_answers(passes.quantized, len(before)), _answers([recording])))
+        changed = varying(fields(answers_of(passes.quantized, len(before)), answers_of([recording])))
         left_out = {*varying(fields(before, again)), *(name for name, one in own(asked, changed).items() if one.ignore)}
         return recording, [name for name in changed if name not in left_out]
 
@@ -231,14 +168,8 @@ class ProgramGate:
             elif passes.floats[-1].called and not recording.called:
                 problem = failure(PROGRAM, "it ran no graph the second time. If it keeps a cache, turn that off", "")
         if not passes.repeated:
-            passes.repeated.append(self._repeat(self.first))
+            passes.repeated.append(repeated(self._recorder, self.first))
         return problem
-
-    def _repeat(self, recording: Recording) -> Recording:
-        """An answer may depend on the files before it, through a seed or a state, and on those in its batch."""
-        is_batched = len(recording.runs) < len(recording.files) and not tells_files_apart(recording)
-        count = len(recording.runs[0].files) if is_batched else _REPEATED_FILES
-        return self._recorder.repeat(recording.files[:count], "Running it in float again")
 
     def _start_up(self) -> set[str]:
         """A graph that only the first file needs looks the same, until the program starts on another."""
@@ -251,7 +182,7 @@ class ProgramGate:
 
     def _judge(self, replayed: Mapping[str, Replayed]) -> Judged:
         passes = self._passes
-        before, after, again = map(_answers, (passes.floats, passes.quantized, passes.repeated))
+        before, after, again = map(answers_of, (passes.floats, passes.quantized, passes.repeated))
         splitter = Splitter(before)
         unsteady = varying(splitter.fields(before[: len(again)], again))
         fields = {name: one for name, one in splitter.fields(before, after).items() if name not in unsteady}
@@ -357,7 +288,7 @@ class ProgramGate:
 
     def _more_turns(self, swaps: Mapping[str, Path]) -> Iterator[tuple[list[Recording], list[Recording]]]:
         """A speed that decides the verdict is the median of three turns."""
-        files, stage = self.first.files[:_REHEARSED_FILES], "Timing the program"
+        files, stage = self.first.files[:_TIMED_FILES], "Timing the program"
         for _ in range(2):
             yield [self._recorder.repeat(files, stage)], [self._recorder.rerun(files, stage, swaps)]
 
@@ -369,18 +300,6 @@ class ProgramGate:
             yield f"The same in both folders, so nothing quantized was measured in them: {some_of(same)}."
         if idle := [name for name in self._recorder.graphs.paths if name not in called]:
             yield f"The program never ran {some_of(idle)}, so the verdict says nothing of that."
-
-
-def _needs_less_error(check: Check, files: int) -> bool:
-    """A count that is within its limit, and undecided, lacks only files. So does any figure of a very few."""
-    is_count = check.kind in ("agreement", "entries kept", "characters changed", "words changed", "broken texts")
-    lacks_files = not check.misses and (is_count or files < 2 * LEAST_SAMPLES)
-    return not (check.passed or check.is_uncomputable or lacks_files)
-
-
-def _answers(recordings: Sequence[Recording], most: int | None = None) -> list[Answer]:
-    pairs = (pair for recording in recordings for pair in zip(recording.answers, recording.files, strict=True))
-    return [without_names(read(), path_of(file)) for read, file in islice(pairs, most)]
 
 
 def _outputs(read: Callable[[], Answer]) -> dict[str, Answer]:

@@ -163,6 +163,11 @@ class Recorder:
             recording.error_output = result.error_output
         return recording
 
+    def reuse(self, start_up: set[str]) -> None:
+        """Unless the start-up is part of each file's time."""
+        if not self.program.starts_for_each_file:
+            self.reused.update(start_up)
+
     def without_bad(self, files: Dataset) -> Dataset:
         """Without the files that the float program fails on. If it fails on all, the fault is the program's."""
         samples, errors = list(files), dict[int, ProgramError]()

@@ -17,13 +17,13 @@ from weakref import WeakKeyDictionary
 
 from calib.data.dataset import Dataset
 from calib.errors import InputError
-from calib.families.program.calls import start_up_graphs
 from calib.families.program.gate import ProgramGate
 from calib.families.program.judged import qualified
 from calib.families.program.plans import save_plans, unpack_plans
 from calib.families.program.prices import Share, shares
 from calib.families.program.quantizer import QuantizedGraph, RecordedGraph, check_names
-from calib.families.program.recording import Recorder
+from calib.families.program.recording import Recorder, Recording
+from calib.families.program.rehearsal import Rehearsal
 from calib.families.program.search import fast_enough, small_enough
 from calib.files import total_size
 from calib.graph.files import load_model, model_files, save_model, weight_bytes
@@ -59,10 +59,9 @@ class ProgramStrategy:
         self._trial_files = WeakKeyDictionary[QuantizedGraph, Path]()
 
     def search(self, samples: Samples) -> Planned:
-        job, recording = self._job, self._gate.record_calibration(samples)
+        job, recording = self._job, self._record(samples)
         check_names(job.options, recording)
-        starts_once = not self._recorder.program.starts_for_each_file
-        parts = shares(recording, start_up_graphs([self._gate.first, recording]) if starts_once else ())
+        parts = shares(recording, self._rehearsal.start_up)
         for name, share in parts.items():
             logger.info("%s has %.0f%% of the time and %.0f%% of the bytes", name, 100 * share.time, 100 * share.size)
             try:
@@ -86,7 +85,7 @@ class ProgramStrategy:
         assert samples is not None
         plans, recording = (
             unpack_plans(plan, self._recorder.workplace.new_folder()),
-            self._gate.record_calibration(samples),
+            self._record(samples),
         )
         for name, (own, has_float16) in plans.items():
             try:
@@ -106,6 +105,11 @@ class ProgramStrategy:
     def collect(self, samples: Dataset, output: Path, shard: tuple[int, int]) -> NoReturn:
         raise InputError("collect", "a program's graphs are quantized while it runs", "Use `calib run`.")
 
+    def _record(self, samples: Samples) -> Recording:
+        self._rehearsal = Rehearsal(self._recorder, self._job, samples, self._gate.first)
+        self._gate.calibrated = [self._rehearsal.recording]
+        return self._rehearsal.recording
+
     def _fit(self) -> None:
         """To --max-memory, and then to --max-size. The graphs that cannot be moved take their part first."""
         for limit, bytes_of in _BUDGETS.items():
@@ -122,7 +126,7 @@ class ProgramStrategy:
         searches = {name: graph.search for name, graph in self._graphs.items() if graph.search and graph.choices}
 
         def timed(choices: Mapping[str, Choices]) -> float:
-            return self._gate.speedup(self._written(self._moved(self._graphs, choices)))
+            return self._rehearsal.speedup(self._written(self._moved(self._graphs, choices)))
 
         if found := searches and fast_enough(searches, speedup, timed):
             self._graphs = self._moved(self._graphs, found)
@@ -162,7 +166,7 @@ class ProgramStrategy:
         return {**graphs, **new}
 
     def _misses(self, graphs: Mapping[str, QuantizedGraph]) -> bool:
-        missed = self._gate.rehearse(self._written(graphs))
+        missed = self._rehearsal.missed(self._written(graphs))
         shown = "; ".join(f"{check.name}: {check.detail}" for check in missed) or "nothing"
         logger.info("With %s quantized, the answers miss %s", ", ".join(graphs), shown)
         return bool(missed)
