@@ -53,6 +53,7 @@ def test_label_files(name, text, pets, put, folder, load):
         ("file,label\na.npy,cat\n", r"l\.csv:2: 'cat' is not a class index"),
         ("file,label\na.npy,1\na.npy,2\n", r"l\.csv:3: 'a\.npy' has two classes"),
         ("label\n1\n2\n", "2 labels for 3 samples"),
+        ("file;label\na.npy;1.000\n", "may separate thousands"),
         ("file,label\na.npy,2\nc.npy,2\nTotal,4\n", r"l\.csv:4: looks like a row of totals"),
         ("", "no labels"),
     ],

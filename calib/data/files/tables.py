@@ -48,6 +48,9 @@ class Table:
 
     def as_number(self, cell: Any) -> Any:
         """With a decimal point, if it is a number with a decimal comma."""
+        if self.decimal_mark != "." and isinstance(cell, str) and "." in cell and _AMBIGUOUS.fullmatch(cell.strip()):
+            fix = "Write no thousands separator. If it is a decimal point, add a 0, as in 1.2340."
+            raise InputError(self.path, f"the point in {cell.strip()!r} may separate thousands", fix)
         is_spelled = self.decimal_mark == "," and isinstance(cell, str) and _FRACTION.fullmatch(cell.strip())
         return cell.replace(",", ".") if is_spelled else cell
 
