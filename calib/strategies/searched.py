@@ -207,6 +207,9 @@ def _with_fixed_ranges(prepared: Prepared, plan: Plan) -> ir.Model:
     if any(layer.form.finds_ranges for layer in plan.layers.values()):
         cause = "the plan finds some ranges at run time, and encodings hold only fixed ones"
         raise InputError("--export-encodings", cause, "Add --target qnn, or --activations static.")
+    if any(layer.weight_format.is_expanded for layer in plan.layers.values()):
+        cause = "some weights are expanded at load, which encodings cannot describe"
+        raise InputError("--export-encodings", cause, "Add --target qnn, or leave out --max-size and --weights.")
     return build(prepared.path, prepared.model, replace(plan, quantized_io=False, float_type=Plan.float_type)).model
 
 
