@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
-from measure import measured, print_header, print_row, run_calib, run_peer
+from measure import measured, print_header, print_row, run_calib
 from size_chart import draw
 
 TITLES = ("Model", "MB", "Score", "Agreement", "Speed over the default model's", "Loads in, s", "Peak MiB to load")
@@ -49,10 +49,10 @@ def compare_sizes(given: argparse.Namespace, outputs: Path) -> None:
     for name in ("default", *given.sizes, *given.peers):
         output = outputs / f"{folder.name}-{name}.onnx"
         if name in given.peers:
-            usage = run_peer(given.peer_python, name, folder, output)
+            usage = measured(given.peer_python, given.peer_script, name, folder, output)
         else:
             usage = run_calib(folder, "-o", output, *([] if name == "default" else ["--max-size", name]))
-        if usage is None:
+        if usage.exit_code and name in given.peers:
             print_row(f"{name} (fails)")
             continue
         scores = json.loads(subprocess.check_output([given.peer_python, given.scorer, folder, output]))
@@ -74,6 +74,7 @@ def main() -> None:
     parser.add_argument("sizes", nargs="+")
     parser.add_argument("--peers", nargs="*", default=[])
     parser.add_argument("--peer-python", default=sys.executable, help="For the peers and the scorer.")
+    parser.add_argument("--peer-script", default=Path(__file__).with_name("peers.py"))
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--keep", type=Path, help="A folder for the models.")
     given = parser.parse_args()
