@@ -5,6 +5,7 @@ blocks, and room that is left goes to float weights for layers that compute in f
 """
 
 import math
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -30,6 +31,8 @@ _ROUNDS = 8
 _CLOSE_ENOUGH = 0.005
 # Layers are measured with this many bits: errors then stand clear of float noise, and still add up.
 _PROBED_BITS = 4
+# A smaller loss is only the noise of float arithmetic.
+_UNSEEN = 1e-11
 
 
 @dataclass(frozen=True)
@@ -155,37 +158,43 @@ class _Losses:
     """Each layer is run with one format. Its loss with another goes with the squared error of its weights."""
 
     def __init__(self, trials: Trials, ladders: Ladders) -> None:
-        self._trials, self._errors = trials, dict[tuple[Layer, Format], float]()
+        self._target, self._errors = trials.planner.settings.target, dict[tuple[Layer, Format], float]()
         self._probed: Choices = {}
-        self._newly_integer: set[tuple[Layer, LayerPlan]] = set()
-        for offers in ladders.values():
-            for layer, choice in offers[0].items():
+        newly_integer = []
+        for offers in (offers for offers in ladders.values() if len(offers) > 1):
+            for layer, current in offers[0].items():
                 own = [offer[layer] for offer in offers if offer[layer].form is not Form.FLOAT]
-                if own and len(offers) > 1:
-                    nearest = min(own, key=lambda one: abs(one.weight_format.bits - _PROBED_BITS))
-                    stores = layer.kind in trials.planner.settings.target.stored_kinds
-                    self._probed[layer] = replace(nearest, form=Form.WEIGHTS) if stores else nearest
-                if not choice.form.is_integer:
-                    self._newly_integer |= {
-                        (layer, one) for one in own if one.form.is_integer and one.weights == INT8.name
-                    }
-        trials.probe_closely([*self._probed.items(), *sorted(self._newly_integer, key=lambda trial: trial[0].name)])
+                nearest = min(own, key=lambda one: abs(one.weight_format.bits - _PROBED_BITS))
+                is_stored = layer.kind in self._target.stored_kinds
+                self._probed[layer] = replace(nearest, form=Form.WEIGHTS) if is_stored else nearest
+                if not current.form.is_integer:
+                    newly_integer += [(layer, one) for one in own if one.form.is_integer and one.weights == INT8.name]
+        trials.probe_closely([*dict.fromkeys([*self._probed.items(), *newly_integer])])
+        self._with_activations = {trial: trials.sensitivities[trial] for trial in newly_integer}
+        self._measured = _guessed_where_unseen({one: trials.sensitivities[one, c] for one, c in self._probed.items()})
 
     def of(self, offer: Choices) -> float:
-        return sum(self._of_layer(layer, choice) for layer, choice in offer.items() if layer in self._probed)
+        return sum(self._of_layer(*item) for item in offer.items() if item[0] in self._probed)
 
     def _of_layer(self, layer: Layer, choice: LayerPlan) -> float:
-        known, probed = self._trials.sensitivities, self._probed[layer]
-        if choice.form is Form.FLOAT or (layer, choice) in self._newly_integer:
-            return known.get((layer, choice), 0.0)
-        reference = self._error(layer, probed, choice)
-        return known[layer, probed] * (self._error(layer, choice, choice) / reference if reference else 1)
+        if choice.form is Form.FLOAT or (layer, choice) in self._with_activations:
+            return self._with_activations.get((layer, choice), 0.0)
+        reference = self._error(layer, self._probed[layer], choice)
+        return self._measured[layer] * (self._error(layer, choice, choice) / reference if reference else 1)
 
-    def _error(self, layer: Layer, choice: LayerPlan, running: LayerPlan) -> float:
-        form = Format.of(choice.weight_format, choice.block_size)
+    def _error(self, layer: Layer, stored: LayerPlan, running: LayerPlan) -> float:
+        """In the format of `stored`, within the limits of the kernel that `running` has."""
+        form = Format.of(stored.weight_format, stored.block_size)
         if (layer, form) not in self._errors:
-            pair_limit = self._trials.planner.settings.target.pair_limit if running.form.is_integer else None
+            pair_limit = self._target.pair_limit if running.form.is_integer else None
             spec = GridSpec(per_tensor=running.per_tensor, pair_limit=pair_limit)
             rows = (as_rows(layer, weight, weight.array) for weight in layer.weights)
             self._errors[layer, form] = sum(Basis(None).error(one, form, spec) for one in rows)
         return self._errors[layer, form]
+
+
+def _guessed_where_unseen(losses: dict[Layer, float]) -> dict[Layer, float]:
+    """A layer that changed nothing may wait for other inputs, so it counts as much for each weight as a typical one."""
+    sizes = {layer: sum(weight.size for weight in layer.weights) for layer in losses}
+    typical = statistics.median([loss / sizes[layer] for layer, loss in losses.items() if loss > _UNSEEN] or [1])
+    return {layer: loss if loss > _UNSEEN else typical * sizes[layer] for layer, loss in losses.items()}

@@ -26,10 +26,6 @@ def bits(result):
     return {name: int(reason[0]) if reason[0].isdigit() else 8 for name, reason in result.reasons.items()}
 
 
-def held(result, kind):
-    return all(check.passed for check in result.report.checks if check.kind == kind)
-
-
 def test_bits_go_where_they_buy_most_and_the_kernels_stay(tmp_path, uneven):
     usual, small, large = (within(tmp_path, *uneven, max_size=size) for size in (10**6, 34_000, 44_000))
 
@@ -50,6 +46,19 @@ def test_a_size_out_of_reach_gives_the_smallest_and_fails(tmp_path, uneven):
     result = within(tmp_path, *uneven, max_size=1000)
 
     assert (set(bits(result).values()), result.report.passed) == ({2}, False)
+
+
+def test_a_branch_that_no_sample_takes_is_not_robbed_of_its_bits(tmp_path, rng):
+    text = """g (float[N,128] x) => (float[N,128] y) {
+        peak = ReduceMax<keepdims=0>(x)  is_loud = Greater(peak, loud)
+        y = If(is_loud) <then_branch = a () => (float[N,128] rare) { rare = MatMul(x, w1) },
+                         else_branch = b () => (float[N,128] usual) { usual = MatMul(x, w2) }>
+    }"""
+    model = parse(text, w1=matrix(rng, 128, 128), w2=matrix(rng, 128, 128), loud=np.float32(100))
+
+    found = bits(within(tmp_path, model, noise(rng, 16, 128, count=8), max_size=30_000))
+
+    assert abs(found["rare"] - found["usual"]) <= 1 and found["usual"] < 8
 
 
 def test_less_memory_comes_from_blocks(tmp_path, uneven):
