@@ -35,6 +35,8 @@ _COVERAGE_LOSS = {
 }
 # Under that of the dynamic form, so that a layer that needs more precision stays static if it can.
 _WIDE_LOSS = 0.4
+# Rates are good to about 15%, so a convolution leaves its own kernel for a matrix product only if it gains more.
+_CLEARLY_FASTER = 1.15
 # The minimum cut needs whole numbers.
 _RESOLUTION = 1e9
 _FORBIDDEN = 1e9
@@ -82,8 +84,9 @@ class Solver:
             )
             return (share if self.covers else 1) * loss + (size if choice.form is Form.FLOAT else 0)
         time = costs.time(layer, choice)
-        if choice.form.finds_ranges and offered.prefers_static:
-            time = max(time, costs.time(layer, replace(choice, form=Form.STATIC)) + 1)
+        if choice.form.finds_ranges and (offered.prefers_static or layer.kind is Kind.CONV):
+            static = costs.time(layer, replace(choice, form=Form.STATIC)) + 1
+            time = max(time, static if offered.prefers_static else min(static, time * _CLEARLY_FASTER))
         return size + time / costs.float_time
 
     def _find_borders(self, topology: Topology) -> list[tuple[ir.Node, ir.Node, float]]:

@@ -43,6 +43,8 @@ logger = logging.getLogger(__name__)
 _HUGE_BYTES = 1 << 30
 # Two plans' losses on the same samples rise and fall together, so this few tell which is ahead.
 _LEAST_EARLY_SAMPLES = 4
+# Another few dozen samples would move a plan's fidelity by about this much.
+_NEAR_DB = 2.0
 _TIMING_SECONDS, _TIMED_SAMPLES = 1.0, 5
 
 
@@ -56,6 +58,8 @@ class Verdict:
     is_likely: bool = False
     """For a plan that missed: whether the gate is likely to pass it all the same."""
     worst_sample: str = ""
+    is_near: bool = False
+    """Whether it only just missed a default aim, and the gate is likely to pass it."""
 
     @property
     def db(self) -> float:
@@ -122,13 +126,16 @@ class Evaluator:
         pairs += results
         errors += map_threads(lambda pair: self.loss.errors(*pair), pairs[len(errors) :], threads)
         noise = self.loss.worst(errors)
-        missed, is_likely = self._missed(noise, pairs)
+        lack, missed, is_likely, is_near = self.loss.aim_db - decibels(1, noise), None, False, False
+        if lack <= 0:
+            missed, is_likely = self._missed(pairs)
+        else:
+            missed = f"the aim of {self.loss.aim_db:.3g} dB"
+            is_near = lack < _NEAR_DB and self.loss.is_default and self._missed(pairs)[1]
         worst, _ = max(zip(expected, errors, strict=True), key=lambda pair: self.loss.worst([pair[1]]))
-        return Verdict(noise, missed, early_noise, is_likely, worst.sample.name)
+        return Verdict(noise, missed, early_noise, is_likely, worst.sample.name, is_near)
 
-    def _missed(self, noise: float, pairs: Sequence[tuple[Expected, Outputs]]) -> tuple[str | None, bool]:
-        if decibels(1, noise) < self.loss.aim_db:
-            return f"the aim of {self.loss.aim_db:.3g} dB", False
+    def _missed(self, pairs: Sequence[tuple[Expected, Outputs]]) -> tuple[str | None, bool]:
         if self.given_aim is not None:
             return None, False
         found = self.objective.assess(

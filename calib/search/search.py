@@ -75,7 +75,15 @@ class Search:
                 best = next(one for one in missed if trials.judge(one).noise <= least * _NEAR_THE_BEST)
                 return self._found(best, self._shortfall(best))
             choices = met
-        return self._found(self.polish(choices))
+        polished = self.polish(choices)
+        return self._found(self._planner.fastest if self._gains_little(polished) else polished)
+
+    def _gains_little(self, choices: Choices) -> bool:
+        """Whether they are slower than a plan that nearly meets the aim, without even halving its noise."""
+        trials, fastest = self._trials, self._planner.fastest
+        is_slower = trials.time_share(choices) > trials.time_share(fastest) * (1 + _SAME_COST)
+        is_close = trials.judge(choices).noise > trials.judge(fastest).noise / 2
+        return trials.judge(fastest).is_near and is_slower and is_close and not self._planner.solver.covers
 
     def _costs_much_more(self, dearer: Choices, cheaper: Choices) -> bool:
         trials = self._trials
@@ -158,7 +166,7 @@ class Search:
     def _promising_price(self, low: float, high: float, latest: Choices | None) -> float:
         """The lowest at which the layers' losses add up to the aim, once they are scaled to fit the latest run."""
         trials = self._trials
-        if latest is None or not (predicted := trials.predicted_noise(latest)):
+        if latest is None or not trials.judge(latest).noise or not (predicted := trials.predicted_noise(latest)):
             return math.sqrt(low * high)
         allowed = 10 ** (-trials.evaluator.loss.aim_db / 10) * _CLEAR_WIN * predicted / trials.judge(latest).noise
         prices = low, high

@@ -291,3 +291,22 @@ def test_a_second_run_takes_its_measurements_from_the_cache(tmp_path, fragile, m
     assert run(feeds, cache=cache) == plain
     others = [{"x": feed["x"] * 2} for feed in feeds]
     assert run(others, cache=cache) == run(others) != plain
+
+
+@pytest.mark.parametrize(("level", "keeps_all"), [(21, True), (27, False)])
+def test_the_last_decibel_of_the_default_aim_is_not_bought_with_speed(tmp_path, rng, level, keeps_all):
+    """Four layers are about as noisy, so taking one out of integers gains under 3 dB."""
+    text = f"""g (float[N,512] x) => (float[N,512] y) <float level = {{{level}}}> {{
+        first = ReduceMax<axes=[1]>(x)  lift = Mul(first, level)  lifted = Add(x, lift)
+        a = MatMul(lifted, wa)  b = MatMul(lifted, wb)  c = MatMul(lifted, wc)  d = MatMul(lifted, wd)
+        y = Sum(a, b, c, d)
+    }}"""
+    differences = np.eye(512, dtype=np.float32) - np.roll(np.eye(512, dtype=np.float32), 1, 0)
+    gains = {"wa": 0.014, "wb": 0.011, "wc": 0.01, "wd": 0.009}
+    weights = {name: np.roll(differences, 9 * n, 0) * np.float32(gain) for n, (name, gain) in enumerate(gains.items())}
+    model, feeds = parse(text, **weights), noise(rng, 32, 512)
+
+    result = quantized(tmp_path, model, feeds, activations="static")
+
+    assert result.report.passed
+    assert (set(result.forms.values()) == {"static"}) == keeps_all
