@@ -117,7 +117,8 @@ def find_layers(model: ir.Model) -> list[Layer]:
 def _as_stack(node: ir.Node) -> Layer | None:
     for index in range(len(node.inputs) if op_of(node) == "Einsum" else op_of(node) in _PICKING):
         tensor = stored(node.inputs[index])
-        if tensor is None or len(tensor.shape) < 3 or tensor.dtype != ir.DataType.FLOAT:
+        least_rank = 2 if op_of(node) == "Slice" else 3  # which can also cut matrices that stand end to end
+        if tensor is None or len(tensor.shape) < least_rank or tensor.dtype != ir.DataType.FLOAT:
             continue
         weight = Weight(index, operand(node, index), False, len(tensor.shape) - 2, is_stack=True)
         if _is_large(weight) and _is_multiplied(node):

@@ -13,6 +13,8 @@ PICKS = {
     "turned": "t = Gather(stack, chosen)  w = Transpose<perm=[0,2,1]>(t)  e = MatMul(rows, w)",
     "slice": "first = Slice(chosen, zero, one)  end = Add(first, one)  w = Slice(stack, first, end, zero)"
     "  e = MatMul(rows, w)",
+    "end to end": "flat = Flatten<axis=2>(stack)  first = Slice(chosen, zero, one)  start = Mul(first, width)"
+    "  end = Add(start, width)  w = Slice(flat, start, end, zero)  e = MatMul(rows, w)",
     "einsum": 'w = Gather(stack, chosen)  e = Einsum<equation="tak,tkn->tan">(rows, w)',
     "whole": 'e = Einsum<equation="tak,tkn->tan">(rows, stack)',
 }
@@ -27,7 +29,7 @@ def experts(rng, pick):
     }}"""
     # One scale for all experts would round the quiet ones to nothing.
     stack = matrix(rng, 4, 128, 128) * np.array([1, 0.001, 1, 0.001], np.float32)[:, None, None]
-    return parse(text, stack=stack, m=matrix(rng, 128, 128), four=np.array([4])), noise(rng, 4, 128)
+    return parse(text, stack=stack, m=matrix(rng, 128, 128), four=[4], width=[128]), noise(rng, 4, 128)
 
 
 @pytest.mark.parametrize("pick", PICKS)
