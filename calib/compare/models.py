@@ -74,7 +74,7 @@ def compare_models(
     found = measure_accuracy(
         request, reference, shipping.runner, samples, machine, progress, shares_ranges=opened.shares_ranges
     )
-    runtime_checks, warnings = shipping.finish(reference.runner, samples)
+    runtime_checks, warnings = shipping.finish(reference.runner, reference.pinned_samples(samples))
     reference.close()
     for runner in (*timed, candidate, shipping.runner):
         runner.close()
