@@ -21,8 +21,6 @@ from calib.objective.check import Check
 from calib.output.destination import Destination, QuantizedModel
 from calib.overview.model import Overview
 from calib.record import QuantizationRecord
-from calib.report.advice import with_advice
-from calib.report.report import Report
 from calib.runtime.providers import EXTRAS, resolve_provider
 from calib.strategies.float_model import FloatModel
 from calib.strategies.samples import Samples
@@ -114,9 +112,6 @@ class Family(ABC):
 
     @abstractmethod
     def overview(self) -> Overview: ...
-
-    def advise(self, report: Report) -> Report:
-        return with_advice(report)
 
     def check_data_options(self, *datasets: Dataset) -> None:
         """Refuse an option of the user's that none of the data has a use for."""
