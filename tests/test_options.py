@@ -30,17 +30,19 @@ def metric(predictions):
 
 
 # A value, or a function of the case that gives one. The first entry is the option, and any others are what it needs.
-# An option may have two lines, since which of its values is the default can depend on the model.
+# An option may have several lines, since which of its values is the default can depend on the model.
 ASKED = [
     {"profile": lambda case: write_profile(case.fresh("profile.json"), saturates=False)},
     {"portable": True, "profile": lambda case: write_profile(case.root / "vnni.json", saturates=False)},
     {"serve_threads": 2},
+    {"serve_threads": 2, "effort": "default"},
     {"serve_batch": 2},
-    {"method": "entropy", "activations": "static"},
+    {"method": "percentile", "activations": "static", "optimize": "coverage", "limit": 0},
     {"exclude": lambda case: (case.layer,)},
     {"effort": "default"},
     {"optimize": "speed"},
     {"optimize": "coverage"},
+    {"optimize": "size"},
     {"activations": "per-row"},
     {"scheme": "qasymms8"},
     {"weights": "int4"},
@@ -160,7 +162,7 @@ class Case:
             [(check.name, check.limit, check.outcome) for check in report.checks],
             [(task.task, [one.value for one in task.figures if "kl" in one.name.lower()]) for task in found.tasks],
             (found.samples_sha256, found.layers_note, found.timed_threads, found.timed_batch, bool(found.profile)),
-            report.quantization and (report.quantization.calibration_samples, len(report.quantization.candidates)),
+            report.quantization and (report.quantization.calibration_samples, report.quantization.candidates),
         )
 
     def usual(self, needed, quantizes):
@@ -177,18 +179,18 @@ def bad_line(data, name):
 
 
 def graph(root, rng):
-    model = save(mlp(rng, dims="N"), root)
-    return Case(root, model, save_feeds(noise(rng, 1, 32), root / "data"), bad_file, {})
+    model = save(mlp(rng), root)
+    return Case(root, model, save_feeds(noise(rng, 1, 64, 32), root / "data"), bad_file, {})
 
 
 def graph_with_state(root, rng):
-    text = """g (float[N,32] x, float[N,32] state) => (float[N,32] y, float[N,32] next) {
+    text = """g (float[N,64,32] x, float[N,64,32] state) => (float[N,64,32] y, float[N,64,32] next) {
         old = MatMul(state, turn)  next = Add(old, x)  y = MatMul(next, w)
     }"""
     model = save(parse(text, turn=matrix(rng, 32, 32) / 2, w=matrix(rng, 32, 32)), root)
     (root / "data").mkdir()
     for number in range(8):
-        np.save(root / "data" / f"{number}.npy", normal(rng, 4, 32))
+        np.save(root / "data" / f"{number}.npy", normal(rng, 4, 64, 32))
     return Case(root, model, root / "data", bad_file, {"state": (("next", "state"),)})
 
 
@@ -200,21 +202,21 @@ def decoder(root, rng):
 
 
 def encoder_decoder(root, rng):
-    (root / "data").mkdir()
-    translators.write_prompts(root / "data/prompts.txt", 16)
-    spoil = functools.partial(bad_file, name="bad.txt")
-    return Case(root, translators.write_folder(root / "model"), root / "data", spoil, {})
+    (root / "few").mkdir()
+    translators.write_prompts(root / "few/prompts.txt", 6, seed=1)
+    prompts, spoil = translators.write_prompts(root / "prompts.txt", 64), functools.partial(bad_file, name="bad.txt")
+    return Case(root, translators.write_folder(root / "model"), prompts, spoil, {"limit": 8}, gated=root / "few")
 
 
 def program(root, rng):
     (root / "model").mkdir()
-    file = save(mlp(rng, dims="N"), root / "model")
+    file = save(mlp(rng), root / "model")
 
     def answers(files):
         opened = session(file)
         return [opened.run(None, dict(np.load(one)))[0] for one in files]
 
-    return Case(root, root / "model", save_feeds(noise(rng, 1, 32), root / "data"), bad_file, {}, answers)
+    return Case(root, root / "model", save_feeds(noise(rng, 1, 64, 32), root / "data"), bad_file, {}, answers)
 
 
 def test_every_option_is_tried():

@@ -57,7 +57,7 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class _Document:
+class _ProfileDocument:
     format: str
     version: int
     cpu: str
@@ -76,7 +76,7 @@ def load_profile(source: str | Path | None) -> Profile:
     except OSError as error:
         fix = f"Give what `calib profile` wrote, or one of: {', '.join(SHIPPED_PROFILES)}."
         raise unreadable(name, error, fix) from error
-    stored: _Document = file.check_whole(keys, _Document, "")
+    stored: _ProfileDocument = file.check_whole(keys, _ProfileDocument, "")
     threads = {_count(file, key): _rates(file, table, f"threads[{key!r}]") for key, table in stored.threads.items()}
     if 1 not in threads:
         raise file.invalid("threads", "there are no rates for 1 thread")

@@ -29,7 +29,7 @@ _PLAIN = (
 )
 
 
-class Limit(click.ParamType):  # type: ignore[type-arg]  # not generic in click 8.2
+class NamedLimit(click.ParamType):  # type: ignore[type-arg]  # not generic in click 8.2
     name = "limit"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str | None, float]:
@@ -52,7 +52,7 @@ class ByteCount(click.ParamType):  # type: ignore[type-arg]  # not generic in cl
 
 
 def _limit(flag: str, unit: str, text: str) -> Flag:
-    return click.option(flag, type=Limit(), multiple=True, metavar=f"[OUTPUT=]{unit}", help=text)
+    return click.option(flag, type=NamedLimit(), multiple=True, metavar=f"[OUTPUT=]{unit}", help=text)
 
 
 _FLAGS = [
@@ -75,7 +75,11 @@ _FLAGS = [
     click.option("--max-kl", type=float, metavar="NATS", help="Gate: the most KL divergence of classes or tokens."),
     click.option("--max-perplexity-rise", type=float, metavar="PERCENT", help="Gate: for a language model."),
     click.option(
-        "--set-limit", type=Limit(), multiple=True, metavar="CHECK=X", help="Gate: another limit for a default check."
+        "--set-limit",
+        type=NamedLimit(),
+        multiple=True,
+        metavar="CHECK=X",
+        help="Gate: another limit for a default check.",
     ),
     click.option(
         "--confidence",
