@@ -20,7 +20,7 @@ from calib.errors import InputError
 from calib.graph.detached import attach_weights, detach_weights
 from calib.graph.files import load_model, loadable, weight_bytes
 from calib.runtime.machine import CPU_PROVIDER
-from calib.runtime.memory import release_memory
+from calib.runtime.memory import LARGE_BYTES, release_memory, with_shared_arena
 from calib.runtime.providers import resolve_provider as resolve_provider
 from calib.runtime.providers import working_provider
 from calib.runtime.saturation import saturates
@@ -142,7 +142,9 @@ class Session:
     ) -> None:
         options, provider = options or session_options(), provider and working_provider(provider)
         model = loadable(model) if isinstance(model, Path) else model
-        release_memory(_bytes_of(model))
+        release_memory(size := _bytes_of(model))
+        if size >= LARGE_BYTES and options.enable_mem_pattern:
+            with_shared_arena(options)
         if provider == CPU_PROVIDER:
             model = _as_on_its_target(model, options)
         source = pack(model, keep_files=_FINDS_DATA_FILES) if isinstance(model, ir.Model) else model

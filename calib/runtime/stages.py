@@ -6,7 +6,6 @@ it is still in cache, and can be resumed from the middle with one value or one s
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import onnx_ir as ir
@@ -14,6 +13,7 @@ import onnxruntime as ort
 
 from calib.graph.walk import name_of, values_read
 from calib.runtime.machine import CPU_PROVIDER, Machine
+from calib.runtime.memory import with_shared_arena
 from calib.runtime.session import PackedModel, Session, session_options
 from calib.runtime.workers import map_threads
 
@@ -97,19 +97,7 @@ def stage_session(model: ir.Model | PackedModel, provider: str = CPU_PROVIDER) -
 
 
 def sharing_options(threads: int = 1) -> ort.SessionOptions:
-    """For sessions that take turns with one working memory, on inputs of ever other shapes."""
-    _share_arena()
-    options = session_options(threads)
-    options.enable_mem_pattern = False
-    options.add_session_config_entry("session.use_env_allocators", "1")
-    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-    return options
-
-
-@cache
-def _share_arena() -> None:
-    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
+    return with_shared_arena(session_options(threads))
 
 
 class _Cutter:
