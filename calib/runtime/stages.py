@@ -11,14 +11,17 @@ from typing import Any
 import onnx_ir as ir
 import onnxruntime as ort
 
+from calib.graph.files import weight_bytes
 from calib.graph.walk import name_of, values_read
 from calib.runtime.machine import CPU_PROVIDER, Machine
-from calib.runtime.memory import with_shared_arena
+from calib.runtime.memory import LARGE_BYTES, with_shared_arena
 from calib.runtime.session import PackedModel, Session, session_options
 from calib.runtime.workers import map_threads
 
 Values = dict[str, Any]
 
+# A stage holds all of its hooked tensors at once. In a large model, that costs more than calling further sessions.
+USUAL_HOOKS, _FEW_HOOKS = 8, 2
 _NUMPY_TYPES = {"FLOAT", "FLOAT16", "DOUBLE", "BOOL"} | {f"{u}INT{bits}" for u in ("", "U") for bits in (8, 16, 32, 64)}
 _CROSSING_TYPES = {f"tensor({name.lower()})": ir.DataType[name] for name in _NUMPY_TYPES}
 
@@ -45,7 +48,8 @@ class Stage:
 class StagedModel:
     """A topologically sorted model, cut after every `hooks_per_stage` of its hooked top-level tensors.
 
-    `may_cross` can forbid a cut while a given value is live. Methods may be called from several threads.
+    `may_cross` can forbid a cut while a given value is live. Without `returns_hooks`, they only place the cuts.
+    Methods may be called from several threads.
     """
 
     def __init__(
@@ -53,12 +57,14 @@ class StagedModel:
         model: ir.Model,
         hooks: Collection[str],
         *,
-        hooks_per_stage: int = 8,
+        hooks_per_stage: int | None = None,
+        returns_hooks: bool = True,
         provider: str = CPU_PROVIDER,
         may_cross: Callable[[ir.Value], bool] = lambda _: True,
     ) -> None:
         self.outputs = [name_of(value) for value in model.graph.outputs]
-        self.stages = list(_Cutter(model, set(hooks), provider).stages(hooks_per_stage, may_cross))
+        count = hooks_per_stage or (_FEW_HOOKS if weight_bytes(model) >= LARGE_BYTES else USUAL_HOOKS)
+        self.stages = list(_Cutter(model, set(hooks), provider, returns_hooks).stages(count, may_cross))
 
     def steps(self, live: Mapping[str, Any], start: int = 0) -> Iterator[tuple[Stage, Values]]:
         """Each stage from `start` on, with the values that exist right after it. At 0, `live` is the feed."""
@@ -101,8 +107,9 @@ def sharing_options(threads: int = 1) -> ort.SessionOptions:
 
 
 class _Cutter:
-    def __init__(self, model: ir.Model, hooks: set[str], provider: str) -> None:
+    def __init__(self, model: ir.Model, hooks: set[str], provider: str, returns_hooks: bool = True) -> None:
         self._model, self._hooks, self._provider = model, hooks, provider
+        self._returned = hooks if returns_hooks else set()
         self._nodes = list(model.graph)
         self._reads = [list(values_read(node)) for node in self._nodes]
         self._last_read = {value: index for index, reads in enumerate(self._reads) for value in reads}
@@ -131,7 +138,7 @@ class _Cutter:
         """The nodes from `start` to `end`, or None if something that is not a plain array would have to leave."""
         is_last = end == len(self._nodes)
         made = [value for node in self._nodes[start:end] for value in node.outputs]
-        outputs = [value for value in made if value in live or value.name in self._hooks]
+        outputs = [value for value in made if value in live or value.name in self._returned]
         reads = [value for reads in self._reads[start:end] for value in reads]
         if is_last:
             stored = [value for value in self._model.graph.outputs if value.producer() is None]
@@ -146,7 +153,7 @@ class _Cutter:
                 self._types[output.name] = _CROSSING_TYPES[output.type], _channels_only(output.shape)
             elif output.name in crossing:
                 return None
-        hooks = tuple(name_of(value) for value in made if value.name in self._hooks)
+        hooks = tuple(name_of(value) for value in made if value.name in self._returned)
         return Stage(part, session, tuple(map(name_of, part.graph.inputs)), hooks, frozenset(map(name_of, live)))
 
     def _extract(self, nodes: list[ir.Node], reads: list[ir.Value], outputs: list[ir.Value]) -> ir.Model:

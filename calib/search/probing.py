@@ -12,13 +12,20 @@ from calib.compare.runner import detached
 from calib.graph.topology import Topology
 from calib.objective.expected import energy
 from calib.runtime.session import PackedModel, pack, unpack
-from calib.runtime.stages import StagedModel, Values, stage_session
+from calib.runtime.stages import USUAL_HOOKS, StagedModel, Values, stage_session
 
 
 def staged_model(topology: Topology, provider: str) -> StagedModel:
-    """Cut between layers, and hooked wherever they read or write."""
+    """Cut between layers."""
     hooks = [name for name, value in topology.hooks.items() if value in topology.writers or value in topology.channels]
-    return StagedModel(topology.model, hooks, provider=provider, may_cross=topology.may_cross)
+    return StagedModel(
+        topology.model,
+        hooks,
+        hooks_per_stage=USUAL_HOOKS,
+        returns_hooks=False,
+        provider=provider,
+        may_cross=topology.may_cross,
+    )
 
 
 @dataclass(frozen=True, eq=False)

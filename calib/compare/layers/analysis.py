@@ -35,13 +35,15 @@ from calib.prepare.normalize import forget_inner_shapes, normalize
 from calib.progress import Progress
 from calib.runtime.machine import Machine
 from calib.runtime.memory import LARGE_BYTES
-from calib.runtime.session import RuntimeRefusal, pack, unpack
+from calib.runtime.session import RuntimeRefusal
 from calib.runtime.stages import Values
 from calib.runtime.workers import map_threads
 
 # Float kernels differ by this much among themselves.
 _NEGLIGIBLE_DB = 100.0
 _STAGE, _EXCLUDING = "Tracing the error", "Trying layers in float"
+# Four seconds of sound. Samples under this keep their order, which is well spread.
+_SHORT_BYTES = 2**18
 
 
 def analyse_layers(
@@ -75,9 +77,6 @@ def analyse_layers(
         forget_inner_shapes(before)
         keep_needed_rows(Editor(before))
     before, after = reference.pinned(reference.runner.shown_path, before), reference.pinned(candidate.shown_path, after)
-    if weight_bytes(before) > LARGE_BYTES and not candidate.frugal and options.layers != "off":
-        # Sessions borrow weights that are arrays. Those in a parsed file they would copy, and the file would stay.
-        before, after = unpack(pack(before)), unpack(pack(after))
     matches = match_layers(before.graph, after.graph)
     rows = describe_layers(matches, kernels, written_names)
     if options.layers == "off":
@@ -97,11 +96,18 @@ def analyse_layers(
             tracer = Tracer(before, after, matches, machine.provider)
             study = _Study(tracer, candidate, loss, machine, progress, keeps_ranges)
             gated = replace(gated, samples=reference.pinned_samples(gated.samples))
+            samples = _short_first(samples) if gated.is_passed and weight_bytes(before) >= LARGE_BYTES else samples
             samples = reference.pinned_samples(samples)
             return study.run(matches, rows, samples, gated, depth)
         except RuntimeRefusal as error:
             obstacle = f"ONNX Runtime will not run the model in parts ({str(error)[:200]})"
     return tuple(rows), f"The layers' errors were not measured, because {obstacle}."
+
+
+def _short_first(samples: Dataset) -> Dataset:
+    """Tracing holds four runs at once, so its memory and its time grow quickly with a sample's length."""
+    sizes = [sample.nbytes if (sample := samples.read(index)) else 0 for index in range(len(samples))]
+    return samples.subset(sorted(range(len(samples)), key=lambda index: max(sizes[index], _SHORT_BYTES)))
 
 
 def _fed_names(model: ir.Model) -> set[str]:
