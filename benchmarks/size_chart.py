@@ -16,6 +16,7 @@ Points = Sequence[tuple[float, float]]
 
 WIDTH, HEIGHT = 560, 320
 LEFT, RIGHT, TOP, BOTTOM = 64, 110, 34, 44
+LETTER, LINE = 6, 12
 OURS, THEIRS, RULE = "#0b62c4", "#b34700", "#ddd"
 
 
@@ -36,7 +37,7 @@ def draw(path: Path, title: str, y_label: str, series: Mapping[str, Points]) -> 
     parts += [_text(x(tick), HEIGHT - BOTTOM + 16, f"{tick:g}", 'text-anchor="middle"') for tick in x_ticks]
     parts.append(_text((LEFT + WIDTH - RIGHT) // 2, HEIGHT - 8, "Size on disk, MB", 'text-anchor="middle"'))
     parts.append(_text(-HEIGHT // 2, 16, y_label, 'text-anchor="middle" transform="rotate(-90)"'))
-    labelled: list[tuple[int, int]] = []
+    labels = [(x(size) - 4, y(error) + 4, 8) for size, error in zip(sizes, errors, strict=True)]
     for index, (name, points) in enumerate(series.items()):
         places, colour = [(x(size), y(error)) for size, error in sorted(points)], THEIRS if index else OURS
         if not index:
@@ -44,13 +45,18 @@ def draw(path: Path, title: str, y_label: str, series: Mapping[str, Points]) -> 
             parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>')
         parts += [f'<circle cx="{across}" cy="{down}" r="4" fill="{colour}"/>' for across, down in places]
         for across, down in places if index else places[:1]:
-            while any(abs(across - a) < RIGHT and abs(down - d) < 13 for a, d in labelled):
-                down += 1
-            labelled.append((across, down))
-            parts.append(_text(across + 8, down + 4, name, f'fill="{colour}"'))
+            width = LETTER * len(name)
+            spots = [(left, down + up) for up in (4, -6, 14) for left in (across + 8, across - 8 - width)]
+            left, down = next((spot for spot in spots if _is_clear(*spot, width, labels)), spots[0])
+            labels.append((left, down, width))
+            parts.append(_text(left, down, name, f'fill="{colour}"'))
     head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" width="{WIDTH}" role="img"'
     lines = [f'{head} font-family="sans-serif" font-size="12">', f"<title>{escape(title)}</title>", *parts, "</svg>\n"]
     path.write_text("\n".join(lines), encoding="utf-8")
+
+
+def _is_clear(left: int, down: int, width: int, taken: Sequence[tuple[int, int, int]]) -> bool:
+    return not any(left < at + wide and at < left + width and abs(down - level) < LINE for at, level, wide in taken)
 
 
 def _text(across: int, down: int, words: str, attributes: str) -> str:
