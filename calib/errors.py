@@ -44,3 +44,11 @@ def import_extra(module: str, extra: str) -> ModuleType:
         package = module.partition(".")[0]
         fix = f'Install it with `pip install {package}`, or `pip install ".[{extra}]"` in calib\'s folder.'
         raise InputError(module, "this library is not installed", fix) from error
+
+
+class ProgramError(InputError):
+    """`error_output` is the end of what it wrote there, which may hold the user's data."""
+
+    def __init__(self, subject: object, cause: str, fix: str, error_output: str = "") -> None:
+        super().__init__(subject, cause, fix)
+        self.error_output = error_output

@@ -271,7 +271,8 @@ def test_a_partly_quantized_model_is_finished(tmp_path, rng, activations):
 
     result.assert_sound()
     assert result.forms["c2"] == "static"
-    assert all("already quantized" in reason for name, reason in result.reasons.items() if name != "c2")
+    done = [name for name, form in partly.forms.items() if form != "float"]
+    assert len(done) > 1 and all("already quantized" in result.reasons[name] for name in done)
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,11 @@ def held_bytes(model: ir.Model) -> int:
 
     No weight is read. Activations, caches and a kernel's own rearranged copy of a weight are not counted.
     """
-    model = model.clone()
-    model.graph.sort()
+    try:
+        model.graph.sort()
+        model = model.clone()
+    except (ValueError, RuntimeError):  # it has a cycle or reads a missing tensor, as the runtime will say
+        return 0
     if any(
         _may_fold(node) and all(_tensor(one) is not None for one in node.inputs if one) for node in every_node(model)
     ):

@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from calib.errors import InputError
-from calib.families.program.errors import ProgramError
+from calib.errors import InputError, ProgramError
 from calib_cli import signals
 from calib_cli.commands import collect, compare, inspect, merge, profile, quantize, run
 from calib_cli.program_view import show_error_output

@@ -11,11 +11,10 @@ from calib.compare.opened import summary_of
 from calib.compare.results import Comparison, WeightCount
 from calib.compare.timing import kernel_uses
 from calib.data.dataset import Dataset, Sample
-from calib.errors import InputError, suggest
+from calib.errors import InputError, ProgramError, suggest
 from calib.families.family import Measured
 from calib.families.program.answers import Answer, Media
 from calib.families.program.calls import answers_of, repeated, start_up_graphs, tells_files_apart
-from calib.families.program.errors import ProgramError
 from calib.families.program.fields import ANSWER, Field, Splitter
 from calib.families.program.judged import Judged, own, qualified
 from calib.families.program.recording import Recorder, Recording

@@ -18,10 +18,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from calib.data.source import counted
-from calib.errors import InputError
+from calib.errors import InputError, ProgramError
 from calib.families.program import hook
 from calib.families.program.answers import Answer, from_files, from_text, from_value
-from calib.families.program.errors import ProgramError
 from calib.families.program.process import STDERR, Hang, Workplace
 
 ProgramSource = Sequence[str | os.PathLike[str]] | Callable[[list[Path]], Iterable[Any]]

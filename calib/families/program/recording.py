@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from calib.data.dataset import Dataset, Feed, Sample
+from calib.errors import ProgramError
 from calib.families.program.answers import Answer
-from calib.families.program.errors import ProgramError
 from calib.families.program.files import path_of
 from calib.families.program.graphs import ProgramGraphs
 from calib.families.program.hook import EVENTS, SETTINGS

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from calib.decoding.interface import is_cache
+from calib.errors import ProgramError
 from calib.families.program.calls import answers_of, repeated, start_up_graphs
-from calib.families.program.errors import ProgramError
 from calib.families.program.fields import Splitter
 from calib.families.program.recording import Recorder, Recording, read_feed
 from calib.families.program.timing import Timing

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from calib.families.program.errors import ProgramError
+from calib.errors import ProgramError
 from calib.families.program.gate import ProgramGate, failure
 from calib.families.program.judged import Judged
 from calib.families.program.output import TwinFolder
