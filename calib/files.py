@@ -54,10 +54,10 @@ def is_plain_file(path: Path) -> bool:
     return path.is_file() and not path.is_symlink()
 
 
-def not_ours(files: Sequence[Path], harm: str = "be replaced") -> InputError:
+def not_ours(files: Sequence[Path], fate: str = "be replaced") -> InputError:
     """The refusal to touch files that the user did not name, and that are not as calib wrote them."""
     it, was = ("it", "it was") if len(files) == 1 else ("them", "they were")
-    cause = f"calib did not write {it}, or {was} changed since, and {'it' if len(files) == 1 else 'they'} would {harm}"
+    cause = f"calib did not write {it}, or {was} changed since, and {'it' if len(files) == 1 else 'they'} would {fate}"
     return InputError(", ".join(map(str, files)), cause, f"Move or delete {it}, or give the output another name.")
 
 

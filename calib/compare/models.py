@@ -9,7 +9,6 @@ from calib.compare.interface import match_interfaces
 from calib.compare.layers.analysis import analyse_layers
 from calib.compare.layers.draw import GatedSamples
 from calib.compare.opened import OpenedModels
-from calib.compare.opened import summary_of as summary_of
 from calib.compare.reference import Reference
 from calib.compare.results import Comparison
 from calib.compare.runner import Runner, is_huge

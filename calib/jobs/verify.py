@@ -20,7 +20,7 @@ from calib.report.advice import with_advice, with_saved_plans
 from calib.report.json_file import plain_data
 from calib.report.report import Report
 from calib.runtime.machine import Machine
-from calib.runtime.session import resolve_provider
+from calib.runtime.providers import resolve_provider
 
 
 def verify(

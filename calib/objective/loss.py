@@ -8,7 +8,7 @@ import numpy as np
 from calib.objective.expected import Expected, Outputs
 from calib.objective.objective import Objective
 from calib.objective.results import DEFAULT_DROP
-from calib.objective.slices import DROWNED_DB
+from calib.objective.slices import LOST_DB
 from calib.objective.tasks.task import Task
 from calib.objective.tasks.tensor import Values
 from calib.objective.thresholds import OutputThresholds
@@ -21,7 +21,7 @@ BROKEN = 1e3
 # About half of the answers that change were wrong before.
 _CHANGES_PER_POINT = 2.0
 # Enough above drowning that a lost slice stands out among the layers' losses.
-_GUARD_DB = 2 * DROWNED_DB
+_GUARD_DB = 2 * LOST_DB
 # The gate's samples are not the search's, so a plan must do a little better than asked.
 _MARGIN_DB = 1.0
 

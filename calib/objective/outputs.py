@@ -12,7 +12,7 @@ from calib.objective.expected import Array
 from calib.objective.intervals import DECIBELS, KEPT, Scale, decibels, estimate, exact
 from calib.objective.quantities import Quantity
 from calib.objective.results import AGREEMENT, Fault, OutputComparison, Rate, SampleComparison, TaskFigure
-from calib.objective.slices import DROWNED_DB, SliceTally, merge_slices, weakest_slices
+from calib.objective.slices import LOST_DB, SliceTally, merge_slices, weakest_slices
 from calib.objective.units import Units, pooled
 
 SQNR, COSINE = "SQNR", "Cosine"
@@ -116,7 +116,7 @@ class OutputTally:
         sqnr = np.array([decibels(*pair) for pair in zip(reference.tolist(), error.tolist(), strict=True)])
         # One changed answer drowns a row of probabilities, however long it is.
         telling = np.where(rows[filled, 5] > 0, rows[filled, 5], values) if self._fractions else values
-        lost = (sqnr < DROWNED_DB) & (telling >= _MANY_VALUES) & (reference > 0)
+        lost = (sqnr < LOST_DB) & (telling >= _MANY_VALUES) & (reference > 0)
         order = np.lexsort((sqnr, ~lost))[:_LISTED]
         return tuple(SampleComparison(samples[filled[i]], float(sqnr[i]), bool(lost[i])) for i in order), int(
             lost.sum()

@@ -14,9 +14,9 @@ from calib.objective.results import SliceComparison
 
 Floats = NDArray[np.float64]
 
-DROWNED_DB = 3.0
+LOST_DB = 3.0
 """Under this the error has half the signal's energy. A zeroed signal scores 0 dB."""
-_NOISY_SHARE = 10 ** (-DROWNED_DB / 10)
+_NOISY_SHARE = 10 ** (-LOST_DB / 10)
 # Scores that are mostly near zero are held to what probabilities are.
 _QUANTITY_DB = 6.0
 # A slice with one value in a sample is often near zero, and drowns there in any model. One output in 100 may alarm.

@@ -10,7 +10,7 @@ from typing import Any
 
 from calib.errors import InputError, import_extra
 from calib.runtime.machine import Machine
-from calib.runtime.session import resolve_provider
+from calib.runtime.providers import resolve_provider
 from calib.runtime.workers import Item, Result, map_threads
 
 _CONNECT_SECONDS = 5

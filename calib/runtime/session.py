@@ -21,7 +21,6 @@ from calib.graph.detached import attach_weights, detach_weights
 from calib.graph.files import load_model, loadable, weight_bytes
 from calib.runtime.machine import CPU_PROVIDER
 from calib.runtime.memory import LARGE_BYTES, release_memory, with_shared_arena
-from calib.runtime.providers import resolve_provider as resolve_provider
 from calib.runtime.providers import working_provider
 from calib.runtime.saturation import saturates
 from calib.targets.cpu import NO_SATURATION

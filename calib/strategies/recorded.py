@@ -24,7 +24,6 @@ from calib.objective.output_info import config_folder, read_config
 from calib.objective.thresholds import Thresholds
 from calib.options import Options
 from calib.plan.matrix_plan import MatrixPlan, load_plan
-from calib.plan.matrix_plan import is_matrix_plan as is_matrix_plan
 from calib.prepare.prepared import prepare
 from calib.progress import Progress
 from calib.runtime.machine import Machine

@@ -1,4 +1,4 @@
-"""Each layer's error, and its harm to the outputs."""
+"""Each layer's error, and the outputs' sensitivity to it."""
 
 import math
 from collections import defaultdict
@@ -165,7 +165,7 @@ class _Study:
                 errors[index].append(replayed)
         own = {index: found.own_sqnr for index, found in energies.items()}
         erring = [index for index, sqnr in own.items() if sqnr < _NEGLIGIBLE_DB and index not in self.tracer.rescaled]
-        harms = {index: decibels(1, self.loss.worst(errors[index])) for index in erring if index in errors}
+        output_db = {index: decibels(1, self.loss.worst(errors[index])) for index in erring if index in errors}
         measured = list(rows)
         for index, found in energies.items():
             measured[places[index]] = replace(
@@ -173,14 +173,17 @@ class _Study:
                 own_sqnr_db=own[index],
                 accumulated_sqnr_db=found.accumulated_sqnr,
                 clipped_share=max((hit / total for hit, total in found.clipped.values() if total), default=None),
-                harm_sqnr_db=harms.get(index),
+                harm_sqnr_db=output_db.get(index),
             )
         note = f"Layers were traced on {len(chosen)} sample{'s' * (len(chosen) > 1)}."
-        if len(harms) < len(erring):
-            note += f" Harm to the outputs was measured for {len(harms)} of {len(erring)} layers, the noisiest first."
+        if len(output_db) < len(erring):
+            note += f" Harm to the outputs was measured for {len(output_db)} of {len(erring)} layers,"
+            note += " the noisiest first."
         alone = {places[index] for index in own.keys() - self.tracer.rescaled}
         ranked = rank_layers(with_partners(matches, measured, alone))
-        worst = {index: matches[places[index]] for index in sorted(harms, key=harms.__getitem__)[: depth.excluded]}
+        worst = {
+            index: matches[places[index]] for index in sorted(output_db, key=output_db.__getitem__)[: depth.excluded]
+        }
         tried = gated.draw(budget.samples_for_shares(steers_advice=not gated.is_passed)) if worst else []
         if shares := self._shares(worst, tried):
             which = "The most harmful was" if len(shares) == 1 else f"The {len(shares)} most harmful were each"

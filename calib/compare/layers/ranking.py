@@ -29,12 +29,12 @@ def with_partners(
 
 
 def rank_layers(rows: Sequence[LayerComparison]) -> tuple[LayerComparison, ...]:
-    """By harm. A layer that errs grossly by itself is to blame for its partner's harm, and goes before it."""
+    """By sensitivity. A layer that errs grossly by itself is to blame for its partner's error, and goes before it."""
     own = [row.own_sqnr_db for row in rows if row.own_sqnr_db is not None]
     gross = min(_GROSS_DB, max(statistics.quantiles(own, n=4) if len(own) > 1 else [0]) - _FAR_BELOW_DB)
-    harms = {row.name: row.harm_sqnr_db for row in rows}
+    sensitivities = {row.name: row.harm_sqnr_db for row in rows}
     blamed = [
-        replace(row, harm_sqnr_db=harms[row.measured_with])
+        replace(row, harm_sqnr_db=sensitivities[row.measured_with])
         if row.measured_with and row.own_sqnr_db is not None and row.own_sqnr_db < gross
         else row
         for row in rows

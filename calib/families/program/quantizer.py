@@ -30,6 +30,7 @@ from calib.objective.resolve import Request
 from calib.objective.thresholds import Thresholds
 from calib.options import Options
 from calib.plan.account import account
+from calib.plan.matrix_plan import is_matrix_plan
 from calib.plan.observed import ObservedTensors
 from calib.plan.planner import Planner
 from calib.plan.settings import Settings, matches
@@ -41,7 +42,7 @@ from calib.search.evaluator import Evaluator
 from calib.search.search import Found
 from calib.search.trials import Trials
 from calib.strategies.float_model import FloatModel
-from calib.strategies.recorded import Matrices, honoured, is_matrix_plan
+from calib.strategies.recorded import Matrices, honoured
 from calib.strategies.samples import Samples
 from calib.strategies.searched import Searched
 from calib.strategies.strategy import Planned

@@ -141,7 +141,7 @@ def replay(
 
 
 def ranked_together(layers: Collection[LayerComparison]) -> tuple[LayerComparison, ...]:
-    """Each graph ranked its own. They are merged by the harm to their graphs' outputs."""
+    """Each graph ranked its own. They are merged by how sensitive their graphs' outputs are."""
     ranked = sorted((one for one in layers if one.rank), key=lambda one: (one.harm_sqnr_db or math.inf, one.rank))
     ranks = {layer.name: rank for rank, layer in enumerate(ranked, 1)}
     return tuple(replace(layer, rank=ranks.get(layer.name)) for layer in layers)

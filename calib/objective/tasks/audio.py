@@ -9,7 +9,7 @@ from calib.objective.expected import Array, Expected, Outputs, energy, error_in,
 from calib.objective.intervals import DECIBELS, SHARE, Scale, decibels, estimate, exact
 from calib.objective.output_info import OutputInfo
 from calib.objective.results import TaskFigure
-from calib.objective.slices import DROWNED_DB
+from calib.objective.slices import LOST_DB
 from calib.objective.tasks.task import Readings, Task
 from calib.objective.tasks.tensor import CORRECTION, CORRECTION_LIMIT
 from calib.objective.variation import Level, Shortcut
@@ -36,7 +36,7 @@ class Audio(Task):
         # A change of 1 dB in a band's level can just be heard.
         Limit("spectral distance", DISTANCE, 2.0),
         Limit("spectrum", SPECTRUM, 10.0),
-        Limit("worst samples", WORST, DROWNED_DB),
+        Limit("worst samples", WORST, LOST_DB),
         # A change in tempo is noticed from about here.
         Limit("length", DURATION, 5.0),
         CORRECTION_LIMIT,

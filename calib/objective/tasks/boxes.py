@@ -150,8 +150,8 @@ class Boxes(Task):
             return SampleReading(self.signals(expected), [np.nan] * 3, [np.nan] * (9 + 2 * len(self._kinds)), None)
         wanted, actual, ours, theirs, alike = pairing
         shown = self._shown(expected, got, wanted, actual)
-        harm = self._unmatched(wanted, actual, ours, theirs) + self._weights(wanted)[ours] @ (1 - alike)
-        note = None if shown is None else Note(harm, shown)
+        damage = self._unmatched(wanted, actual, ours, theirs) + self._weights(wanted)[ours] @ (1 - alike)
+        note = None if shown is None else Note(damage, shown)
         return SampleReading(self.signals(expected), self._errors(got, *pairing), self._tallies(*pairing), note)
 
     def _pairing(self, expected: Expected, got: Outputs) -> tuple[Rows, Rows, Indices, Indices, Array] | None:
