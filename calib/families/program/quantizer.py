@@ -50,8 +50,6 @@ from calib.strategies.strategy import Planned
 logger = logging.getLogger(__name__)
 # With fewer calls than the search takes samples, each row of a call is a sample.
 _ENOUGH_CALLS = 16
-# Up to this far short of the aim, a few layers in another form make up for it.
-_FAR_OFF_DB = 3.0
 # At 8 bits, the rotation needs only each channel's size.
 _ROTATED_CALLS = 16
 # Of the float bytes, at most: a quarter for the matrices, and half for the rest.
@@ -173,7 +171,8 @@ class RecordedGraph(Searched):
         model, limits = trials.planner.topology.model, self._limits
         has_room = all(limit is None or limit >= _ROTATED_SIZE * weight_bytes(model) for limit in limits)
         may_rotate = has_room and _is_mostly_matrices(model)
-        if may_rotate and trials.judge(fastest).db < evaluator.loss.aim_db - _FAR_OFF_DB:
+        # Other forms would only just reach the aim, and slow it down. A rotation keeps every product in integers.
+        if may_rotate and trials.judge(fastest).db < evaluator.loss.aim_db:
             self._rotated = self._rotate(evaluator)
         found = Found(trials.plan(fastest)) if self._rotated else self._search.run()
         self._choices = found.choices
