@@ -1,4 +1,4 @@
-"""The one owner of ONNX Runtime sessions. It loads them from files or from graphs in memory, one at a time."""
+"""The one owner of ONNX Runtime sessions. It loads them from files or from graphs in memory."""
 
 import glob
 import re
