@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 import calib
@@ -14,6 +15,7 @@ from graphs import outputs, sqnr
 
 STORED = Path(__file__).with_name("stored")
 LANGUAGE = STORED / "language_v1"
+HAS_8_BIT_BLOCKS = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 23)
 TOKENS = np.random.default_rng(0).integers(len(WORDS), size=(2, 12))
 each_graph = pytest.mark.parametrize("folder", sorted(STORED.glob("v*")), ids=lambda path: path.name)
 
@@ -70,6 +72,8 @@ def test_a_profile_keeps_its_rates_and_still_plans(tmp_path):
 @pytest.mark.parametrize("name", ["int8", "mixed"])
 def test_a_language_plan_still_gives_its_model_and_saves_again(name, tmp_path):
     """The mixed one has rows, blocks of 4 and 8 bits, float, a tied table in blocks, and rotations."""
+    if name == "mixed" and not HAS_8_BIT_BLOCKS:
+        pytest.skip("this ONNX Runtime cannot run the released model either")
     first, again = tmp_path / "first", tmp_path / "again"
 
     calib.quantize(LANGUAGE / "model", output=first, plan=LANGUAGE / f"{name}.json", save_plan=tmp_path / "plan.json")
