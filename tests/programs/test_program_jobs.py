@@ -82,8 +82,8 @@ def test_a_slow_start_up_is_computed_once_for_each_graph_file(app, tmp_path, mon
         yield from (classes @ app.embed(file) for file in files)
 
     assert calib.run(app.models, app.data, tmp_path / "out", program=program, machine=ONE_THREAD).passed
-    # In float: the gate's files, calibration. Quantized: the search's trial, the gate. Then in float again.
-    assert [was_computed for _, was_computed in seen] == [True, False, True, True, False]
+    # In float: the gate's files, calibration. Quantized: the search's trial, the gate. Then in float again, and timing.
+    assert [was_computed for _, was_computed in seen] == [True, False, True, True] + [False] * (len(seen) - 4)
     assert seen[0][0] == seen[1][0] == seen[4][0] != seen[2][0] == seen[3][0]
 
 

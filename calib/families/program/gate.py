@@ -11,6 +11,7 @@ from calib.compare.opened import summary_of
 from calib.compare.results import Comparison, WeightCount
 from calib.compare.timing import kernel_uses
 from calib.data.dataset import Dataset, Sample
+from calib.data.source import counted
 from calib.errors import InputError, ProgramError, suggest
 from calib.families.family import Measured
 from calib.families.program.answers import Answer, Media
@@ -19,7 +20,7 @@ from calib.families.program.fields import ANSWER, Field, Splitter
 from calib.families.program.judged import Judged, own, qualified
 from calib.families.program.recording import Recorder, Recording
 from calib.families.program.replay import Footprint, Replayed, ranked_together, replay
-from calib.families.program.timing import Timing
+from calib.families.program.timing import MOST_FILES, Timing, Turn, time_program
 from calib.families.program.verdict import CHARACTER_LIMIT, AnswerJudge, varying
 from calib.folders.earlier import is_copy
 from calib.gate.preflight import check_gate
@@ -37,8 +38,6 @@ from calib.runtime.machine import usable_cores
 
 PROGRAM = "program"
 """The kind of the check that it runs with the quantized graphs, and the name of the task that holds its speed."""
-# Enough to time it, and soon done.
-_TIMED_FILES = 16
 # Each costs the program's start-up.
 _MOST_ONE_BY_ONE = 32
 _NOT_TRACED = "The layers' errors were not measured, because a program needs --layers for that."
@@ -107,6 +106,7 @@ class ProgramGate:
         sizes = {name: (model_files(paths[name]), model_files(path)) for name, path in quantized.items()}
         swaps = {name: path for name, path in quantized.items() if not _are_same(*sizes[name])}
         found, replayed, start_up = Judged(), dict[str, Replayed](), set[str]()
+        turn = None
         for draw, more in enumerate(self._files.draws()):
             if draw:
                 self._record(list(more))
@@ -115,6 +115,11 @@ class ProgramGate:
                 found = problem
                 break
             self._recorder.reuse(start_up := self._start_up())
+            try:
+                turn = turn or self._timed(swaps, start_up)
+            except ProgramError as error:
+                found = failure(PROGRAM, f"while it was timed, {error.cause}", error.error_output)
+                break
             ran = {*passes.called, *(graph for recording in calibrated for graph in recording.called)}
             for graph in (graph for graph in paths if graph in ran and graph in quantized):
                 if graph in swaps and not (graph in start_up and graph in replayed):
@@ -133,7 +138,7 @@ class ProgramGate:
         is_whole = len(passes.quantized) == len(passes.floats)
         metric = self._metric(passes.floats, passes.quantized) if self._options.metric and is_whole else None
         checks = [*found.checks, *(check_metric(metric, self._thresholds) if metric else ())]
-        comparison = self._comparison(found, replayed, swaps, sizes, shown_path, start_up, record)
+        comparison = self._comparison(found, replayed, sizes, shown_path, start_up, turn, record)
         warnings = (*comparison.warnings, *self._graph_notes(quantized, swaps, is_own=record is not None))
         return Measured(replace(comparison, metric=metric, warnings=warnings), checks)
 
@@ -239,19 +244,14 @@ class ProgramGate:
         self,
         found: Judged,
         replayed: Mapping[str, Replayed],
-        swaps: Mapping[str, Path],
         files: Mapping[str, tuple[list[Path], list[Path]]],
         shown_path: Path,
         start_up: set[str],
+        turn: Turn | None,
         record: QuantizationRecord | None,
     ) -> Comparison:
-        passes, each_time = self._passes, self._recorder.program.starts_for_each_file
-        is_timed = len(passes.quantized) == len(passes.floats) and passes.quantized[0].called
-        sides = passes.floats, passes.quantized if is_timed else passes.floats
-        timed = partial(Timing.of, start_up=start_up, starts_each_time=each_time)
-        turns = [sides, *(self._more_turns(swaps) if is_timed and self._thresholds.min_speedup is not None else ())]
-        pairs = sorted(([*map(timed, turn)] for turn in turns), key=lambda pair: pair[0].per_file / pair[1].per_file)
-        before, after = pairs[len(pairs) // 2]
+        passes = self._passes
+        before, after = (turn.before, turn.after) if turn else (self._timing(self.first, start_up),) * 2
         ours, theirs = ([*dict.fromkeys(file for pair in files.values() for file in pair[at])] for at in (0, 1))
         footprints = [
             replayed[name].footprint if name in replayed else Footprint.of(name, *(load_model(one[0]) for one in sides))
@@ -264,7 +264,7 @@ class ProgramGate:
         load_ms = [1000 * sum(one[side] for one in loads) if len(loads) == len(files) else None for side in (0, 1)]
         layers = {one.name: one for one in recorded_layers(record.layers if record else (), {}, ())}
         layers |= {layer.name: layer for one in replayed.values() for layer in one.layers}
-        timing = _timing(before, after, start_up) if is_timed else Judged(notes=("No quantized run could be timed.",))
+        timing = _timing(before, after, start_up) if turn else Judged(notes=("No quantized run could be timed.",))
         return Comparison(
             float_model=summary_of(self._recorder.graphs.given, ours, 1000 * before.per_file, memory[0], load_ms[0]),
             quantized_model=summary_of(shown_path, theirs, 1000 * after.per_file, memory[1], load_ms[1]),
@@ -281,15 +281,26 @@ class ProgramGate:
             warnings=(*found.notes, *timing.notes),
             tasks=(*found.tasks, *timing.tasks),
             weights=WeightCount(sum(count.total for count in counts), tuple(in_float)) if counts else None,
+            machine_was_busy=bool(turn and turn.was_busy),
             timed_work="file",
             timed_threads=max((count or usable_cores() for count in passes.floats[0].threads), default=1),
         )
 
-    def _more_turns(self, swaps: Mapping[str, Path]) -> Iterator[tuple[list[Recording], list[Recording]]]:
-        """A speed that decides the verdict is the median of three turns."""
-        files, stage = self.first.files[:_TIMED_FILES], "Timing the program"
-        for _ in range(2):
-            yield [self._recorder.repeat(files, stage)], [self._recorder.rerun(files, stage, swaps)]
+    def _timing(self, recording: Recording, start_up: set[str]) -> Timing:
+        return Timing.of(recording, start_up, starts_each_time=self._recorder.program.starts_for_each_file)
+
+    def _timed(self, swaps: Mapping[str, Path], start_up: set[str]) -> Turn:
+        """The gate's own passes are minutes apart, so they serve only to bear out a turn."""
+        passes, is_gated = self._passes, self._thresholds.min_speedup is not None
+        apart = Turn(self._timing(self.first, start_up), self._timing(passes.quantized[0], start_up))
+        return time_program(
+            self._recorder,
+            self.first.files[: MOST_FILES if is_gated else apart.before.enough_files],
+            swaps,
+            start_up,
+            just_run=passes.repeated[0],
+            may_stop_early=lambda turn: not is_gated and turn.agrees(apart.speedup),
+        )
 
     def _graph_notes(self, quantized: Mapping[str, Path], swaps: Mapping[str, Path], *, is_own: bool) -> Iterator[str]:
         if is_own:
@@ -327,6 +338,6 @@ def _timing(before: Timing, after: Timing, start_up: set[str]) -> Judged:
         figures += [TaskFigure(f"Time in {graph}", now, "%"), TaskFigure(f"Time in float {graph}", was, "%")]
     parts = [f"{graph} {was:.0f}% then {now:.0f}%" for graph, was, now in shares]
     note = f"Share of a file's time, in float and then quantized: {', '.join(parts)}."
-    note += f" With start-up, the run took {before.whole:.1f} s and then {after.whole:.1f} s."
+    note += f" With start-up, {counted(before.files, 'file')} took {before.whole:.1f} s and then {after.whole:.1f} s."
     note += f" Only at start-up: {some_of(sorted(start_up))}." * bool(start_up)
     return Judged(tasks=(TaskResult(PROGRAM, ("time",), "it was timed as it ran", tuple(figures)),), notes=(note,))

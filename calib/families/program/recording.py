@@ -40,6 +40,10 @@ class RecordedCall:
     overhead: float
     """The seconds that the hook added."""
 
+    @property
+    def end(self) -> float:
+        return self.start + self.overhead + self.seconds
+
 
 @dataclass(frozen=True)
 class ProgramRun:

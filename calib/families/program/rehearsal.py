@@ -9,7 +9,7 @@ from calib.errors import ProgramError
 from calib.families.program.calls import answers_of, repeated, start_up_graphs
 from calib.families.program.fields import Splitter
 from calib.families.program.recording import Recorder, Recording, read_feed
-from calib.families.program.timing import Timing
+from calib.families.program.timing import time_program
 from calib.families.program.verdict import AnswerJudge, varying
 from calib.job import Job
 from calib.objective.check import LEAST_SAMPLES, Check
@@ -35,14 +35,10 @@ class Rehearsal:
         self._unsteady: list[str] | None = None
 
     def speedup(self, swaps: Mapping[str, Path]) -> float:
-        recorder, stage = self._recorder, "Timing the program"
         try:
-            turn = recorder.repeat(self._files, stage), recorder.rerun(self._files, stage, swaps)
+            return time_program(self._recorder, self._files, swaps, self.start_up).speedup
         except ProgramError:
             return 0.0  # the gate will say so
-        each_time = recorder.program.starts_for_each_file
-        before, after = (Timing.of([one], self.start_up, starts_each_time=each_time).per_file for one in turn)
-        return before / after
 
     def missed(self, swaps: Mapping[str, Path]) -> list[Check]:
         """The checks whose limits the answers miss. Labels are for the gate alone."""
