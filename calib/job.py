@@ -70,14 +70,19 @@ class Job:
 
     def refuse(self, refusals: Refusals) -> None:
         """Raise for the first of these options that is given, in a rule too."""
-        groups: tuple[Any, ...] = self.options, self.thresholds, self.compare_options, self.data_options, self
-        for given in (*groups, *self.options.rules):
-            blank = Rule(given.match) if isinstance(given, Rule) else type(given)()
-            for name in (item.name for item in fields(given) if item.name in refusals):
-                value, usual = getattr(given, name), getattr(blank, name)
-                if value != usual and (usual is None or value or usual):
-                    rule = isinstance(given, Rule) and f"{name} in the rule for {given.match!r}"
-                    raise InputError(rule or _FLAGS.get(name, flag_of(name)), *refusals[name])
+        groups = self.options, self.thresholds, self.compare_options, self.data_options
+        refuse(refusals, *groups, self, *self.options.rules)
+
+
+def refuse(refusals: Refusals, *groups: Any) -> None:
+    """Each of the `groups` is a dataclass of options, in which those that are not given have their defaults."""
+    for given in groups:
+        blank = Rule(given.match) if isinstance(given, Rule) else type(given)()
+        for name in (item.name for item in fields(given) if item.name in refusals):
+            value, usual = getattr(given, name), getattr(blank, name)
+            if value != usual and (usual is None or value or usual):
+                rule = isinstance(given, Rule) and f"{name} in the rule for {given.match!r}"
+                raise InputError(rule or _FLAGS.get(name, flag_of(name)), *refusals[name])
 
 
 def because(cause: str, *names: str, fix: str = LEAVE_OUT) -> dict[str, tuple[str, str]]:

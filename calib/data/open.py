@@ -39,6 +39,18 @@ class Part:
 
 DataSource = str | Path | Part | Iterable[Mapping[str, ArrayLike]] | Dataset | None
 
+
+@dataclass(frozen=True)
+class ReadData:
+    samples: Dataset
+    """All of them, in order, with only the inputs that the data holds."""
+    supplied: Supplied
+    chosen: Sequence[int]
+    """The samples that the limit leaves."""
+    recording: Callable[[int], object]
+    """Equal for the samples that were cut from one file, or lie in one folder."""
+
+
 MAX_STREAM_SAMPLES = 200_000
 MAX_STREAM_BYTES = 32 * 2**30
 """A generator that yields more than either is taken to be endless."""
@@ -67,13 +79,26 @@ def open_dataset(
     """Name the samples at `source`, and check the first against the model.
 
     `graph` is the model if it is already loaded, and is not kept. Without `labels`, none are looked up.
-    `progress` follows the sources that must be read to their end first: generators, loaders and streams with state.
+    `progress` follows the sources that must be read to their end first: generators and loaders.
     """
     if isinstance(source, Dataset):
         return source
+    found = read_data(source, model, options, graph or load_model(model), labels=labels, progress=progress)
+    dataset, chosen = (
+        found.samples.mapped(lambda one: replace(one, feed=found.supplied.complete(one.feed))),
+        found.chosen,
+    )
+    if len(chosen) == len(dataset):
+        return dataset
+    rest = np.setdiff1d(sampling.choose(len(dataset), len(chosen) + _MOST_SPARE), chosen)
+    return replace(dataset.subset(chosen), spare=dataset.subset(rest.tolist()))
+
+
+def read_data(
+    source: DataSource, model: Path, options: DataOptions, graph: ir.Model, *, labels: bool, progress: Progress
+) -> ReadData:
     if options.limit is not None and options.limit < 0:
         raise InputError("--limit", f"{options.limit} is not a number of samples", "Give 1 or more, or 0 for all.")
-    graph = graph or load_model(model)
     supplied = Supplied.parse(input_specs(graph, model), options)
     outputs = tuple(spec for value in graph.graph.outputs if (spec := tensor_spec(value)))
     request = ReadRequest(supplied.inputs, supplied.wanted, options, model, outputs, dict(graph.metadata_props))
@@ -95,16 +120,7 @@ def open_dataset(
     chosen = sampling.choose(len(dataset), options.limit)
     if len(chosen) < len(dataset):
         request.warn(sampling.left_out(len(chosen), len(dataset)))
-    if options.state:
-        from calib.data.state import Recordings
-
-        steps = Recordings(dataset, recording, options.state, supplied).in_float(model, chosen, progress)
-        return replace(steps, ignores=ignores)
-    dataset = replace(dataset, ignores=ignores).mapped(lambda one: replace(one, feed=supplied.complete(one.feed)))
-    if len(chosen) == len(dataset):
-        return dataset
-    rest = np.setdiff1d(sampling.choose(len(dataset), len(chosen) + _MOST_SPARE), chosen)
-    return replace(dataset.subset(chosen), spare=dataset.subset(rest.tolist()))
+    return ReadData(replace(dataset, ignores=ignores), supplied, chosen, recording)
 
 
 @dataclass

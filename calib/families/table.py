@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from calib.data.source import first_lines, settings_folders
-from calib.families import decoder, encoder_decoder, graph, program
+from calib.families import decoder, encoder_decoder, graph, program, stateful
 from calib.families.family import Family, Source
 from calib.files import total_size
 from calib.folders.layout import folder_of, open_folder
@@ -16,6 +17,7 @@ FAMILIES: tuple[Callable[[Source, Job], Family | None], ...] = (
     program.recognize,
     encoder_decoder.recognize,
     decoder.recognize,
+    stateful.recognize,
     graph.recognize,
 )
 _TEXT_FILES = (".txt", ".md", ".text", ".jsonl", ".ndjson")
@@ -28,8 +30,8 @@ def open_family(model: Path, job: Job, against: Path | None = None) -> Family:
         folder = open_folder(model)
     elif job.program is None and against is not None and (against.is_dir() or _predicts_text(model, job)):
         folder = folder_of(model)
-    source = Source(model, folder, job.data_options, job.machine.threads)
-    job = replace(job, progress=releasing(job.progress, lambda: total_size(family.files)))
+    source = Source(model, folder, job.machine.threads)
+    job = replace(job, progress=releasing(job.progress, cache(lambda: total_size(family.files))))
     family = next(found for recognize in FAMILIES if (found := recognize(source, job)))
     return family
 

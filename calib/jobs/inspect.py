@@ -12,13 +12,14 @@ from calib.collect.collector import gather
 from calib.collect.file import load_statistics
 from calib.collect.statistics import Statistics
 from calib.data.dataset import Dataset
-from calib.data.open import DataSource, open_dataset
+from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.errors import InputError, suggest
+from calib.families.table import open_family
 from calib.files import check_outputs, staged
 from calib.graph.topology import Topology
 from calib.graph.walk import all_values, name_of
-from calib.job import given_paths
+from calib.job import Job, given_paths
 from calib.numerics.fixed_range import histogram
 from calib.numerics.schemes import SCHEMES, Range
 from calib.plan.account import batch_parameters
@@ -72,10 +73,10 @@ def statistics_of(
     if not is_model:
         check_outputs(given_paths(table), [file])
         return load_statistics(file)
-    source = FloatModel(file)
-    check_outputs(given_paths(table), [*source.files, *given_paths(data)])
-    samples = open_dataset(data, file, options, graph=source.graph, labels=False)
-    prepared, origin = source.prepared_for(samples)
+    family = open_family(file, Job(data=data, data_options=options))
+    check_outputs(given_paths(table), [*family.files, *given_paths(data)])
+    samples = family.dataset(gated=False)
+    prepared, origin = family.fed_graph.prepared_for(samples)
     return gather(Topology(prepared.model), origin, samples, machine, batch_size=batch_size)
 
 
@@ -110,9 +111,8 @@ def count_tensor(
 ) -> FixedCounts:
     """Exact counts, in a fixed range, of any tensor of the model as it was exported."""
     counts, values = histogram([], bins, offset, width), 0
-    source = FloatModel(model)
-    samples = open_dataset(data, model, options, graph=source.graph, labels=False)
-    for array in _values_of(source, samples, name, machine):
+    family = open_family(model, Job(data=data, data_options=options))
+    for array in _values_of(family.fed_graph, family.dataset(gated=False), name, machine):
         counts += histogram(array, bins, offset, width)
         values += array.size
     return FixedCounts(name, offset, width, tuple(counts.tolist()), values)

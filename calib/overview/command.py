@@ -29,10 +29,7 @@ _AUDIO_INPUTS = ("input_values", "input_features")
 _INTEGER_OPS = re.compile("Dequantize|DynamicQuantize|QLinear|Integer|NBits|Bnb4")
 
 
-def first_command(model: Path, graph: ir.Model, data: Path | None, options: DataOptions) -> str:
-    """Words in capitals are for the user to fill in."""
-    has_data = data is not None or options.loader is not None
-    flags = given_flags(data, options) if has_data else _likely_flags(model, graph)
+def run_command(model: Path, flags: Iterable[str]) -> str:
     return shlex.join(["calib", "run", str(model), *flags])
 
 
@@ -42,8 +39,8 @@ def for_its_ops(command: str, op_types: Iterable[str]) -> str:
     return command.replace("calib run", "calib compare FLOAT_MODEL", 1) if is_quantized else command
 
 
-def _likely_flags(model: Path, graph: ir.Model) -> list[str]:
-    """Flags for the kind of data that the inputs' names and shapes point to."""
+def likely_flags(model: Path, graph: ir.Model) -> list[str]:
+    """Flags for the kind of data that the inputs' names and shapes point to. Words in capitals are for the user."""
     specs = [spec for value in fed_inputs(graph) if (spec := tensor_spec(value)) and not is_cache(spec)]
     outputs = [spec for value in graph.graph.outputs if (spec := tensor_spec(value))]
     states = {spec.name: output for spec in specs[1:] if (output := _next_state(spec, outputs))}

@@ -11,13 +11,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calib.data.checks import likely_mistakes
-from calib.data.dataset import Label
-from calib.data.open import open_dataset
-from calib.data.options import DataOptions
+from calib.data.dataset import Dataset, Label
 from calib.data.signature import describe, fed_inputs, tensor_spec
 from calib.files import total_size
 from calib.graph.files import load_model, model_files
-from calib.overview.command import first_command
+from calib.overview.command import likely_flags, run_command
 
 SHOWN_SAMPLES = 3
 _SHOWN_VALUES = 6
@@ -78,10 +76,10 @@ class Overview:
     data: DataOverview | None
 
 
-def overview(model: Path, data: Path | None = None, options: DataOptions | None = None) -> Overview:
-    graph, options = load_model(model), options or DataOptions()
+def overview(model: Path, graph: ir.Model | None = None, named: Path | None = None) -> Overview:
+    """With no data. `graph` is the model if it is already loaded, and `named` its folder if the user named that."""
+    graph = graph or load_model(model)
     nodes = [*graph.graph.all_nodes(), *(node for body in graph.functions.values() for node in body.all_nodes())]
-    has_data = data is not None or options.loader is not None
     return Overview(
         file_bytes=total_size(model_files(model, graph)),
         opset=graph.opset_imports.get(""),
@@ -89,8 +87,8 @@ def overview(model: Path, data: Path | None = None, options: DataOptions | None 
         outputs=tuple(map(_port, graph.graph.outputs)),
         op_counts=dict(Counter(node.op_type for node in nodes if node.op_type != "Constant").most_common()),
         layers=tuple(layer for node in nodes if (layer := _layer(node))),
-        command=first_command(model, graph, data, options),
-        data=_data_overview(data, model, options, graph) if has_data else None,
+        command=run_command(named or model, likely_flags(model, graph)),
+        data=None,
     )
 
 
@@ -115,8 +113,7 @@ def _stored(value: ir.Value) -> ir.TensorProtocol | None:
     return None if is_packed else ir.convenience.get_const_tensor(value)
 
 
-def _data_overview(data: Path | None, model: Path, options: DataOptions, graph: ir.Model) -> DataOverview:
-    dataset = open_dataset(data, model, options, graph=graph)
+def data_overview(dataset: Dataset) -> DataOverview:
     samples = tuple(
         SampleSummary(sample.name, sample.label, tuple(itertools.starmap(_summary, sample.feed.items())))
         for sample in itertools.islice(dataset, SHOWN_SAMPLES)

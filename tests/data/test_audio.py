@@ -36,16 +36,6 @@ def test_windows_cover_the_whole_recording(inputs, options, pieces, model, folde
     assert dataset.names[1] == "a.wav[1]"
 
 
-def test_state_starts_again_with_each_recording(model, folder, load):
-    for name in ("a.wav", "b.wav"):
-        soundfile.write(folder / name, np.full(6, 0.25), 8000)
-    path = model("float[1,2] x, float[1,2] h", "float[1,2] hn", "hn = Add(x, h)")
-
-    dataset = load(folder, path, sample_rate=8000, state=(("hn", "h"),))
-
-    assert [sample.feed["h"][0, 0] for sample in dataset] == [0, 0.25, 0.5] * 2
-
-
 def test_bad_audio(model, folder, load):
     file = folder / "a.wav"
     soundfile.write(file, tone(8000), 8000)

@@ -8,7 +8,6 @@ import pytest
 from calib.data import open as opening
 from calib.data.checks import likely_mistakes
 from calib.errors import InputError
-from calib.runtime.session import Session
 
 
 def values(dataset, name="x"):
@@ -133,30 +132,6 @@ def test_caches_are_empty_unless_the_data_has_them(model, load):
     assert [array.shape for array in empty.feed.values()] == [(3, 2), (3, 2, 0, 4), (2, 3, 2, 0, 4), (1,)]
     assert not empty.feed["use_cache_branch"].any()
     assert given.feed["past_key"].shape == (1, 2, 5, 4)
-
-
-def test_a_file_of_steps_is_no_batch_under_state(model, put, folder, load):
-    path = model("float[N,1] x, float[N,1] total", "float[N,1] sum", "sum = Add(x, total)")
-    put("a.npy", np.arange(1, 5).reshape(4, 1))
-    put("b.npy", np.arange(10, 40, 10).reshape(3, 1))
-    assert values(load(folder, path, state=(("sum", "total"),)), "total") == [0, 1, 3, 6, 0, 10, 30]
-
-
-def test_state_is_carried_within_a_file_and_through_steps_that_the_limit_leaves_out(model, put, folder, load):
-    path = model("float[1,1] x, float[N,1] total", "float[1,1] sum", "sum = Add(x, total)")
-    put("a.npy", np.arange(1, 5).reshape(4, 1))
-    put("b.npy", np.arange(10, 40, 10).reshape(3, 1))
-    state = (("sum", "total"),)
-
-    every, some = load(folder, path, state=state), load(folder, path, state=state, limit=3)
-
-    assert values(every, "total") == [0, 1, 3, 6, 0, 10, 30]
-    by_name = dict(zip(every.names, values(every, "total"), strict=True))
-    assert len(some) == 3 and values(some, "total") == [by_name[name] for name in some.names]
-    assert Session(path).run(every.read(6).feed)["sum"].item() == 60
-    assert values(load(iter([{"x": [1]}] * 3), path, state=state, inputs=(("total", "5"),)), "total") == [5, 6, 7]
-    with pytest.raises(InputError, match="Did you mean 'sum'"):
-        load(folder, path, state=(("summ", "total"),))
 
 
 def test_likely_mistakes(model, load, rng):

@@ -15,7 +15,7 @@ CNN = Path(__file__).parents[2] / "sample_models" / "cnn"
 
 
 def test_the_sample_cnn_and_its_data():
-    found = overview(CNN / "model.onnx", CNN / "data", DataOptions(limit=20, labels=CNN / "labels.csv"))
+    found = overview_of(CNN / "model.onnx", CNN / "data", DataOptions(limit=20, labels=CNN / "labels.csv"))
 
     assert found.inputs == (Port("image", "float32[batch, 3, 32, 32]"),)
     assert [layer.op_type for layer in found.layers] == ["Conv"] * 4 + ["Gemm"]

@@ -1,6 +1,5 @@
 """How an encoder-decoder is recognized and fed."""
 
-import shlex
 from collections import Counter
 from dataclasses import replace
 from functools import cached_property
@@ -9,11 +8,10 @@ from typing import ClassVar
 
 from calib.compare.serving import check_takes_batch, stacked
 from calib.data.dataset import Dataset
-from calib.data.open import open_dataset
 from calib.data.options import DataOptions
 from calib.errors import InputError
 from calib.families.encoder_decoder.gate import compare_systems
-from calib.families.encoder_decoder.generation import Generation, read_generation
+from calib.families.encoder_decoder.generation import read_generation
 from calib.families.encoder_decoder.graphs import Graphs, find_graphs
 from calib.families.encoder_decoder.model import Seq2SeqModel
 from calib.families.encoder_decoder.strategy import JoinedSearch
@@ -26,15 +24,12 @@ from calib.job import Job, Refusals, because
 from calib.objective.tasks.words import check_can_count
 from calib.output.destination import Destination, QuantizedModel
 from calib.output.folder import FolderDestination
-from calib.overview.command import given_flags
+from calib.overview.command import run_command
 from calib.overview.model import Overview, overview
 from calib.record import QuantizationRecord
 from calib.strategies.float_model import FloatModel
-from calib.strategies.samples import Samples, open_samples
+from calib.strategies.samples import Samples
 from calib.strategies.strategy import Strategy
-
-# Each sample gives every layer dozens of tokens, and takes as many runs of the decoder.
-_DEFAULT_LIMIT = 160
 
 
 class EncoderDecoderFamily(Family):
@@ -50,6 +45,7 @@ class EncoderDecoderFamily(Family):
     }
 
     own_data_options = ("tokenizer", "source_language", "target_language")
+    default_limit = 160  # each sample gives every layer dozens of tokens, and takes as many runs of the decoder
 
     def __init__(self, source: Source, job: Job) -> None:
         assert source.folder is not None
@@ -57,21 +53,27 @@ class EncoderDecoderFamily(Family):
         self._folder, self.files = source.folder, self._model.files
         super().__init__(source, job)
 
+    @cached_property
+    def fed_graph(self) -> FloatModel:
+        return FloatModel(self._model.graphs.encoder)
+
+    @cached_property
+    def reading(self) -> DataOptions:
+        """A tokenizer that only turns the decoder's tokens into text is none of the encoder's business."""
+        options = self.job.data_options
+        takes_text = any(value.name == "input_ids" for value in self.fed_graph.graph.graph.inputs)
+        return self.source.completed(self.job.data, options if takes_text else replace(options, tokenizer=None))
+
     def samples(self) -> Samples:
-        limit, _ = (
-            self.job.data_options.limit,
-            self._text_rules,
-        )  # its errors name a missing config, and the reader's do not
-        return open_samples(
-            self._encoder, self.job, replace(self._reading, limit=_DEFAULT_LIMIT if limit is None else limit)
-        )
+        self._read_configs(decodes=True)
+        return super().samples()
 
     def dataset(self, *, gated: bool) -> Dataset:
-        read_generation(self._folder, self.job.data_options)
-        return open_dataset(self.job.data, self._encoder.path, self._reading, labels=gated, progress=self.job.progress)
+        self._read_configs(decodes=gated)
+        return super().dataset(gated=gated)
 
     def strategy(self) -> Strategy:
-        return JoinedSearch(self._model, self._encoder, self.job)
+        return JoinedSearch(self._model, self.fed_graph, self.job)
 
     def destination(self) -> Destination:
         return FolderDestination(self._folder, self._model.files_of, self.job)
@@ -86,50 +88,38 @@ class EncoderDecoderFamily(Family):
 
     def preflight(self, gated: Dataset) -> None:
         check_runs_here(self.job, "an encoder-decoder")
-        generation, _ = self._text_rules
         check_can_count()
         check_gate(gated, self.job.thresholds, self.job.compare_options)
         for sample in gated.spread(1) if (size := self.job.compare_options.serve_batch) > 1 else ():
-            system = self._model.system(generation, self.job.machine.provider)
+            system = self._model.system(self._generation, self.job.machine.provider)
             check_takes_batch(*stacked([system.typical_calls(sample, 2)], size))
 
     def measure(self, quantized: QuantizedModel, gated: Dataset, record: QuantizationRecord | None) -> Measured:
-        self._encoder.unload()
+        self.fed_graph.unload()
         candidate = Seq2SeqModel(quantized.folder or self._folder, Graphs(*quantized.graphs.values()))
-        return compare_systems(self._model, *self._text_rules, self.job, candidate, quantized.shown_path, gated, record)
+        return compare_systems(
+            self._model, self._generation, self._tokenizer, self.job, candidate, quantized.shown_path, gated, record
+        )
 
     def overview(self) -> Overview:
         """The encoder's inputs, the logits, and the layers of all graphs."""
-        source, data, options = self._model, self.job.data_path, self.job.data_options
-        read_generation(source.folder, options)
-        inputs = source.take()[source.graphs.encoder].graph.inputs
-        found = overview(source.graphs.encoder, data, self._reading)
-        decoders = [overview(path) for path in source.graphs.paths[1:]]
+        self._read_configs(decodes=False)
+        found, model = super().overview(), self._model
+        decoders = [overview(path, graph) for path, graph in model.take().items() if path != model.graphs.encoder]
         ops = sum((Counter(one.op_counts) for one in (found, *decoders)), Counter[str]())
-        kind = {"input_ids": "PROMPTS.txt", "pixel_values": "IMAGES"}.get(inputs[0].name or "", "RECORDINGS")
-        flags = given_flags(data, options) if data or options.loader else ["--data", kind]
+        kind = {"input_ids": "PROMPTS.txt", "pixel_values": "IMAGES"}.get(found.inputs[0].name, "RECORDINGS")
+        command = found.command if found.data else run_command(self.source.path, ["--data", kind])
         return replace(
             found,
-            file_bytes=total_size(source.files),
-            outputs=tuple(port for port in decoders[0].outputs if port.name == source.wirings[0].interface.logits),
+            file_bytes=total_size(self.files),
+            outputs=tuple(port for port in decoders[0].outputs if port.name == model.wirings[0].interface.logits),
             op_counts=dict(ops.most_common()),
             layers=tuple(dict.fromkeys(layer for one in (found, *decoders) for layer in one.layers)),
-            command=self.source.with_tokenizer(shlex.join(["calib", "run", str(source.folder.root), *flags]), options),
+            command=self.source.with_tokenizer(command, self.job.data_options),
         )
 
-    @cached_property
-    def _encoder(self) -> FloatModel:
-        return FloatModel(self._model.graphs.encoder)
-
-    @cached_property
-    def _reading(self) -> DataOptions:
-        """For the encoder. A tokenizer that only turns the decoder's tokens into text is none of its business."""
-        job, takes_text = self.job, any(value.name == "input_ids" for value in self._encoder.graph.graph.inputs)
-        return self.source.completed(
-            job if takes_text else replace(job, data_options=replace(job.data_options, tokenizer=None))
-        )
-
-    @cached_property
-    def _text_rules(self) -> tuple[Generation, Tokenizer]:
-        tokenizer = Tokenizer(self._folder, self.job.data_options.tokenizer)
-        return read_generation(self._folder, self.job.data_options), tokenizer
+    def _read_configs(self, *, decodes: bool) -> None:
+        """Before the data is read, since these errors name the file at fault and a reader's do not."""
+        if decodes:
+            self._tokenizer = Tokenizer(self._folder, self.job.data_options.tokenizer)
+        self._generation = read_generation(self._folder, self.job.data_options)

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from calib.data.dataset import Dataset
 from calib.data.open import DataSource
+from calib.data.options import DataOptions
 from calib.errors import InputError
 from calib.families.family import Family, Measured, Source
 from calib.families.program.files import open_files, path_of
@@ -19,13 +20,12 @@ from calib.families.program.recording import Recorder
 from calib.families.program.replacement import Replacement, add_files_read
 from calib.families.program.strategy import ProgramStrategy
 from calib.job import Job, Refusals, because, given_paths, plan_files
-from calib.options import DEFAULT_LIMIT
 from calib.output.destination import Destination, QuantizedModel
 from calib.output.file import FileDestination
 from calib.overview.model import Overview
 from calib.record import QuantizationRecord
 from calib.strategies.float_model import FloatModel
-from calib.strategies.samples import Samples, hold_back
+from calib.strategies.samples import Samples
 from calib.strategies.strategy import Strategy
 
 
@@ -62,12 +62,9 @@ class ProgramFamily(Family):
     def samples(self) -> Samples:
         return self._samples
 
-    def dataset(self, *, gated: bool) -> Dataset:
-        return self.open(self.job.data, labelled=gated, limit=self.job.data_options.limit)
-
-    def open(self, data: DataSource, *others: Path, labelled: bool, limit: int | None) -> Dataset:
-        options = replace(self.job.data_options, limit=limit)
-        files = open_files(data, options, [*self._apart, *others], labelled=labelled)
+    def open(self, data: DataSource, options: DataOptions, *, labels: bool) -> Dataset:
+        inner = given_paths(self.job.evaluation if data != self.job.evaluation else None)
+        files = open_files(data, options, [*self._apart, *inner], labelled=labels)
         return self.recorder.without_bad(files) if options.skip_bad else files
 
     def strategy(self) -> Strategy:
@@ -122,10 +119,5 @@ class ProgramFamily(Family):
 
     @cached_property
     def _samples(self) -> Samples:
-        job, limit = self.job, self.job.data_options.limit
-        most = DEFAULT_LIMIT if limit is None else limit
-        files = self.open(job.data, *given_paths(job.evaluation), labelled=job.evaluation is None, limit=most)
-        if job.evaluation is not None:
-            return Samples(files, self.open(job.evaluation, labelled=True, limit=None), "evaluation", [], limit is None)
-        calibration, held = hold_back(files)
-        return Samples(calibration, held or files, "held-back" if held else "calibration", [], limit is None)
+        """The checks for likely mistakes would see only the files' paths."""
+        return replace(super().samples(), mistakes=[])

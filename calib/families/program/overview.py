@@ -1,10 +1,10 @@
 """What `calib inspect` shows of a program."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from calib.families.program.calls import answers_of
 from calib.families.program.family import ProgramFamily
-from calib.families.program.fields import Field, Splitter, without_names
-from calib.families.program.files import path_of
+from calib.families.program.fields import Field, Splitter
 from calib.families.program.recording import read_feed
 from calib.families.program.timing import Timing
 from calib.files import total_size
@@ -41,10 +41,10 @@ class ProgramOverview:
 def program_overview(family: ProgramFamily) -> ProgramOverview:
     job, recorder = family.job, family.recorder
     limit = _INSPECTED_FILES if job.data_options.limit is None else job.data_options.limit
-    files, uses = list(family.open(job.data, labelled=True, limit=limit)), []
+    files, uses = list(family.open(job.data, replace(job.data_options, limit=limit), labels=True)), []
     recording = recorder.record(files, "Running the program in float")
     recorder.check_called(recording)
-    answers = [without_names(read(), path_of(file)) for read, file in zip(recording.answers, files, strict=True)]
+    answers = answers_of([recording])
     for name, path in family.graphs.paths.items():
         calls, feed = recording.calls(name), next((read_feed(file) for _, file in recording.kept(name)), {})
         size = total_size(model_files(path) if calls else [path])

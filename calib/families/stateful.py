@@ -1,4 +1,4 @@
-"""Feeding a streaming model its own state from step to step."""
+"""A graph with state: its samples are the steps of recordings, and --state feeds some outputs back at each step."""
 
 import itertools
 import math
@@ -12,9 +12,14 @@ import numpy as np
 
 from calib.data.conform import conform
 from calib.data.dataset import Dataset, Feed, Run, Sample
+from calib.data.open import DataSource, ReadData, read_data
+from calib.data.options import DataOptions
 from calib.data.spool import Spool
-from calib.data.supplied import Supplied
 from calib.errors import InputError, suggest
+from calib.families.family import Family, Source
+from calib.families.one_graph import OneGraphFamily
+from calib.job import Job, because
+from calib.objective.resolve import Request
 from calib.progress import Progress
 from calib.runtime.session import RuntimeRefusal, Session
 
@@ -22,13 +27,33 @@ from calib.runtime.session import RuntimeRefusal, Session
 _LEAST_STRETCHES = 8
 
 
+def recognize(source: Source, job: Job) -> Family | None:
+    return StatefulFamily(source, job) if job.data_options.state else None
+
+
+class StatefulFamily(OneGraphFamily):
+    refusals = OneGraphFamily.refusals | because(
+        "each step needs the state of the one before, so no batch is tried", "batches"
+    )
+
+    def open(self, data: DataSource, options: DataOptions, *, labels: bool) -> Dataset:
+        model, progress = self.source.graph, self.job.progress
+        steps = read_data(data, model.path, options, model.graph, labels=labels, progress=progress)
+        return Recordings(steps, options.state).following(model.path, progress)
+
+    @cached_property
+    def request(self) -> Request:
+        """A state is judged by what it does to the other outputs."""
+        model, job = self.source.graph, self.job
+        options, states = replace(job.compare_options, batches=False), (name for name, _ in job.data_options.state)
+        return Request.of(model.path, model.graph, job.thresholds, options, states)
+
+
 @dataclass(frozen=True)
 class Recordings:
-    steps: Dataset
-    recording: Callable[[int], object]
+    steps: ReadData
     links: Sequence[tuple[str, str]]
     """Each output that holds a state, with the input that takes it."""
-    supplied: Supplied
 
     @property
     def state_outputs(self) -> list[str]:
@@ -38,7 +63,7 @@ class Recordings:
     def state_inputs(self) -> list[str]:
         return [name for _, name in self.links]
 
-    def in_float(self, model: Path, chosen: Sequence[int], progress: Progress) -> Dataset:
+    def following(self, model: Path, progress: Progress) -> Dataset:
         """The chosen steps, each with the state that the float model reached on all earlier steps of its recording."""
         try:
             session = Session(model)
@@ -47,7 +72,7 @@ class Recordings:
         for output in self.state_outputs:
             if output not in session.outputs:
                 raise InputError("--state", f"the model has no output {output!r}", suggest(output, session.outputs))
-        specs, outputs = {spec.name: spec for spec in self.supplied.inputs}, sorted(set(self.state_outputs))
+        specs, outputs = {spec.name: spec for spec in self.steps.supplied.inputs}, sorted(set(self.state_outputs))
 
         def next_state(sample: Sample) -> Feed:
             try:
@@ -57,11 +82,11 @@ class Recordings:
                 raise InputError(sample.name, f"the model cannot run this step: {error}", fix) from error
             return {name: conform(results[out], specs[name], f"--state {out}={name}") for out, name in self.links}
 
-        spool = Spool()
+        spool, steps, chosen = Spool(), self.steps.samples, self.steps.chosen
         for done, sample in enumerate(self._carried(next_state, chosen), 1):
             spool.add(sample)
             progress("Carrying state", done, len(chosen))
-        return replace(spool.dataset(self.steps.labelled, self.steps.warnings), streams=self)
+        return replace(spool.dataset(steps.labelled, steps.warnings), ignores=steps.ignores, streams=self)
 
     def as_used(self, run: Run, steps: Iterable[int]) -> Callable[[Sample], Sample]:
         """Runs another model through the recordings, and gives any of these steps the state that it reached there."""
@@ -86,9 +111,9 @@ class Recordings:
         for start, group in itertools.groupby(chosen, lambda step: self._span(step).start):
             kept, state = set(group), Feed()
             for step in range(start, max(kept) + 1):
-                if (sample := self.steps.read(step)) is None:
+                if (sample := self.steps.samples.read(step)) is None:
                     continue
-                sample = replace(sample, feed=self.supplied.complete(sample.feed | state))
+                sample = replace(sample, feed=self.steps.supplied.complete(sample.feed | state))
                 if step in kept:
                     span, parts = self._span(step), math.ceil(_LEAST_STRETCHES / (len(self._starts) - 1))
                     yield replace(sample, step=step, stretch=(start, (step - start) * parts // len(span)))
@@ -101,8 +126,9 @@ class Recordings:
     @cached_property
     def _starts(self) -> Any:
         """Each recording's first step, and then the number of steps."""
-        recordings = itertools.groupby(range(len(self.steps)), self.recording)
-        return np.array([*(next(steps) for _, steps in recordings), len(self.steps)])
+        count = len(self.steps.samples)
+        recordings = itertools.groupby(range(count), self.steps.recording)
+        return np.array([*(next(steps) for _, steps in recordings), count])
 
 
 def _like(fed: Any, given: Any) -> Any:
