@@ -1,17 +1,20 @@
-"""Reading the JSON that calib stores, which someone may have edited. Each error names its key."""
+"""Reading the JSON and the archives that calib stores, which someone may have edited. Each error names its key."""
 
 import dataclasses
 import json
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
-from calib.errors import InputError, suggest
+from calib.archive import DamagedArchive, read_archive
+from calib.errors import InputError, suggest, unreadable
 
 Checked = TypeVar("Checked")
 
@@ -26,6 +29,27 @@ class StoredFile:
     lenient: bool = False
     """Take "32" for 32, and "true" for true."""
 
+    def document(self, name: str, newest: int) -> dict[str, Any]:
+        """The whole file, parsed."""
+        try:
+            return self.parse(self.path.read_bytes(), name, newest)
+        except OSError as error:
+            raise unreadable(self.path, error, self.fix) from error
+
+    def arrays(self, types: Mapping[str, type[np.generic]]) -> dict[str, NDArray[Any]]:
+        """The named members of a NumPy archive."""
+        try:
+            with self.path.open("rb") as file:
+                return read_archive(file, types)
+        except OSError as error:
+            raise unreadable(self.path, error, self.fix) from error
+        except DamagedArchive as error:
+            raise self.damaged(error) from error
+
+    def member(self, name: str) -> bytes:
+        """Text or a file that is kept inside an archive."""
+        return self.arrays({name: np.uint8})[name].tobytes()
+
     def parse(self, text: bytes, name: str, newest: int) -> dict[str, Any]:
         """The document, if it has the format `name` in a version that this release reads."""
         try:
@@ -33,7 +57,7 @@ class StoredFile:
         except InputError:
             raise
         except (ValueError, RecursionError) as error:
-            raise InputError(self.path, f"not {self.kind}, or a damaged one ({error})", self.fix) from error
+            raise self.damaged(error) from error
         if not isinstance(document, dict) or document.get("format") != name:
             raise InputError(self.path, f"not {self.kind}", self.fix)
         version = self.check(document.get("version"), int, "version")
@@ -63,6 +87,9 @@ class StoredFile:
         for name in keys:
             if name not in known:
                 raise self.invalid(key, f"the key {name!r} is unknown", suggest(name, known))
+
+    def damaged(self, error: Exception) -> InputError:
+        return InputError(self.path, f"not {self.kind}, or a damaged one ({error})", self.fix)
 
     def invalid(self, key: str, cause: str, fix: str = "") -> InputError:
         return InputError(self.path, f"in {key}, {cause}" if key else cause, fix or self.fix)

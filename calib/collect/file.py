@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,10 +11,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.archive import DamagedArchive, read_archive, write_archive
-from calib.collect.statistics import BatchSummary, ChannelStatistics, Origin, Statistics, TensorStatistics, combine
+from calib.archive import write_archive
+from calib.collect.statistics import BatchSummary, ChannelStatistics, Origin, Statistics, TensorStatistics
 from calib.collect.validation import AGAIN, check_sound
-from calib.errors import InputError, unreadable
 from calib.files import staged
 from calib.formats import STATISTICS_FORMAT, STATISTICS_VERSION
 from calib.numerics.histogram import Histogram
@@ -86,16 +85,8 @@ def load_statistics(path: Path) -> Statistics:
 
 def load_with_header(path: Path) -> tuple[Statistics, dict[str, Any]]:
     stored = StoredFile(path, "a statistics file", AGAIN)
-    try:
-        with path.open("rb") as file:
-            keys = stored.parse(
-                read_archive(file, {"header": np.uint8})["header"].tobytes(), STATISTICS_FORMAT, STATISTICS_VERSION
-            )
-            arrays = read_archive(file, _TYPES | {"batch_ranges": np.float32})
-    except OSError as error:
-        raise unreadable(path, error, "Give a file from `calib collect`.") from error
-    except DamagedArchive as error:
-        raise InputError(path, f"not a statistics file, or a damaged one ({error})", AGAIN) from error
+    keys = stored.parse(stored.member("header"), STATISTICS_FORMAT, STATISTICS_VERSION)
+    arrays = stored.arrays(_TYPES | {"batch_ranges": np.float32})
     header = stored.check(keys, _RangesHeader, "header")
     streams = {name: _Stream(stored, name, array) for name, array in arrays.items()}
     tensors = {entry.name: _read_tensor(entry, streams) for entry in header.tensors}
@@ -105,39 +96,6 @@ def load_with_header(path: Path) -> tuple[Statistics, dict[str, Any]]:
     statistics = Statistics(header.model, tensors, tuple(BatchSummary(*batch) for batch in header.batches), table)
     check_sound(path, statistics)
     return statistics, keys
-
-
-def merge_files(paths: Sequence[Path]) -> Statistics:
-    """Join statistics of one model, refusing any sample that would count twice."""
-    total: Statistics | None = None
-    counted: dict[tuple[str, int], Path] = {}
-    for path in paths:
-        part = load_statistics(path)
-        if total and not _describe_one_model(total, part):
-            cause = f"it describes another model ({part.origin.file}) than {paths[0]} does ({total.origin.file})"
-            raise InputError(path, cause, "Merge only statistics of the same model file, from the same calib.")
-        samples = list(_samples(part))
-        for sample in filter(counted.__contains__, samples):
-            cause = f"the sample {sample[0]} is also in {counted[sample]}, and would count twice"
-            raise InputError(path, cause, "Give each shard once, all cut with the same N in --shard I/N.")
-        counted |= dict.fromkeys(samples, path)
-        total = combine([total, part]) if total else part
-    if total is None:
-        raise InputError("merge", "no statistics were given", "Name the files to join.")
-    return total
-
-
-def _describe_one_model(first: Statistics, second: Statistics) -> bool:
-    return first.origin.same_graph(second.origin) and _shapes(first) == _shapes(second)
-
-
-def _samples(statistics: Statistics) -> Iterator[tuple[str, int]]:
-    """By name and content: two folders may use the same names, and two files may hold the same values."""
-    return (sample for batch in statistics.batches for sample in zip(batch.samples, batch.digests, strict=True))
-
-
-def _shapes(statistics: Statistics) -> list[tuple[str, int | None]]:
-    return [(name, t.channels.lows.shape[1] if t.channels else None) for name, t in statistics.tensors.items()]
 
 
 class _Stream:

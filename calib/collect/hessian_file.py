@@ -4,9 +4,9 @@ import hashlib
 import json
 import math
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial, reduce
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,12 +14,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.archive import DamagedArchive, read_archive, write_archive
+from calib.archive import write_archive
 from calib.collect.hessians import SourceHessians
 from calib.collect.statistics import Origin
 from calib.collect.summary import Summary
+from calib.collect.validation import AGAIN
 from calib.data.dataset import Sample
-from calib.errors import InputError, unreadable
 from calib.files import staged
 from calib.numerics.schemes import Range
 from calib.numerics.weights import Floats
@@ -107,12 +107,12 @@ def holds_hessians(path: Path) -> bool:
 
 
 def load_statistics(path: Path) -> MatrixStatistics:
-    file = StoredFile(path, "the statistics of a language model", "Make it again with `calib collect`.")
-    header = file.check(file.parse(_read(file, _HEADER, np.uint8).tobytes(), FORMAT, VERSION), _HessianHeader)
+    file = StoredFile(path, "a statistics file of a language model", AGAIN)
+    header = file.check(file.parse(file.member(_HEADER), FORMAT, VERSION), _HessianHeader)
     members = {name: f"moments_{index}" for index, name in enumerate(header.widths)}
 
     def hessian(name: str) -> Floats:
-        values, width = _read(file, members[name], np.float32), header.widths[name]
+        values, width = file.arrays({members[name]: np.float32})[members[name]], header.widths[name]
         if values.shape != (width * (width + 1) // 2,) or not np.isfinite(values).all():
             raise file.invalid(members[name], "the Hessian is damaged")
         return square_of(values)
@@ -122,52 +122,29 @@ def load_statistics(path: Path) -> MatrixStatistics:
     return MatrixStatistics(origin, header.passages, header.widths, hessians, sensitivity)
 
 
-def merge_files(paths: Sequence[Path]) -> MatrixStatistics:
-    parts = [(path, load_statistics(path)) for path in paths]
-    counted: dict[str, Path] = {}
-    first = parts[0][1]
-    for path, part in parts:
-        if _subject(part) != _subject(first):
-            cause = f"it describes another model ({part.origin.file}) than {paths[0]} does ({first.origin.file})"
-            raise InputError(path, cause, "Merge only statistics of the same model, from the same calib.")
-        for digest in counted.keys() & part.samples.keys():
-            cause = f"the passage {part.samples[digest]} is also in {counted[digest]}, and would count twice"
-            raise InputError(path, cause, "Give each shard once, all cut with the same N in --shard I/N.")
-        counted |= dict.fromkeys(part.samples, path)
-    # Floats are added in one order, whatever that of the files.
-    ordered = sorted((part for _, part in parts), key=lambda part: sorted(part.samples))
-    hessians = SourceHessians(sum(part.hessians.rows for part in ordered), partial(_summed, ordered))
-    passages = {digest: name for part in ordered for digest, name in part.samples.items()}
-    sensitivity = reduce(MatrixSensitivity.__add__, (part.sensitivity for part in ordered))
-    return MatrixStatistics(first.origin, passages, first.widths, hessians, sensitivity)
+def combine(parts: Iterable[MatrixStatistics]) -> MatrixStatistics:
+    """Floats are added in one order, whatever that of the parts."""
+    ordered = sorted(parts, key=lambda part: sorted(part.samples))
+
+    def hessian(name: str) -> Floats:
+        return reduce(np.add, (part.hessians.of(name) for part in ordered))
+
+    return replace(
+        ordered[0],
+        samples={digest: name for part in ordered for digest, name in part.samples.items()},
+        hessians=SourceHessians(sum(part.hessians.rows for part in ordered), hessian),
+        sensitivity=reduce(MatrixSensitivity.__add__, (part.sensitivity for part in ordered)),
+    )
 
 
-def summarize(statistics: MatrixStatistics, warnings: Sequence[str] = ()) -> Summary:
+def summarize(statistics: MatrixStatistics) -> Summary:
     """A tensor's range is here that of its channels' root mean squares."""
     ranges: dict[str, Range | None] = {}
     for name in statistics.widths:
         sizes = np.sqrt(np.abs(np.diagonal(statistics.hessians.of(name))) / statistics.hessians.rows)
         ranges[name] = Range(float(sizes.min()), float(sizes.max()))
     count = len(statistics.samples)
-    return Summary(statistics.origin.file, count, count, ranges, tuple(warnings))
-
-
-def _subject(statistics: MatrixStatistics) -> tuple[object, ...]:
-    return statistics.origin.sha256, statistics.widths, statistics.sensitivity.divergences.keys()
-
-
-def _summed(parts: list[MatrixStatistics], name: str) -> Floats:
-    return reduce(np.add, (part.hessians.of(name) for part in parts))
-
-
-def _read(file: StoredFile, member: str, dtype: type[np.generic]) -> NDArray[Any]:
-    try:
-        with file.path.open("rb") as opened:
-            return read_archive(opened, {member: dtype})[member]
-    except OSError as error:
-        raise unreadable(file.path, error, "Give a file from `calib collect`.") from error
-    except DamagedArchive as error:
-        raise InputError(file.path, f"not {file.kind}, or a damaged file ({error})", file.fix) from error
+    return Summary(statistics.origin.file, count, count, ranges, ())
 
 
 def triangle_of(square: Floats) -> Floats:

@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 
 from calib.compare.results import Comparison
-from calib.errors import InputError, unreadable
+from calib.errors import InputError
 from calib.formats import REPORT_FORMAT, REPORT_VERSION
 from calib.objective.check import Check, bounded, uncomputable
 from calib.objective.results import SKILL, Direction
@@ -94,10 +94,7 @@ class _Comparison:
 
 def read_baseline(path: Path) -> Baseline:
     file = StoredFile(path, "a JSON report of calib's", "Give a file that calib wrote with `--report FILE.json`.")
-    try:
-        report = file.parse(path.read_bytes(), REPORT_FORMAT, REPORT_VERSION)
-    except OSError as error:
-        raise unreadable(path, error, file.fix) from error
+    report = file.document(REPORT_FORMAT, REPORT_VERSION)
     try:
         stored = file.check(report.get("comparison"), _Comparison, "comparison")
     except InputError as error:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from calib.graph.walk import all_values, graph_of, name_of
 
@@ -35,7 +35,7 @@ class Editor:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.names = Names([*map(name_of, all_values(model)), *map(name_of, model.graph.all_nodes())])
-        self._scalars: dict[tuple[str, bytes], ir.Value] = {}
+        self._shared: dict[tuple[object, ...], ir.Value] = {}
 
     def constant(self, hint: str, values: ArrayLike | ir.TensorProtocol) -> ir.Value:
         tensor = values if isinstance(values, ir.Tensor) else ir.Tensor(np.asarray(values))
@@ -43,19 +43,19 @@ class Editor:
         self.model.graph.register_initializer(value)
         return value
 
-    def scalar(self, hint: str, number: np.generic) -> ir.Value:
-        """A constant that all who ask for the same number share."""
-        key = number.dtype.str, number.tobytes()
-        if key not in self._scalars:
-            self._scalars[key] = self.constant(hint, number)
-        return self._scalars[key]
+    def shared(self, array: NDArray[Any] | np.generic, hint: str = "shared") -> ir.Value:
+        """A small constant that all who ask for the same numbers share."""
+        key = array.dtype.str, array.shape, array.tobytes()
+        if key not in self._shared:
+            self._shared[key] = self.constant(hint, array)
+        return self._shared[key]
 
-    def index(self, number: int) -> ir.Value:
-        """A shared constant that lists one whole number, as Slice and Expand take them."""
-        key = "index", np.int64(number).tobytes()
-        if key not in self._scalars:
-            self._scalars[key] = self.constant("index", np.array([number], np.int64))
-        return self._scalars[key]
+    def scalar(self, hint: str, number: np.generic) -> ir.Value:
+        return self.shared(number, hint)
+
+    def index(self, *numbers: int) -> ir.Value:
+        """Whole numbers, as Slice, Reshape and Expand take them."""
+        return self.shared(np.array(numbers, np.int64), "index")
 
     def node(
         self, graph: ir.Graph, op_type: str, inputs: Sequence[ir.Value | None], outputs: int = 1, **attributes: Any

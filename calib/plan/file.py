@@ -113,6 +113,11 @@ def rounding_path(path: Path) -> Path:
     return Path(f"{path}.rounding")
 
 
+def rounding_file(plan: Path) -> StoredFile:
+    fix = "Keep it beside its plan, or write both again with --save-plan."
+    return StoredFile(rounding_path(plan), "a file of a plan's rounded weights", fix)
+
+
 def save_plan(plan: Plan, path: Path) -> None:
     head = {
         "format": PLAN_FORMAT,
@@ -157,10 +162,7 @@ def save_plan(plan: Plan, path: Path) -> None:
 
 
 def load_plan(path: Path) -> Plan:
-    try:
-        return _Reader(path).plan()
-    except OSError as error:
-        raise unreadable(error.filename, error, "Give what --save-plan wrote.") from error
+    return _Reader(path).plan()
 
 
 def _line(key: str, value: object, indent: str) -> str:
@@ -204,7 +206,7 @@ class _Reader:
 
     def plan(self) -> StoredPlan:
         file = self._file
-        keys = self._chosen(file.parse(file.path.read_bytes(), PLAN_FORMAT, REVISION), "")
+        keys = self._chosen(file.document(PLAN_FORMAT, REVISION), "")
         file.check_keys(keys, [*_OWN_KEYS, *_OPTIONAL])
         stored, kinds = file.check(keys, _Document), get_type_hints(Plan)
         channels = {
@@ -286,6 +288,8 @@ class _Reader:
             arrays = read_archive(io.BytesIO(blob), {key: _PARTS[part] for (_, part), key in keys.items()})
         except InputError:
             raise
+        except OSError as error:
+            raise unreadable(error.filename, error, "Keep it beside its plan.") from error
         except (ValueError, DamagedArchive) as error:
             fix = "Delete that key to round to the nearest, or write the plan again."
             raise self._file.invalid("rounding", f"the offsets cannot be read ({error})", fix) from error

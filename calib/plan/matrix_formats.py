@@ -13,6 +13,7 @@ from calib.numerics.rounding import Format
 from calib.numerics.weights import EXPANDED, FLOAT16, INT8, WEIGHT_FORMATS
 from calib.options import BLOCK_SIZES, Options
 from calib.plan.settings import LayerSettings, layer_settings, matches, rules_of
+from calib.runtime.versions import has_runtime
 from calib.targets.target import Target
 
 ROWS = Format(8, None)
@@ -107,5 +108,4 @@ def _menu(matrix: Matrix, asked: LayerSettings, options: Options, target: Target
 
 
 def _runs_here(form: Format | None) -> bool:
-    is_old = tuple(map(int, ort.__version__.split(".")[:2])) < (1, 23)
-    return not (is_old and form and form.scales_blocks and form.bits == 8)
+    return not (form and form.scales_blocks and form.bits == 8) or has_runtime(1, 23)

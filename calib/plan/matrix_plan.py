@@ -11,16 +11,16 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.archive import DamagedArchive, read_archive, write_archive
+from calib.archive import write_archive
 from calib.collect.hessian_file import read_origin
 from calib.collect.statistics import Origin
-from calib.errors import InputError, unreadable
+from calib.errors import InputError
 from calib.graph.matrices import Matrix, by_source
 from calib.numerics.rotation import Rotation, choose_rotation
 from calib.numerics.rounding import Format, Rounded, round_matrix
 from calib.numerics.weights import EXPANDED, INT4, INT8, GridSpec
 from calib.options import BLOCK_SIZES
-from calib.plan.file import rounding_path
+from calib.plan.file import rounding_file, rounding_path
 from calib.plan.matrix_formats import format_named, name_of_format
 from calib.stored import StoredFile
 from calib.targets.table import marked_target
@@ -28,6 +28,7 @@ from calib.targets.target import METADATA_KEY, Target
 
 FORMAT, VERSION = "calib-language-plan", 2
 _WEIGHTS = [*(named.name for named in (INT8, INT4, *EXPANDED)), "float"]
+_PARTS: dict[str, type[np.generic]] = {"codes": np.int8, "scales": np.float32, "picks": np.uint8}
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def save_plan(plan: MatrixPlan, path: Path) -> None:
     def arrays() -> Iterator[tuple[str, NDArray[Any]]]:
         yield "contents", np.frombuffer(msgspec.json.encode(contents), np.uint8)
         for index, each in enumerate(rounded.values()):
-            yield from ((f"{part}_{index}", getattr(each, part)) for part in ("codes", "scales", "picks"))
+            yield from ((f"{part}_{index}", getattr(each, part)) for part in _PARTS)
         yield from ((f"gains_{index}", rotation.gains) for index, rotation in enumerate(rotations.values()))
 
     write_archive(rounding_path(path), arrays(), level=1)
@@ -92,7 +93,7 @@ def save_plan(plan: MatrixPlan, path: Path) -> None:
 def load_plan(path: Path, matrices: list[Matrix], check_origin: Callable[[Origin], None]) -> MatrixPlan:
     """A layer whose format was edited is rounded anew, with no data to compensate by."""
     plan, layers = _read_choices(path, matrices, check_origin)
-    stored, edited = _with_weights(plan, rounding_path(path), matrices), []
+    stored, edited = _with_weights(plan, rounding_file(path), matrices), []
     rounded, rotations, spec = {}, dict(stored.rotations), GridSpec(pair_limit=plan.target.pair_limit)
     for source, group in by_source(matrices).items():
         if group[0].product and not any(matrix.name in stored.rounded for matrix in group):
@@ -131,10 +132,7 @@ def _read_choices(
     path: Path, matrices: list[Matrix], check_origin: Callable[[Origin], None]
 ) -> tuple[MatrixPlan, dict[str, _MatrixEntry]]:
     file = StoredFile(path, "a plan for a language model", "Write it again with --save-plan.", lenient=True)
-    try:
-        document = file.parse(path.read_bytes(), FORMAT, VERSION)
-    except OSError as error:
-        raise unreadable(path, error, "Give a file from --save-plan.") from error
+    document = file.document(FORMAT, VERSION)
     file.check_keys(document, ("format", "version", "model", "target", "standard_ops", "layers"))
     check_origin(origin := read_origin(file, document.get("model")))
     entries, names = file.check(document.get("layers"), dict[str, Any], "layers"), [m.name for m in matrices]
@@ -156,26 +154,19 @@ def _read_choices(
     return MatrixPlan(origin, target, reasons, in_half=in_half, standard_ops=standard_ops), layers
 
 
-def _with_weights(plan: MatrixPlan, path: Path, matrices: list[Matrix]) -> MatrixPlan:
-    fix = "Keep it beside its plan, or write both again with --save-plan."
+def _with_weights(plan: MatrixPlan, file: StoredFile, matrices: list[Matrix]) -> MatrixPlan:
     try:
-        with path.open("rb") as file:
-            contents = msgspec.json.decode(
-                read_archive(file, {"contents": np.uint8})["contents"].tobytes(), type=_Contents
-            )
-            kinds: dict[str, type[np.generic]] = {"codes": np.int8, "scales": np.float32, "picks": np.uint8}
-            types = {f"{part}_{i}": kind for i in range(len(contents.formats)) for part, kind in kinds.items()}
-            arrays = read_archive(file, types | {f"gains_{i}": np.float32 for i in range(len(contents.rotations))})
-    except OSError as error:
-        raise unreadable(path, error, fix) from error
-    except (DamagedArchive, msgspec.MsgspecError) as error:
-        raise InputError(path, f"not the rounded weights of a plan, or a damaged file ({error})", fix) from error
+        contents = msgspec.json.decode(file.member("contents"), type=_Contents)
+    except msgspec.MsgspecError as error:
+        raise file.damaged(error) from error
+    types = {f"{part}_{i}": kind for i in range(len(contents.formats)) for part, kind in _PARTS.items()}
+    arrays = file.arrays(types | {f"gains_{i}": np.float32 for i in range(len(contents.rotations))})
     formats = enumerate(contents.formats.items())
-    rounded = {name: Rounded(form, *(arrays[f"{part}_{i}"] for part in kinds)) for i, (name, form) in formats}
+    rounded = {name: Rounded(form, *(arrays[f"{part}_{i}"] for part in _PARTS)) for i, (name, form) in formats}
     rotations = {name: Rotation(arrays[f"gains_{index}"]) for index, name in enumerate(contents.rotations)}
     plan = replace(plan, rounded=rounded, rotations=rotations)
     if contents.sha256 != plan.origin.sha256 or not all(_fits(plan, matrix) for matrix in matrices):
-        raise InputError(path, "it holds the rounded weights of another model", fix)
+        raise InputError(file.path, "it holds the rounded weights of another model", file.fix)
     return plan
 
 
@@ -189,6 +180,6 @@ def _fits(plan: MatrixPlan, matrix: Matrix) -> bool:
     if form.block not in (None, *BLOCK_SIZES) or not 2 <= form.bits <= 8:
         return False
     blank = Rounded.blank(form, *matrix.shape)
-    if any(getattr(rounded, part).shape != getattr(blank, part).shape for part in ("codes", "scales", "picks")):
+    if any(getattr(rounded, part).shape != getattr(blank, part).shape for part in _PARTS):
         return False
     return not form.expanded or 0 <= rounded.codes.min() <= int(rounded.codes.max()) < 2**form.bits

@@ -27,7 +27,6 @@ _FACTOR_ZERO = 128
 class Expander:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
-        self._constants: dict[tuple[Any, ...], ir.Value] = {}
         self._palettes: dict[tuple[ir.Graph, Levels], ir.Value] = {}
 
     def rows(self, graph: ir.Graph, rounded: Rounded, name: str = "codes") -> ir.Value:
@@ -61,11 +60,11 @@ class Expander:
         return value if shape == weight.shape else self._reshaped(graph, value, weight.shape)
 
     def _reshaped(self, graph: ir.Graph, value: ir.Value, shape: Sequence[int]) -> ir.Value:
-        return self._editor.op(graph, "Reshape", value, self._once(np.array(shape, np.int64)))
+        return self._editor.op(graph, "Reshape", value, self._editor.index(*shape))
 
     def _unpacked(self, graph: ir.Graph, packed: ir.Value, bits: int, width: int) -> ir.Value:
         """[row, block, byte] to int32 [row, block, code]."""
-        editor, (sources, shifts, factors) = self._editor, map(self._once, _unpacking(bits, width))
+        editor, (sources, shifts, factors) = self._editor, map(self._editor.shared, _unpacking(bits, width))
         shifted = editor.op(
             graph, "BitShift", editor.op(graph, "Gather", packed, sources, axis=2), shifts, direction="RIGHT"
         )
@@ -76,16 +75,12 @@ class Expander:
         """[multiplier's byte, code]"""
         if (graph, levels) not in self._palettes:
             op = self._editor.op
-            multipliers = op(graph, "Cast", self._once(MULTIPLIERS), to=ir.DataType.FLOAT)
-            rounded = op(graph, "Round", op(graph, "Mul", multipliers, self._once(np.array(levels, np.float32))))
+            multipliers = op(graph, "Cast", self._editor.shared(MULTIPLIERS), to=ir.DataType.FLOAT)
+            rounded = op(
+                graph, "Round", op(graph, "Mul", multipliers, self._editor.shared(np.array(levels, np.float32)))
+            )
             self._palettes[graph, levels] = op(graph, "Cast", rounded, to=ir.DataType.INT8)
         return self._palettes[graph, levels]
-
-    def _once(self, array: NDArray[Any]) -> ir.Value:
-        key = array.dtype.str, array.shape, array.tobytes()
-        if key not in self._constants:
-            self._constants[key] = self._editor.constant("shared", array)
-        return self._constants[key]
 
 
 def _row_layout(layer: Layer, weight: Weight) -> tuple[tuple[int, ...], list[int]]:

@@ -55,7 +55,6 @@ class MatrixWriter:
         self._rotated: dict[tuple[ir.Graph, ir.Value, Rotation], ir.Value] = {}
         self._integers: dict[tuple[ir.Graph, ir.Value], tuple[ir.Value, ir.Value]] = {}
         self._mixers: dict[tuple[ir.Graph, int], ir.Value] = {}
-        self._shared: dict[tuple[Any, ...], ir.Value] = {}
 
     def look_up(self, node: ir.Node, rounded: Rounded, rotation: Rotation | None = None) -> None:
         """Replace a Gather of rows. If it shares them with a product, call this first."""
@@ -64,7 +63,7 @@ class MatrixWriter:
         if rounded.format.scales_blocks:
             rows = self._look_up_blocks(graph, indices, rounded, codes, scales)
         else:
-            factors = op(graph, "Gather", op(graph, "Reshape", scales, self._ints(-1, 1)), indices)
+            factors = op(graph, "Gather", op(graph, "Reshape", scales, self._editor.index(-1, 1)), indices)
             rows = op(
                 graph, "Mul", op(graph, "Cast", op(graph, "Gather", codes, indices), to=ir.DataType.FLOAT), factors
             )
@@ -98,9 +97,11 @@ class MatrixWriter:
         codes, scales = self._store(graph, rounded)
         floats, factors = (
             op(graph, "Cast", codes, to=ir.DataType.FLOAT),
-            op(graph, "Reshape", scales, self._ints(-1, 1)),
+            op(graph, "Reshape", scales, self._editor.index(-1, 1)),
         )
-        weight.replace_all_uses_with(op(graph, "Reshape", op(graph, "Mul", floats, factors), self._ints(*shape)))
+        weight.replace_all_uses_with(
+            op(graph, "Reshape", op(graph, "Mul", floats, factors), self._editor.index(*shape))
+        )
 
     def rotated(self, graph: ir.Graph, value: ir.Value, rotation: Rotation, rank: int | None = None) -> ir.Value:
         if (key := (graph, value, rotation)) not in self._rotated:
@@ -178,19 +179,19 @@ class MatrixWriter:
         # What each byte holds: one code, or two with the first in its low half.
         held = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) % 2**bits - 2 ** (bits - 1)
         packed = op(graph, "Cast", op(graph, "Gather", codes, indices), to=ir.DataType.INT32)
-        numbers = op(graph, "Gather", self._once(held.astype(np.float32)), packed)
-        factors = op(graph, "Unsqueeze", op(graph, "Gather", scales, indices), self._ints(-2, -1))
-        shape = op(graph, "Concat", op(graph, "Shape", indices), self._ints(padded), axis=0)
+        numbers = op(graph, "Gather", self._editor.shared(held.astype(np.float32)), packed)
+        factors = op(graph, "Unsqueeze", op(graph, "Gather", scales, indices), self._editor.index(-2, -1))
+        shape = op(graph, "Concat", op(graph, "Shape", indices), self._editor.index(padded), axis=0)
         rows = op(graph, "Reshape", op(graph, "Mul", numbers, factors), shape)
-        return rows if padded == columns else op(graph, "Slice", rows, *map(self._ints, (0, columns, -1)))
+        return rows if padded == columns else op(graph, "Slice", rows, *map(self._editor.index, (0, columns, -1)))
 
     def _mixed(self, graph: ir.Graph, value: ir.Value, rotation: Rotation, rank: int | None) -> ir.Value:
         op, channels, group = self._editor.op, len(rotation.gains), len(rotation.mixer)
         if rank is None:
-            split, whole = self._ints(-1, group), op(graph, "Shape", value)
+            split, whole = self._editor.index(-1, group), op(graph, "Shape", value)
         else:
             kept = [0] * (rank - 1)
-            split, whole = self._ints(*kept, channels // group, group), self._ints(*kept, channels)
+            split, whole = self._editor.index(*kept, channels // group, group), self._editor.index(*kept, channels)
         mixed = op(graph, "MatMul", op(graph, "Reshape", value, split), self._mixer(graph, rotation))
         return op(graph, "Reshape", mixed, whole)
 
@@ -198,21 +199,14 @@ class MatrixWriter:
         """Its numbers differ only in sign, so each is stored in a byte."""
         mixer, editor = rotation.mixer, self._editor
         if (graph, len(mixer)) not in self._mixers:
-            signs = editor.op(graph, "Cast", self._once(np.sign(mixer).astype(np.int8)), to=ir.DataType.FLOAT)
+            signs = editor.op(graph, "Cast", self._editor.shared(np.sign(mixer).astype(np.int8)), to=ir.DataType.FLOAT)
             self._mixers[graph, len(mixer)] = editor.op(graph, "Mul", signs, editor.scalar("mixer", mixer[0, 0]))
         return self._mixers[graph, len(mixer)]
 
     def _gains(self, graph: ir.Graph, rotation: Rotation) -> ir.Value:
-        return self._editor.op(graph, "Cast", self._once(rotation.gains.astype(np.float16)), to=ir.DataType.FLOAT)
-
-    def _ints(self, *numbers: int) -> ir.Value:
-        return self._once(np.array(numbers, np.int64))
-
-    def _once(self, array: NDArray[Any]) -> ir.Value:
-        key = array.dtype.str, array.shape, array.tobytes()
-        if key not in self._shared:
-            self._shared[key] = self._editor.constant("shared", array)
-        return self._shared[key]
+        return self._editor.op(
+            graph, "Cast", self._editor.shared(rotation.gains.astype(np.float16)), to=ir.DataType.FLOAT
+        )
 
 
 def _packed(rounded: Rounded) -> NDArray[np.uint8]:

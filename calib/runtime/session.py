@@ -23,6 +23,7 @@ from calib.runtime.machine import CPU_PROVIDER
 from calib.runtime.memory import LARGE_BYTES, release_memory, with_shared_arena
 from calib.runtime.providers import working_provider
 from calib.runtime.saturation import saturates
+from calib.runtime.versions import has_runtime
 from calib.targets.cpu import NO_SATURATION
 from calib.targets.ort_fusions import unshare_weights
 from calib.targets.table import marked_target
@@ -31,7 +32,7 @@ from calib.targets.target import METADATA_KEY
 # Metadata stands at the end of a model file, and calib's entry is the last.
 _TAIL_BYTES = 1 << 20
 # Before 1.21, ONNX Runtime looks for the external data of a model in memory in the working directory.
-_FINDS_DATA_FILES = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 21)
+_FINDS_DATA_FILES = has_runtime(1, 21)
 _libraries: list[str] = []
 # Loading takes a multiple of a model's size for a moment, so two never load at once.
 _LOADING = threading.RLock()

@@ -1,6 +1,7 @@
-"""The oldest ONNX Runtime that loads a model."""
+"""Releases of ONNX Runtime: the one that is installed, and the oldest that loads a model."""
 
 import onnx_ir as ir
+import onnxruntime as ort
 
 from calib.graph.types import tensor_type
 from calib.graph.walk import all_values, op_of
@@ -19,6 +20,11 @@ _RELEASES = {
 }
 # These came later than the opsets that define them.
 _HALF_SCALES, _FOUR_BITS, _INTEGER_PRODUCTS_AT_21 = (1, 17), (1, 20), (1, 20)
+
+
+def has_runtime(major: int, minor: int) -> bool:
+    """Whether this release is installed, or a later one."""
+    return tuple(map(int, ort.__version__.split(".")[:2])) >= (major, minor)
 
 
 def oldest_runtime(model: ir.Model) -> str | None:

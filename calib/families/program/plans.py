@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from calib.archive import DamagedArchive, read_archive, write_archive
-from calib.errors import InputError, unreadable
-from calib.plan.file import rounding_path
+from calib.archive import write_archive
+from calib.plan.file import rounding_file, rounding_path
 from calib.scratch import Scratch
 from calib.stored import StoredFile
 
@@ -49,10 +48,7 @@ def save_plans(writers: Mapping[str, Callable[[Path], None]], in_float16: Collec
 def unpack_plans(path: Path, folder: Path) -> dict[str, tuple[Path, bool]]:
     """Each graph's plan, as a file in `folder`, and its `float16`."""
     file = StoredFile(path, "a plan for a program", "Write it again with --save-plan.")
-    try:
-        document = file.parse(path.read_bytes(), FORMAT, VERSION)
-    except OSError as error:
-        raise unreadable(path, error, "Give a file from --save-plan.") from error
+    document = file.document(FORMAT, VERSION)
     file.check_keys(document, ("format", "version", "graphs"))
     plans = {}
     for index, (graph, entry) in enumerate(file.check(document.get("graphs"), dict[str, _Entry], "graphs").items()):
@@ -61,18 +57,7 @@ def unpack_plans(path: Path, folder: Path) -> dict[str, tuple[Path, bool]]:
             named["file"] = rounding_path(own).name
         own.write_text(json.dumps(entry.plan), encoding="utf-8")
         if entry.rounding is not None:
-            rounding_path(own).write_bytes(_rounding(rounding_path(path), str(entry.rounding)))
+            rounding_path(own).write_bytes(rounding_file(path).member(str(entry.rounding)))
     if not plans:
         raise file.invalid("graphs", "there is none")
     return plans
-
-
-def _rounding(path: Path, member: str) -> bytes:
-    fix = "Keep it beside its plan, or write both again with --save-plan."
-    try:
-        with path.open("rb") as file:
-            return read_archive(file, {member: np.uint8})[member].tobytes()
-    except OSError as error:
-        raise unreadable(path, error, fix) from error
-    except DamagedArchive as error:
-        raise InputError(path, f"not the rounded weights of a plan, or a damaged file ({error})", fix) from error
