@@ -29,7 +29,15 @@ def test_tables_as_people_save_them(name, text, model, put, load):
 
     assert [sample.feed["x"][0].tolist() for sample in dataset] == ROWS
     assert [sample.label for sample in dataset] == [0, 2, 1]
-    assert dataset.warnings == []
+    assert all("in the file's order: a, b." in warning for warning in dataset.warnings)
+
+
+def test_the_order_of_features_is_said_unless_the_user_set_it(model, put, load):
+    table, inputs = put("t.csv", "b,a\n2,1\n"), model("float[N,2] x")
+    assumed, chosen = load(table, inputs), load(table, inputs, columns=("a", "b"))
+
+    assert assumed.read(0).feed["x"].tolist() == [[2, 1]] and "in the file's order: b, a." in assumed.warnings[0]
+    assert chosen.read(0).feed["x"].tolist() == [[1, 2]] and chosen.warnings == []
 
 
 @pytest.mark.parametrize("top", ["", "My measurements\n"], ids=["bare", "title"])

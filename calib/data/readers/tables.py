@@ -96,6 +96,9 @@ def _row_reader(table: Table, first: Table, request: ReadRequest, encode: Encode
     if not _fits(len(features), spec):
         cause = f"has {len(features)} feature columns ({', '.join(features[:20])}), but the model takes {spec}"
         raise InputError(table.path, cause, "Choose them with --column, or name the --label-column.")
+    if not options.columns and len(features) > 1 and not features[0].isdecimal():
+        order = f"it gets the table's columns in the file's order: {', '.join(features[:20])}"
+        request.warn(f"The model does not name its features, so {order}. If that is wrong, list them with --column.")
     return lambda cells, where: {spec.name: _array(cells, features, spec, table, where)}
 
 
