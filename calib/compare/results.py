@@ -71,7 +71,7 @@ class LayerComparison:
     measured_with: str | None = None
     """A later layer whose figures include this one's error, if this one's result is rescaled or cannot be read."""
     error_share: float | None = None
-    """How much of the model's error went when this layer was computed in float. None if that was not tried."""
+    """How much of the model's error went when this layer was computed in float. None if not tried, or within chance."""
     weights: int | None = None
     """The number of values in its weights."""
 

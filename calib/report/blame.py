@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from calib.compare.results import Comparison, LayerComparison
 
 _MOST_EXCLUDED = 8
-# Under this, a share is within what another draw of samples would change.
-_LEAST_SHARE = 0.05
 # Shares that were measured one at a time may add up to more than all. Together they are trusted this much further.
 _JOINT_GAIN = 0.1
 _CONTROL_FLOW = ("If", "Loop", "Scan")
@@ -22,7 +20,7 @@ def culprits(comparison: Comparison, needed_db: float) -> list[LayerComparison]:
     """The fewest layers that take so much off the error if they are left in float, or else all that take any."""
     found: list[LayerComparison] = []
     for layer in tried_layers(comparison):
-        if (layer.error_share or 0) >= _LEAST_SHARE and (not found or gain_db(found) < needed_db):
+        if not found or gain_db(found) < needed_db:
             found.append(layer)
     return found
 

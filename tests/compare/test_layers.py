@@ -7,6 +7,7 @@ from onnx import numpy_helper
 import calib
 from calib.compare.layers import analysis, budget
 from calib.compare.layers.draw import GatedSamples
+from calib.compare.layers.ranking import clear_share
 from calib.data.dataset import Dataset, Sample
 from calib.objective.options import CompareOptions
 from calib.objective.results import SampleComparison
@@ -87,6 +88,20 @@ def test_a_layer_s_share_is_what_excluding_it_gains(tmp_path, rng, form):
     for layer in whole.ranked_layers:
         before, after = (one.tasks[0].figures[0].value for one in (whole, quantized(layer.name)))
         assert layer.error_share == pytest.approx(1 - 10 ** ((before - after) / 10), abs=0.1)
+
+
+@pytest.mark.parametrize("count", [3, 8, 24])
+def test_a_share_is_shown_only_where_it_stands_out_from_chance(rng, count):
+    def shares(true_share):
+        """Leaving a layer in float also changes how the later ones round, so part of the error is drawn anew."""
+        own, kept, anew = rng.standard_normal((3, 200, count, 16))
+        rest = (1 - true_share) ** 0.5 * np.stack([kept, 0.8 * kept + 0.6 * anew])
+        before, after = (np.square(error).mean(-1) for error in (rest[0] + true_share**0.5 * own, rest[1]))
+        loss = SimpleNamespace(worst=np.mean)
+        return [clear_share(loss, *errors, [1] * count) for errors in zip(before, after, strict=True)]
+
+    assert sum(share is not None for share in shares(0)) <= 4
+    assert shares(0.9) == pytest.approx([0.9] * 200, abs=0.15)
 
 
 def test_the_worst_samples_are_tried_but_stand_only_for_themselves():

@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,12 @@ def tensor_record(name, batches=20):
         scale_spread=8 / 3,
         static_cost_db=float("inf"),
     )
+
+
+def with_every_share(report):
+    """As if leaving any layer in float gained more than chance."""
+    layers = tuple(replace(one, error_share=one.rank and 0.5**one.rank) for one in report.comparison.layers)
+    return replace(report, comparison=replace(report.comparison, layers=layers))
 
 
 @functools.cache

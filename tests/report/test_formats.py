@@ -13,7 +13,7 @@ from calib.gate.baseline import read_baseline
 from calib.gate.verdict import run_gate
 from calib.report.files import write_report
 from calib.report.wording import float_weights_note, ratio
-from report.examples import CULPRIT, LAYERS, OUTPUT, TENSOR, example_report, tensor_record
+from report.examples import CULPRIT, LAYERS, OUTPUT, TENSOR, example_report, tensor_record, with_every_share
 from report.make_schema import PUBLISHED, make_schema
 
 
@@ -58,7 +58,8 @@ def test_junit_has_a_case_for_each_check(tmp_path):
 
 
 def test_markdown_shows_names_as_written(tmp_path):
-    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(written(tmp_path, "r.md"))
+    text = written(tmp_path, "r.md", with_every_share(example_report()))
+    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(text)
 
     inline = [part for token in tokens for part in token.children or []]
     assert {part.type for part in inline} == {"text", "code_inline"}

@@ -12,7 +12,7 @@ from calib.objective.detections.rows import Rows
 from calib.objective.tasks.words import text_example
 from calib.record import CandidateRecord
 from calib.report.invocation import Invocation
-from report.examples import CULPRIT, LAYERS, OUTPUT, TENSOR, example_report, tensor_record
+from report.examples import CULPRIT, LAYERS, OUTPUT, TENSOR, example_report, tensor_record, with_every_share
 
 
 def layer_names(page):
@@ -32,7 +32,7 @@ def test_the_page_shows_the_verdict_the_charts_and_names_as_written(show):
 
 
 def test_layers_are_sorted_searched_and_stepped_through_by_keyboard(show):
-    page = show()
+    page = show(with_every_share(example_report()))
 
     page.locator("#layers").get_by_role("button", name="Share of error").press("Enter")
     assert layer_names(page)[-1] == CULPRIT

@@ -15,7 +15,7 @@ from calib.compare.layers.budget import DEPTHS, Depth, TracingBudget
 from calib.compare.layers.draw import GatedSamples
 from calib.compare.layers.forms import describe_layers
 from calib.compare.layers.matching import Match, feeds_a_layer, match_layers
-from calib.compare.layers.ranking import rank_layers, with_partners, with_shares
+from calib.compare.layers.ranking import clear_share, rank_layers, with_partners, with_shares
 from calib.compare.layers.tracing import Energies, Tracer, TraceStep
 from calib.compare.reference import Reference
 from calib.compare.results import LayerComparison
@@ -23,6 +23,7 @@ from calib.compare.runner import Runner
 from calib.compare.timing import KernelRun
 from calib.data.dataset import Dataset, Sample
 from calib.data.signature import fed_inputs
+from calib.data.source import counted
 from calib.graph.edit import Editor
 from calib.graph.files import load_model, weight_bytes
 from calib.graph.walk import name_of
@@ -175,7 +176,7 @@ class _Study:
                 clipped_share=max((hit / total for hit, total in found.clipped.values() if total), default=None),
                 harm_sqnr_db=output_db.get(index),
             )
-        note = f"Layers were traced on {len(chosen)} sample{'s' * (len(chosen) > 1)}."
+        note = f"Layers were traced on {counted(len(chosen), 'sample')}."
         if len(output_db) < len(erring):
             note += f" Harm to the outputs was measured for {len(output_db)} of {len(erring)} layers,"
             note += " the noisiest first."
@@ -185,15 +186,14 @@ class _Study:
             index: matches[places[index]] for index in sorted(output_db, key=output_db.__getitem__)[: depth.excluded]
         }
         tried = gated.draw(budget.samples_for_shares(steers_advice=not gated.is_passed)) if worst else []
-        if shares := self._shares(worst, tried):
-            which = "The most harmful was" if len(shares) == 1 else f"The {len(shares)} most harmful were each"
-            note += f" {which} tried in float, on {len(tried)}."
+        shares = self._shares(worst, tried) if tried else {}
+        if tried:
+            note += f" Each of the worst {len(worst)} was left in float, on {counted(len(tried), 'sample')}."
+            note += f" That gained more than chance would for {len(shares) or 'none'} of them."
         return with_shares(ranked, {rows[places[index]].name: share for index, share in shares.items()}), note
 
     def _shares(self, worst: dict[int, Match], samples: Sequence[tuple[Sample, int]]) -> dict[int, float]:
         """Measured, since errors do not simply add: some cancel, and rounding that the next layer needs stays."""
-        if not samples:
-            return {}
         suspects = {i: self.keeps_ranges and bool(one.probe and feeds_a_layer(one.probe)) for i, one in worst.items()}
         real = partial(convert_ports, ports=self.candidate.ports, direction="output")
 
@@ -203,13 +203,12 @@ class _Study:
             return self.loss.errors(expected, whole), {i: self.loss.errors(expected, got) for i, got in mended.items()}
 
         found = []
-        for index, one in enumerate(map_threads(errors, [sample for sample, _ in samples], self.machine.threads)):
-            self.progress(_EXCLUDING, index + 1, len(samples))
-            found += [one] * samples[index][1]
-        if not (loss := self.loss.worst([whole for whole, _ in found])):
-            return {}
-        left = {index: self.loss.worst([each.get(index, whole) for whole, each in found]) for index in suspects}
-        return {index: max(0.0, 1 - rest / loss) for index, rest in left.items()}
+        for one in map_threads(errors, [sample for sample, _ in samples], self.machine.threads):
+            found.append(one)
+            self.progress(_EXCLUDING, len(found), len(samples))
+        before, weights = [whole for whole, _ in found], [weight for _, weight in samples]
+        after = {index: [each.get(index, whole) for whole, each in found] for index in suspects}
+        return {index: share for index in after if (share := clear_share(self.loss, before, after[index], weights))}
 
     def _scout(self, sample: Sample, wanted: Values, budget: TracingBudget, samples: int, retries: int = 3) -> _Trace:
         """Trace the first sample, on which the layers worth running on to the outputs are picked."""

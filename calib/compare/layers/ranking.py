@@ -4,12 +4,18 @@ import statistics
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from calib.compare.layers.matching import Match
 from calib.compare.results import LayerComparison
 from calib.graph.walk import graph_of, subgraphs
+from calib.objective.loss import Errors, Loss
 
 # A sound 8-bit layer keeps over 25 dB. One with four times the noise of the better layers stands out from them.
 _GROSS_DB, _FAR_BELOW_DB = 20.0, 6.0
+# A share is shown from so many standard errors. A few samples may agree by luck, so they are taken to vary at least
+# this much. In draws of 3 to 48 of resnet18's samples, at most 1% of the shares were then shown and over 0.1 off.
+_STANDARD_ERRORS, _LEAST_DEVIATION = 4, 1 / 8
 
 
 def with_partners(
@@ -42,6 +48,18 @@ def rank_layers(rows: Sequence[LayerComparison]) -> tuple[LayerComparison, ...]:
     order = sorted((row.harm_sqnr_db, index) for index, row in enumerate(blamed) if row.harm_sqnr_db is not None)
     ranks = {index: rank for rank, (_, index) in enumerate(order, 1)}
     return tuple(replace(row, rank=ranks.get(index)) for index, row in enumerate(blamed))
+
+
+def clear_share(loss: Loss, before: Sequence[Errors], after: Sequence[Errors], weights: Sequence[int]) -> float | None:
+    """The share of the loss that went, unless other samples might well show none. Each counts `weights` times."""
+    repeated = np.repeat(range(len(weights)), weights)
+    whole, left = (loss.worst([errors[index] for index in repeated]) for errors in (before, after))
+    old, new = (np.multiply([loss.worst([one]) for one in errors], weights) for errors in (before, after))
+    if not whole or len(weights) < 2:
+        return None
+    deviation = np.std(new - old * new.sum() / old.sum(), ddof=1) / old.mean()
+    share = 1 - left / whole
+    return share if share > _STANDARD_ERRORS * max(deviation, _LEAST_DEVIATION) / len(weights) ** 0.5 else None
 
 
 def with_shares(rows: Sequence[LayerComparison], shares: Mapping[str, float]) -> tuple[LayerComparison, ...]:
