@@ -97,7 +97,7 @@ def _steps(report: Report) -> Iterator[NextStep]:
             text = "On a few samples, it does much worse on its runtime than on the CPU. Run the whole gate there."
             yield NextStep(text, ("--provider", check.kind.removeprefix(RUNS_ON)))
     if report.measured_on == "calibration" and not wording.samples_needed(report):
-        text = f"Measure on samples that calibration did not see. Put their path for {PLACEHOLDER}."
+        text = f"Measure on samples that calibration did not see. Replace {PLACEHOLDER} with their path."
         yield NextStep(text, ("--eval", PLACEHOLDER))
 
 
@@ -117,14 +117,13 @@ def _for_accuracy(report: Report, trades: list[Trade], accuracy: list[Check], co
         yield _offer(report, "The search ran a plan that should pass.", surest(enough))
     elif not binding and report.quantization.failure is None:
         is_given = report.option("aim") is not None
-        text = "--aim is too low for this gate." if is_given else "The gate's samples proved harder than the search's."
-        text += " Send the search after a more accurate plan."
+        text = "--aim is too low for this gate. " * is_given + "Search again, for a more accurate plan."
         text += f" It aims at {expected_accuracy(report, wanted)}, and may fall short."
         text += f" Expect {wording.size(report.comparison.quantized_model.bytes)} or more, and {MAY_BE_SLOWER}."
         yield NextStep(text, ("--aim", f"{written + wanted:.1f}"))
     else:
         yield from _out_of_reach(report, accuracy + costs)
-        text = f"Or give up your {' and '.join(binding)}."
+        text = f"Give up your {' and '.join(binding)}."
         if binding and (enough := [trade for trade in trades if trade.gain_db >= needed]):
             yield replace(_offer(report, text, surest(enough)), without=("--aim", *binding))
         elif binding and report.quantization.failure is None:
@@ -144,7 +143,7 @@ def _offer(report: Report, text: str, trade: Trade) -> NextStep:
 
 
 def _out_of_reach(report: Report, checks: list[Check]) -> Iterator[NextStep]:
-    text = "The gate is out of reach: no plan that the search ran meets all of it."
+    text = "No plan that the search ran meets every limit."
     if looser := offers.looser_limits(report, checks):
         yield replace(looser, text=f"{text} {looser.text}")
     elif (
@@ -165,7 +164,7 @@ def _without_a_search(report: Report, *, is_rough: bool) -> Iterator[NextStep]:
         text = "The stored plan does not suit this gate. Search for a new one."
         yield NextStep(f"{text} {NOT_RUN}", without=("--plan",))
     elif report.option("effort") == "fast":
-        text = "--effort fast runs no plan. Let calib search for one that passes."
+        text = "--effort fast skips the search. Let calib search for a plan that passes."
         yield NextStep(f"{text} {NOT_RUN}", ("--effort", "default"))
     elif is_rough and (binding := report.thresholds.cost_flags):
         yield NextStep(f"Give up your {' and '.join(binding)}. {NOT_RUN}", without=binding)
@@ -199,7 +198,7 @@ def _binding_options(report: Report) -> Iterator[NextStep]:
     if report.option("weights") == "float16":
         del given["weights"]
     if flags := tuple(given.values()):
-        text = f"calib may not overrule {' or '.join(flags)}. Let it choose, if your runtime allows."
+        text = f"Leave out {' and '.join(flags)}, if your runtime allows, and let calib choose."
         yield NextStep(f"{text} {NOT_RUN}", without=(*flags, *["--block-size"] * ("weights" in given)))
 
 
@@ -215,7 +214,7 @@ def _for_speed_alone(report: Report, costs: list[Check]) -> Iterator[NextStep]:
     usual = "speed" if TARGETS[report.option("target") or "cpu"].aims_at_speed and is_plain else "coverage"
     is_slow = any(check.kind == "speed-up" for check in costs)
     if is_slow and (report.option("optimize") or usual) != "speed" and not formats.decodes(report):
-        yield NextStep(f"Or choose each layer's form for speed alone. {NOT_RUN}", ("--optimize", "speed"))
+        yield NextStep(f"Choose each layer's form for speed alone. {NOT_RUN}", ("--optimize", "speed"))
 
 
 def _accepts(report: Report, form: Form) -> bool:

@@ -98,8 +98,7 @@ def _kernels(comparison: Comparison) -> Figure:
     detail, reasons = "layers", off_kernel_rows(comparison)
     if reasons and integer < total:
         _, count, reason = reasons[0]
-        which = "the rest" if int(count) >= total - integer else f"{count} of the rest"
-        detail = f"layers; {which}: {reason}"
+        detail = f"layers. Why not, for {count}: {reason}"
     return Figure("Integer kernels", f"{integer} of {total}", detail)
 
 

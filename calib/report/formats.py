@@ -59,7 +59,7 @@ def fewer_bits(report: Report, missed: set[str]) -> Iterator[NextStep]:
     if is_offered and has_room and fits(report, size, speedup):
         speed = "faster decoding, but prompts that may be slower than float's" if decodes(report) else MAY_BE_SLOWER
         cost = price("much more error, which the gate may not pass", size, speed)
-        yield NextStep(f"Or store matrices in 4 bits, which calib did not try. {cost}", ("--weights", "int4"))
+        yield NextStep(f"Store matrices in 4 bits, which calib did not try. {cost}", ("--weights", "int4"))
 
 
 def decodes(report: Report) -> bool:

@@ -171,7 +171,7 @@ def _origin(tensor: TensorRecord, report: Report) -> str:
     if list(tensor.range) in map(list, (report.option("ranges") or {}).values()):
         return "Range given with --range"
     is_ruled = any(rule["method"] for rule in report.option("rules") or ())
-    return f"Range by {report.quantization.method}" + ", or by a rule's method where one matches" * is_ruled
+    return f"Range by the method {report.quantization.method}" + ", or by a rule's method where one matches" * is_ruled
 
 
 def _rounded(values: Iterable[float | None]) -> list[float | None]:

@@ -38,18 +38,18 @@ def with_more_samples(report: Report, steps: Iterable[NextStep]) -> tuple[NextSt
     misses = any(check.misses for check in report.failures)
     text = f"Gate it on about {needed:,} samples, on which it is likely to {'fail' if misses else 'pass'}."
     flags = "--eval" if report.quantization else "--data", PLACEHOLDER
-    more = NextStep(f"{text} Put their path for {PLACEHOLDER}.", flags)
+    more = NextStep(f"{text} Replace {PLACEHOLDER} with their path.", flags)
     return (*steps, more) if misses else (more, *steps)
 
 
 def looser_limits(report: Report, checks: Iterable[Check]) -> NextStep | None:
     if (looser := forecast.limits_within_reach(report, checks)) is None:
         return None
-    return as_it_is(report, f"This loosens {looser.words}, so run it only if you accept that.", *looser.flags)
+    return as_it_is(report, f"If you can accept it, loosen {looser.words}.", *looser.flags)
 
 
 def own_model(report: Report) -> NextStep:
     """For a model that `compare` failed."""
-    text = f"Quantize the float model with calib. For {PLACEHOLDER}, put samples that are not the gate's."
+    text = f"Quantize the float model with calib. Replace {PLACEHOLDER} with samples that are not the gate's."
     model = report.invocation.float_model if report.invocation else report.comparison.float_model.path
     return NextStep(f"{text} {NOT_RUN}", ("-o", free_output(report.model_to_run(model))))

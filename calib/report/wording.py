@@ -87,7 +87,7 @@ def doubt(report: Report) -> str:
     cure = "A figure lies right at its limit, so no number of samples would settle it."
     if needed := samples_needed(report):
         cure = f"About {needed:,} different samples would settle it: {needed - report.comparison.samples:,} more."
-    return f"The samples show neither that the model is good enough nor that it is not, and that is no pass. {cure}"
+    return f"The samples cannot tell whether the model is good enough, and that is no pass. {cure}"
 
 
 def command(report: Report, step: NextStep) -> str:

@@ -74,7 +74,7 @@ class _Screen:
         word, name = wording.verdict(report), wording.model_place(report.comparison)
         figure = headline(report) + ", on calibration data" * (report.measured_on == "calibration")
         lines = self._wrapped(Text(f"{word}  ", f"bold {_COLOURS[report.outcome]}") + plain(figure))
-        lines += self._wrapped(plain(f"It {wording.basis(report)}: {name}"))
+        lines += self._wrapped(plain(f"{name} {wording.basis(report)}."))
         for check in report.failures[1:most]:
             mark = "x" if check.outcome is Outcome.FAILED else "?"
             lines += self._wrapped(plain(f"{mark} {check.name}: ", _COLOURS[check.outcome]) + plain(check.detail))
@@ -115,7 +115,7 @@ class _Screen:
     def _steps(self, most: int) -> list[Text]:
         lines = []
         for number, step in enumerate(self._report.next_steps[:most]):
-            lines += self._wrapped(plain("Also: " if number else "Next: ", "cyan") + plain(step.text))
+            lines += self._wrapped(plain("Or: " if number else "Next: ", "cyan") + plain(step.text))
             lines += self._command(step)
         return lines + _more(len(self._report.next_steps) - most)
 

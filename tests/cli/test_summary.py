@@ -62,7 +62,7 @@ def as_one_line(report):
 def test_a_pass_leads_with_the_task_s_figure_and_says_if_it_is_slower(speedup, tail):
     report = example_report(broken=False)
     report = replace(report, comparison=replace(report.comparison, speedup=speedup))
-    assert as_one_line(report).startswith(f"PASSED Top-1: 100.0% in float, 95.0% quantized{tail} It passed")
+    assert as_one_line(report).startswith(f"PASSED Top-1: 100.0% in float, 95.0% quantized{tail} ")
 
 
 def test_a_long_reason_is_given_whole():
@@ -85,7 +85,7 @@ def test_it_says_what_the_figures_would_hide():
 
     text = as_one_line(replace(report, comparison=comparison))
 
-    assert "the rest: it is slow" in text
+    assert f"Why not, for {len(layers)}: it is slow" in text
     assert "unreliable: busy machine" in text
     assert "Far louder than the other samples: loud.npz" in text
 
@@ -114,7 +114,7 @@ def test_a_folder_is_named_as_well_as_its_graph():
     report = example_report()
     model = replace(report.comparison.quantized_model, path="out/net/onnx/model_q4.onnx", folder="out/net")
     report = replace(report, comparison=replace(report.comparison, quantized_model=model))
-    assert "samples: out/net/ (its graph is onnx/model_q4.onnx)" in as_one_line(report)
+    assert "out/net/ (its graph is onnx/model_q4.onnx) failed" in as_one_line(report)
 
 
 def test_a_column_that_is_empty_in_every_row_is_left_out():

@@ -85,8 +85,8 @@ def test_a_limit_out_of_reach_is_said_to_be_and_the_one_offered_is_met(here, lim
     after = pasted(failed["next_steps"][0]["command_line"])
 
     assert (failed["passed"], after["passed"], after["next_steps"]) == (False, True, [])
-    assert "out of reach" in failed["next_steps"][0]["text"]
-    assert re.search("loosens the limit on .* from .* to .* The model stays", failed["next_steps"][0]["text"])
+    assert "No plan that the search ran meets" in failed["next_steps"][0]["text"]
+    assert re.search("loosen the limit on .* from .* to .* The model stays", failed["next_steps"][0]["text"])
     assert after["comparison"]["quantized_model"]["sha256"] == failed["comparison"]["quantized_model"]["sha256"]
     advised = {word for step in failed["next_steps"] for word in step["flags"]}
     assert not advised & {"max", "dynamic", "per-sample"}
@@ -138,7 +138,7 @@ def test_a_faster_plan_is_not_offered_if_it_would_fail_on_accuracy():
     report = with_plans(checks, (30, 1.0, 1000), (22, 0.5, 1000), thresholds=calib.Thresholds(min_speedup=1.9))
 
     assert [step.flags for step in report.next_steps] == [("--min-speedup", "0.85"), ("--optimize", "speed")]
-    assert "loosens the limit on speed-up from 1.9x to 0.85x" in report.next_steps[0].text
+    assert "loosen the limit on speed-up from 1.9x to 0.85x" in report.next_steps[0].text
 
 
 def test_an_offer_that_is_slower_than_float_says_so():
