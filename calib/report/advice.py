@@ -82,7 +82,8 @@ def _steps(report: Report) -> Iterator[NextStep]:
         yield looser
     size = report.comparison.quantized_model.bytes
     if any(check.kind == "batches" for check in failures):
-        if _accepts(report, Form.PER_SAMPLE) and not report.settings.get("plan") and not formats.decodes(report):
+        forms = TARGETS[report.option("target") or "cpu"].forms
+        if Form.PER_SAMPLE in forms and not report.settings.get("plan") and not formats.decodes(report):
             text = "Give each sample of a batch a range of its own."
             text += f" {price('the accuracy that it has on single samples', size, MAY_BE_SLOWER)}"
             yield NextStep(text, ("--activations", "per-sample"))
@@ -215,7 +216,3 @@ def _for_speed_alone(report: Report, costs: list[Check]) -> Iterator[NextStep]:
     is_slow = any(check.kind == "speed-up" for check in costs)
     if is_slow and (report.option("optimize") or usual) != "speed" and not formats.decodes(report):
         yield NextStep(f"Choose each layer's form for speed alone. {NOT_RUN}", ("--optimize", "speed"))
-
-
-def _accepts(report: Report, form: Form) -> bool:
-    return form in TARGETS[report.option("target") or "cpu"].forms

@@ -41,9 +41,6 @@ class ReportFiles:
             write_report(report if self.examples else without_data(report), draft_of(path))
 
 
-NO_REPORTS = ReportFiles()
-
-
 def write_report(report: Report, path: str | Path) -> None:
     write_text(Path(path), _format_of(Path(path))(report))
 

@@ -89,12 +89,9 @@ def fits(report: Report, size: float, speedup: float = math.inf) -> bool:
     return is_lean and size <= min(limits.values(), default=math.inf)
 
 
-def is_accurate_enough(report: Report, trade: Trade) -> bool:
-    return (need := forecast.tightest(report)) is None or trade.gain_db >= need[1]
-
-
 def is_likely_to_pass(report: Report, trade: Trade) -> bool:
-    return is_accurate_enough(report, trade) and fits(report, trade.bytes, trade.speedup)
+    need = forecast.tightest(report)
+    return (need is None or trade.gain_db >= need[1]) and fits(report, trade.bytes, trade.speedup)
 
 
 def expected_accuracy(report: Report, gain_db: float) -> str:

@@ -147,10 +147,6 @@ def layer_rows(comparison: Comparison, most: int) -> list[tuple[str, ...]]:
     return [(layer.name, layer.form, layer.kernel or MISSING, percent(layer.error_share)) for layer in layers]
 
 
-def on_integers(layer: LayerComparison) -> str:
-    return "yes" if layer.integer else "no"
-
-
 def _why_off_kernel(layer: LayerComparison) -> str:
     if layer.form not in _INTEGER_FORMS or layer.op_type == "Gather":
         return layer.reason

@@ -84,7 +84,7 @@ def analyse_layers(
         obstacle = "that was turned off"
     elif candidate.frugal:
         obstacle = "the two models are too large to hold together"
-    elif not _fed_names(after) <= _fed_names(before):
+    elif not {*map(name_of, fed_inputs(after))} <= {*map(name_of, fed_inputs(before))}:
         obstacle = "the two models take different inputs"
     elif not any(match.probe for match in matches):
         obstacle = "no layer's result has the same name in both models" if matches else "the model has no layers"
@@ -109,10 +109,6 @@ def _short_first(samples: Dataset) -> Dataset:
     """Tracing holds four runs at once, so its memory and its time grow quickly with a sample's length."""
     sizes = [sample.nbytes if (sample := samples.read(index)) else 0 for index in range(len(samples))]
     return samples.subset(sorted(range(len(samples)), key=lambda index: max(sizes[index], _SHORT_BYTES)))
-
-
-def _fed_names(model: ir.Model) -> set[str]:
-    return set(map(name_of, fed_inputs(model)))
 
 
 def _thinned(matches: list[Match], most: int) -> list[Match]:
@@ -185,9 +181,9 @@ class _Study:
         worst = {
             index: matches[places[index]] for index in sorted(output_db, key=output_db.__getitem__)[: depth.excluded]
         }
-        tried = gated.draw(budget.samples_for_shares(steers_advice=not gated.is_passed)) if worst else []
-        shares = self._shares(worst, tried) if tried else {}
-        if tried:
+        shares: dict[int, float] = {}
+        if worst and (tried := gated.draw(budget.samples_for_shares(steers_advice=not gated.is_passed))):
+            shares = self._shares(worst, tried)
             note += f" Each of the worst {len(worst)} was left in float, on {counted(len(tried), 'sample')}."
             note += f" That gained more than chance would for {len(shares) or 'none'} of them."
         return with_shares(ranked, {rows[places[index]].name: share for index, share in shares.items()}), note
