@@ -1,7 +1,10 @@
 """Measurements that are kept between runs. A file is named for all that it depends on, so none goes stale."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -17,12 +20,14 @@ from calib.collect.fingerprint import code_fingerprint, fingerprint
 from calib.collect.statistics import Statistics
 from calib.data.dataset import Dataset
 from calib.errors import InputError
-from calib.files import sha256, staged
+from calib.files import not_ours, sha256, staged
 from calib.profile.cpu import cpu_name
 from calib.runtime import session
 from calib.runtime.saturation import saturates
+from calib.scratch import SCRATCH_PREFIX
 
 _LIBRARIES = ("numpy", "numba", "onnx", "onnx-ir")
+_KEPT_NAME = re.compile(rf"[0-9a-f]{{64}}\.npz|{re.escape(SCRATCH_PREFIX)}.*")
 
 
 @dataclass(frozen=True)
@@ -64,12 +69,34 @@ class Cache:
     def arrays(
         self, count: int, dtype: type[np.generic], measure: Callable[[], Sequence[NDArray[Any]]]
     ) -> Sequence[NDArray[Any]]:
-        if self.folder is None:
-            return measure()
-        path, names = self.folder / f"{self.key}.npz", list(map(str, range(count)))
-        with suppress(OSError, DamagedArchive), path.open("rb") as file:
-            return list(read_archive(file, dict.fromkeys(names, dtype)).values())
-        found = measure()
-        with staged(path) as draft:
-            write_archive(draft, zip(names, found, strict=True), level=0)
+        if (found := self.load(count, dtype)) is None:
+            self.save(found := measure())
         return found
+
+    def load(self, count: int, dtype: type[np.generic]) -> Sequence[NDArray[Any]] | None:
+        if self.folder is not None:
+            with suppress(OSError, DamagedArchive), (self.folder / f"{self.key}.npz").open("rb") as file:
+                return list(read_archive(file, dict.fromkeys(map(str, range(count)), dtype)).values())
+        return None
+
+    def save(self, arrays: Sequence[NDArray[Any]]) -> None:
+        if self.folder is not None:
+            with staged(self.folder / f"{self.key}.npz") as draft:
+                write_archive(draft, ((str(index), array) for index, array in enumerate(arrays)), level=0)
+
+
+@contextmanager
+def checkpoint(folder: Path, *, resume: bool) -> Iterator[Cache]:
+    """A cache that outlasts only a run that is cut short."""
+    if os.path.lexists(folder):
+        is_folder = folder.is_dir() and not folder.is_symlink()
+        if not (is_folder and all(_KEPT_NAME.fullmatch(file.name) for file in folder.iterdir())):
+            raise not_ours([folder])
+        if not resume:
+            shutil.rmtree(folder)
+    try:
+        yield Cache.open(str(folder))
+    except InputError:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    shutil.rmtree(folder, ignore_errors=True)

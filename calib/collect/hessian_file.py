@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib.archive import write_archive
-from calib.collect.hessians import SourceHessians
+from calib.collect.hessians import SourceHessians, square_of, triangle_of
 from calib.collect.statistics import Origin
 from calib.collect.summary import Summary
 from calib.collect.validation import AGAIN
@@ -145,15 +144,3 @@ def summarize(statistics: MatrixStatistics) -> Summary:
         ranges[name] = Range(float(sizes.min()), float(sizes.max()))
     count = len(statistics.samples)
     return Summary(statistics.origin.file, count, count, ranges, ())
-
-
-def triangle_of(square: Floats) -> Floats:
-    """A Hessian is symmetric, so its lower half holds it all."""
-    return np.asarray(square[np.tri(len(square), dtype=bool)])
-
-
-def square_of(triangle: Floats) -> Floats:
-    lower = np.tri((math.isqrt(8 * len(triangle) + 1) - 1) // 2, dtype=bool)
-    square = np.empty(lower.shape, np.float32)
-    square[lower] = square.T[lower] = triangle
-    return square

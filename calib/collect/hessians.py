@@ -3,21 +3,22 @@
 A matrix's Hessian is the sum, over all the rows that it multiplies, of the products of their channels.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import reduce
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial, reduce
 
 import numpy as np
-import onnx_ir as ir
 
+from calib.collect.cache import Cache
 from calib.errors import InputError
 from calib.graph.matrices import MatrixGraph
 from calib.numerics.weights import Floats
 from calib.progress import Progress
 from calib.runtime.cluster import map_job
 from calib.runtime.machine import Machine
-from calib.runtime.session import OnDemand, PackedModel, RuntimeRefusal, Session, pack, unpack
-from calib.runtime.stages import Values, stage_session, stages_of
+from calib.runtime.session import RuntimeRefusal
+from calib.runtime.stages import Stage, Values, stages_of
 
 _SOURCES_PER_STAGE = 4
 # A first token can be a thousand times the size of the others. A row counts for this many times their median at most.
@@ -31,8 +32,8 @@ Reading = list[Values]
 class Runs:
     """How a graph is run on its calibration samples."""
 
-    model: ir.Model
-    """A form of the graph in which every matrix multiplies every row."""
+    graph: MatrixGraph
+    """In a form in which every matrix multiplies every row."""
     readings: list[Reading]
     rows: int
     """How many they bring between them. In a language model, a row is a token."""
@@ -51,20 +52,39 @@ class SourceHessians:
     """By the tensor that is multiplied. They are read when asked for, since all may not fit in memory."""
 
 
-def collect_hessians(
-    graph: MatrixGraph, runs: Runs, wanted: Collection[str], machine: Machine, progress: Progress
-) -> Iterator[tuple[str, Floats]]:
-    """Those of the `wanted` sources. The graph is cut behind all, so that each sum is the same whichever are wanted."""
-    sources, readings, done = {matrix.source for matrix in graph.matrices if matrix.product}, list(runs.readings), 0
-    for name in sorted(sources & readings[0][0].keys() & {*wanted}):  # no stage makes an input
-        rows = (np.concatenate([live[name].reshape(-1, live[name].shape[-1]) for live in one]) for one in readings)
-        yield name, reduce(np.add, map(_hessian, rows))
-        done += 1
-    for stage in stages_of(runs.model, sources, _SOURCES_PER_STAGE, machine.provider):
-        carried = stage.carried - {runs.logits, *runs.state.values()}
-        hooks = tuple(name for name in stage.hooks if name in wanted)
-        job = _StageJob(OnDemand(stage.session), machine.provider, stage.inputs, hooks, carried, runs.state)
-        job = job if machine.scheduler is None else replace(job, packed=pack(stage.model))
+def count_holding(rows: int, counts: Iterable[int]) -> int:
+    """How many samples, each with its count of rows, it takes from the first on to bring so many."""
+    return int(np.searchsorted(np.cumsum(list(counts)), rows)) + 1
+
+
+def collect_hessians(runs: Runs, cache: Cache, machine: Machine, progress: Progress) -> SourceHessians:
+    """Those that the cache lacks are added to it. It needs a folder, since together they can outweigh the model."""
+    files = {source: cache.under("hessian", source) for source in runs.graph.widths}
+
+    def read(source: str) -> Floats:
+        if (kept := files[source].load(1, np.float32)) is None:
+            raise InputError(cache.folder, "a file that calib had just written in it is gone", "Run it again.")
+        return square_of(kept[0])
+
+    if missing := {source for source, file in files.items() if file.load(1, np.float32) is None}:
+        for done, (source, hessian) in enumerate(_summed(runs, missing, machine), 1):
+            if not np.isfinite(hessian).all():
+                cause = f"{source} holds NaN or infinity on these samples"
+                raise InputError(runs.graph.path, cause, "Export it in float32.")
+            files[source].save([triangle_of(hessian)])
+            progress("Collecting", done, len(missing))
+            if done == len(missing):
+                break
+    return SourceHessians(runs.rows, read)
+
+
+def _summed(runs: Runs, wanted: set[str], machine: Machine) -> Iterator[tuple[str, Floats]]:
+    """The graph is cut behind all sources, so that each sum is the same whichever are wanted."""
+    readings = list(runs.readings)
+    for name in sorted(wanted & readings[0][0].keys()):  # no stage makes an input
+        yield name, reduce(np.add, (_hessian([live[name] for live in reading]) for reading in readings))
+    for stage in stages_of(runs.graph.model, runs.graph.widths, _SOURCES_PER_STAGE, machine.provider):
+        job = partial(_read, stage, wanted, stage.carried - {runs.logits, *runs.state.values()}, runs.state)
         totals: dict[str, Floats] = {}
         try:
             for index, (reading, parts) in enumerate(map_job(job, iter(readings), machine)):
@@ -73,47 +93,41 @@ def collect_hessians(
                     totals[name] = np.add(part, totals.get(name, 0), out=part if part.flags.writeable else None)
         except RuntimeRefusal as refusal:
             fix = "For text, check that the tokenizer is the model's own, and --max-length within its context."
-            raise InputError(graph.path, f"it fails on the samples ({refusal})", fix) from refusal
+            raise InputError(runs.graph.path, f"it fails on the samples ({refusal})", fix) from refusal
         del stage, job
-        for name, total in totals.items():
-            if not np.isfinite(total).all():
-                raise InputError(graph.path, f"{name} holds NaN or infinity on these samples", "Export it in float32.")
-            yield name, total
-        done += len(totals)
-        progress("Collecting", done, len(wanted))
-        if done == len(wanted):
-            break
+        yield from totals.items()
 
 
-@dataclass
-class _StageJob:
-    session: OnDemand[Session]
-    provider: str
-    inputs: tuple[str, ...]
-    hooks: tuple[str, ...]
-    carried: frozenset[str]
-    state: Mapping[str, str]
-    packed: PackedModel | None = None
-    """For a cluster's worker."""
-
-    def _load(self) -> Session:
-        assert self.packed is not None
-        return stage_session(unpack(self.packed), self.provider)
-
-    def __call__(self, reading: Reading) -> tuple[Reading, dict[str, Floats]]:
-        session = self.session.get(self._load)
-        after, state, seen = [], Values(), []
-        for live in reading:
-            outputs = session.run({name: state.get(name, live[name]) for name in self.inputs})
-            state = {name: outputs[filler] for name, filler in self.state.items() if filler in outputs}
-            after.append({name: value for name, value in (live | outputs).items() if name in self.carried})
-            seen.append([outputs[name].reshape(-1, outputs[name].shape[-1]) for name in self.hooks])
-        return after, {name: _hessian(np.concatenate(rows)) for name, *rows in zip(self.hooks, *seen, strict=True)}
+def _read(
+    stage: Stage, wanted: Collection[str], carried: Collection[str], fillers: Mapping[str, str], reading: Reading
+) -> tuple[Reading, dict[str, Floats]]:
+    """The reading as the next stage takes it, and its share of the Hessians of this one."""
+    after, state, seen = [], Values(), {name: list[Floats]() for name in stage.hooks if name in wanted}
+    for live in reading:
+        values = stage.run(live | state)
+        state = {name: values[filler] for name, filler in fillers.items() if filler in values}
+        after.append({name: live.get(name, value) for name, value in values.items() if name in carried})
+        for name, arrays in seen.items():
+            arrays.append(values[name])
+    return after, {name: _hessian(arrays) for name, arrays in seen.items()}
 
 
-def _hessian(rows: Floats) -> Floats:
+def _hessian(arrays: list[Floats]) -> Floats:
+    rows = np.concatenate([array.reshape(-1, array.shape[-1]) for array in arrays])
     sizes = np.linalg.norm(rows, axis=1)
     most = _LOUDEST_ROW * np.median(sizes) if len(rows) else 0  # an expert may have been given no token
     if most > 0:
         rows *= (most / np.maximum(sizes, most))[:, None]
     return rows.T @ rows
+
+
+def triangle_of(square: Floats) -> Floats:
+    """A Hessian is symmetric, so its lower half holds it all."""
+    return np.asarray(square[np.tri(len(square), dtype=bool)])
+
+
+def square_of(triangle: Floats) -> Floats:
+    lower = np.tri((math.isqrt(8 * len(triangle) + 1) - 1) // 2, dtype=bool)
+    square = np.empty(lower.shape, np.float32)
+    square[lower] = square.T[lower] = triangle
+    return square

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from calib.collect.hessians import count_holding
 from calib.data.dataset import Dataset, Sample
 from calib.data.options import DataOptions
 from calib.data.readers.folders import natural
@@ -170,12 +171,9 @@ def passages_of(samples: Dataset) -> list[Passage]:
     return [sample for sample in samples if isinstance(sample, Passage)]
 
 
-def within(passages: list[Passage], tokens: int, limit: int | None) -> list[Passage]:
-    """The first `limit` passages, or all for 0. Without a limit, the first that hold `tokens` between them."""
-    if limit is not None:
-        return passages[: limit or None]
-    totals = np.cumsum([len(passage.tokens) for passage in passages])
-    return passages[: int(np.searchsorted(totals, tokens)) + 1]
+def within(passages: list[Passage], tokens: int) -> list[Passage]:
+    """The first that hold `tokens` between them."""
+    return passages[: count_holding(tokens, (len(passage.tokens) for passage in passages))]
 
 
 def spread(passages: list[Passage], count: int) -> tuple[list[Passage], list[Passage]]:

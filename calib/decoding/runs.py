@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from calib.collect.hessians import Reading, Runs
+from calib.collect.hessians import Reading, Runs, count_holding
 from calib.data.dataset import Feed
 from calib.decoding.interface import Interface
 from calib.decoding.prepared import PreparedDecoder
 from calib.folders.tokenizer import Tokens
 from calib.graph.edit import Editor, tidy
+from calib.graph.matrices import MatrixGraph
 from calib.graph.walk import attribute, constant, input_of, op_of, operand
 from calib.prepare.normalize import forget_inner_shapes
 
@@ -26,7 +27,7 @@ _MOST_PROBES = 8
 def text_runs(decoder: PreparedDecoder, passages: Sequence[Feed], probed_tokens: int) -> Runs:
     interface, texts = decoder.interface, [passage["input_ids"] for passage in passages]
     starts = [text[:_PROBE_TOKENS] for text in texts]
-    starts = starts[: int(np.searchsorted(np.cumsum([len(start) for start in starts]), probed_tokens)) + 1]
+    starts = starts[: count_holding(probed_tokens, map(len, starts))]
     return Runs(
         _measuring_copy(decoder, caches=True),
         [_reading(interface, text) for text in texts],
@@ -44,7 +45,7 @@ def recorded_runs(decoder: PreparedDecoder, calls: Sequence[Feed], probed_tokens
     tokens = sum(map(interface.token_count, calls))
     longest = sorted((call[interface.tokens][:1] for call in calls), key=lambda given: -given.shape[1])
     ends = [given[:, -_PROBE_TOKENS:] for given in longest[:_MOST_PROBES]]
-    ends = ends[: int(np.searchsorted(np.cumsum([end.shape[1] for end in ends]), probed_tokens)) + 1]
+    ends = ends[: count_holding(probed_tokens, (end.shape[1] for end in ends))]
     probes = [
         interface.feed(np.zeros(end.shape[:2], np.int64)) | interface.blank_caches() | {interface.tokens: end}
         for end in ends
@@ -62,12 +63,10 @@ def _reading(interface: Interface, text: Tokens) -> Reading:
     ]
 
 
-def _measuring_copy(decoder: PreparedDecoder, *, caches: bool) -> ir.Model:
+def _measuring_copy(decoder: PreparedDecoder, *, caches: bool) -> MatrixGraph:
     """The head sees every token in it. Its outputs are the logits, and the caches if they are asked for."""
-    model = decoder.model.clone()
-    kept = {decoder.interface.logits, *(cache.present for cache in decoder.interface.caches if caches)}
-    for value in [value for value in model.graph.outputs if value.name not in kept]:
-        model.graph.outputs.remove(value)
+    copy = decoder.giving({decoder.interface.logits, *(cache.present for cache in decoder.interface.caches if caches)})
+    model = copy.model
     head = next(node for node in model.graph if node.name == decoder.matrices[-1].name)
     if (tokens := _before_last_token(operand(head, 0))) is not None:
         editor = Editor(model)
@@ -76,7 +75,7 @@ def _measuring_copy(decoder: PreparedDecoder, *, caches: bool) -> ir.Model:
     forget_inner_shapes(model)
     for value in model.graph.outputs:
         value.shape = None
-    return model
+    return copy
 
 
 def _before_last_token(value: ir.Value) -> ir.Value | None:

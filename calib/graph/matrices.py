@@ -1,12 +1,14 @@
 """A graph as the matrices that it multiplies by, and the tables of tokens that it reads."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from calib.graph.edit import tidy
 from calib.graph.layers import Kind, Weight, find_layers, weight_at
 from calib.graph.walk import attribute, name_of, op_of, operand, stored
 from calib.numerics.weights import Floats, chunks
@@ -63,6 +65,19 @@ class MatrixGraph:
     """Of the tensor that each product multiplies, by the product's name."""
     tokens: str
     """The input whose numbers pick the tables' rows, if there is one."""
+
+    @property
+    def widths(self) -> dict[str, int]:
+        """The channels of each tensor that a matrix multiplies."""
+        return {matrix.source: matrix.shape[1] for matrix in self.matrices if matrix.product}
+
+    def giving(self, outputs: Collection[str | None]) -> "MatrixGraph":
+        """A copy with only these of its outputs, and the nodes that they need."""
+        model = self.model.clone()
+        for value in [value for value in model.graph.outputs if value.name not in outputs]:
+            model.graph.outputs.remove(value)
+        tidy(model)
+        return replace(self, model=model)
 
 
 def find_matrices(model: ir.Model, tokens: str) -> list[Matrix]:

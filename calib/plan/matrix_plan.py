@@ -48,6 +48,13 @@ class MatrixPlan:
     standard_ops: bool = False
     notes: tuple[str, ...] = ()
 
+    @property
+    def formats(self) -> dict[str, Format]:
+        return {name: rounded.format for name, rounded in self.rounded.items()}
+
+    def noting(self, *notes: str) -> "MatrixPlan":
+        return replace(self, notes=(*self.notes, *notes))
+
 
 @dataclass(frozen=True)
 class _MatrixEntry:
@@ -79,7 +86,7 @@ def save_plan(plan: MatrixPlan, path: Path) -> None:
     whole = {"model": plan.origin.stored(), "target": plan.target.name, "standard_ops": plan.standard_ops}
     header = json.dumps({"format": FORMAT, "version": VERSION, **whole}, indent=2)
     path.write_text(f'{header[:-2]},\n  "layers": {{\n{layers}\n  }}\n}}\n', encoding="utf-8")
-    contents = _Contents(plan.origin.sha256, {name: each.format for name, each in rounded.items()}, list(rotations))
+    contents = _Contents(plan.origin.sha256, plan.formats, list(rotations))
 
     def arrays() -> Iterator[tuple[str, NDArray[Any]]]:
         yield "contents", np.frombuffer(msgspec.json.encode(contents), np.uint8)

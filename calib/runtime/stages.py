@@ -15,7 +15,7 @@ from calib.graph.files import weight_bytes
 from calib.graph.walk import name_of, values_read
 from calib.runtime.machine import CPU_PROVIDER, Machine
 from calib.runtime.memory import LARGE_BYTES, with_shared_arena
-from calib.runtime.session import PackedModel, Session, session_options
+from calib.runtime.session import PackedModel, Session, pack, session_options, unpack
 from calib.runtime.workers import map_threads
 
 Values = dict[str, Any]
@@ -35,6 +35,11 @@ class Stage:
     """The hooked tensors that this stage computes."""
     carried: frozenset[str]
     """What later stages read, and the model's outputs so far."""
+    provider: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A cluster's worker loads a session of its own."""
+        return _loaded_stage, (pack(self.model), self.inputs, self.hooks, self.carried, self.provider)
 
     def run(self, live: Mapping[str, Any], session: Session | None = None) -> Values:
         """`live` and what this stage adds to it. `session` may stand in for the stage's own."""
@@ -43,6 +48,10 @@ class Stage:
 
     def carry(self, values: Mapping[str, Any]) -> Values:
         return {name: values[name] for name in self.carried if name in values}
+
+
+def _loaded_stage(packed: PackedModel, inputs: Any, hooks: Any, carried: frozenset[str], provider: str) -> Stage:
+    return Stage(model := unpack(packed), stage_session(model, provider), inputs, hooks, carried, provider)
 
 
 class StagedModel:
@@ -154,7 +163,8 @@ class _Cutter:
             elif output.name in crossing:
                 return None
         hooks = tuple(name_of(value) for value in made if value.name in self._returned)
-        return Stage(part, session, tuple(map(name_of, part.graph.inputs)), hooks, frozenset(map(name_of, live)))
+        inputs, carried = tuple(map(name_of, part.graph.inputs)), frozenset(map(name_of, live))
+        return Stage(part, session, inputs, hooks, carried, self._provider)
 
     def _extract(self, nodes: list[ir.Node], reads: list[ir.Value], outputs: list[ir.Value]) -> ir.Model:
         view = ir.GraphView(

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -20,9 +19,8 @@ from calib.encode.matrices import blank
 from calib.encode.mix import Rung, fit, relative_error
 from calib.graph.held import held_bytes
 from calib.graph.matrices import MatrixGraph
+from calib.job import Job
 from calib.numerics.rounding import Format
-from calib.objective.thresholds import Thresholds
-from calib.options import Options
 from calib.plan.matrix_costs import matrix_cost, time_beside
 from calib.plan.matrix_formats import menus_for
 from calib.plan.matrix_plan import MatrixPlan
@@ -48,10 +46,9 @@ _MOST_OF_FLOAT = 0.5
 
 
 class GreedyFit:
-    def __init__(
-        self, graph: MatrixGraph, origin: Origin, options: Options, limits: Thresholds, size_of: SizeOf
-    ) -> None:
-        self._graph, self._size_of, self._wants_size = graph, size_of, options.optimize == "size"
+    def __init__(self, graph: MatrixGraph, origin: Origin, job: Job, size_of: SizeOf) -> None:
+        options, limits = job.options, job.thresholds
+        self.graph, self.job, self._size_of, self._wants_size = graph, job, size_of, options.optimize == "size"
         self.server = Server(options)
         menus, rates = menus_for(graph.matrices, options, self.server.target), self.server.rates
         reasons = {name: menu.reason for name, menu in menus.items()}
@@ -68,10 +65,10 @@ class GreedyFit:
         in_float = np.sum([matrix_cost(matrix, None, rates) for matrix in graph.matrices], 0)
         self._usual_costs = np.sum([costs[0] for costs in self._costs.values()], 0)
         self._largest = max(self._usual_costs[_BYTES], _MOST_OF_FLOAT * in_float[_BYTES])
-        self._true_limits = np.array([math.inf if one is None else one for one in (limits.max_size, limits.max_memory)])
+        self.limits = np.array([math.inf if one is None else one for one in (limits.max_size, limits.max_memory)])
         # What the matrices may take, once the rest of the model has had its share.
         self._room = np.full(4, math.inf)
-        self._room[:2] = self._true_limits - (self._measured(self.usual) - self._usual_costs[:2])
+        self._room[:2] = self.limits - (self.measured(self._with_blank_weights(self.usual)) - self._usual_costs[:2])
         if limits.min_speedup:
             beside = time_beside(graph, rates)
             step = (in_float[_STEP] + beside) / limits.min_speedup - beside
@@ -96,7 +93,7 @@ class GreedyFit:
         while True:
             places = self._cheapest(tables, room)
             formats, predicted = self._formats(places), _total(tables, places)[:2]
-            excess = self._measured(formats) - self._true_limits
+            excess = self.measured(self._with_blank_weights(formats)) - self.limits
             if (excess <= 0).all() or (predicted > room[:2])[excess > 0].any():
                 return formats
             room[:2] = np.where(excess > 0, predicted - excess, room[:2])  # the formats' nodes differ in size too
@@ -105,9 +102,18 @@ class GreedyFit:
         """As `choose` foretells it."""
         return sum(sensitivity.of(name) * _error(form) for name, form in formats.items())
 
+    def measured(self, plan: MatrixPlan) -> NDArray[np.int64]:
+        """The size and the memory of the whole model, each only if it has a limit."""
+        has_size, has_memory = np.isfinite(self.limits)
+        if not (has_size or has_memory):
+            return np.zeros(2, np.int64)
+        model = with_matrices(self.graph, plan)
+        memory = held_bytes(model) if has_memory else 0
+        return np.array([self._size_of({self.graph.path: model}) if has_size else 0, memory])
+
     def _cheapest(self, tables: Mapping[str, Costs], room: Costs) -> dict[str, int]:
         # The fit fills one limit to the last byte, which no price can.
-        filled = _MEMORY if np.isfinite(self._true_limits).tolist() == [False, True] else _BYTES
+        filled = _MEMORY if np.isfinite(self.limits).tolist() == [False, True] else _BYTES
         prices = np.where(np.isfinite(room), _FIRST_PRICE, 0)
         prices[filled], prices[_BYTES if self._wants_size else _REQUEST] = 0, _TIME_PRICE
         if not self._wants_size:
@@ -131,15 +137,9 @@ class GreedyFit:
     def _formats(self, places: Mapping[str, int]) -> Formats:
         return {name: form for name, place in places.items() if (form := self._offers[name][place])}
 
-    def _measured(self, formats: Formats) -> NDArray[Any]:
-        """The size and the memory of the whole model, each only if it has a limit."""
-        has_size, has_memory = np.isfinite(self._true_limits)
-        if not (has_size or has_memory):
-            return np.zeros(2)
-        rounded, rotations = blank(self._graph.matrices, formats)
-        model = with_matrices(self._graph, replace(self.empty, rounded=rounded, rotations=rotations))
-        memory = held_bytes(model) if has_memory else 0
-        return np.array([self._size_of({self._graph.path: model}) if has_size else 0, memory])
+    def _with_blank_weights(self, formats: Formats) -> MatrixPlan:
+        rounded, rotations = blank(self.graph.matrices, formats if np.isfinite(self.limits).any() else {})
+        return replace(self.empty, rounded=rounded, rotations=rotations)
 
 
 def _error(form: Format | None) -> float:

@@ -1,98 +1,86 @@
-"""A graph's Hessians and sensitivities, each kept on disk as soon as it is known, and measured only if it is not."""
+"""What the calibration samples show of a graph's matrices. Nothing that the cache holds is measured again."""
 
-import os
-import re
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
 from calib.collect.cache import Cache
-from calib.collect.hessian_file import MatrixSensitivity, square_of, triangle_of
+from calib.collect.hessian_file import MatrixSensitivity
 from calib.collect.hessians import Runs, SourceHessians, collect_hessians
-from calib.errors import InputError
-from calib.files import not_ours
-from calib.graph.matrices import Matrix, MatrixGraph, by_source
-from calib.numerics.weights import Floats
+from calib.graph.edit import Editor
+from calib.graph.matrices import Matrix, MatrixGraph
+from calib.graph.walk import name_of
+from calib.plan.half import fits_half
+from calib.plan.matrix_plan import MatrixPlan
 from calib.progress import Progress
+from calib.rewrite.matrices import with_matrices
 from calib.runtime.machine import Machine
-from calib.scratch import SCRATCH_PREFIX
-from calib.search.divergence import measure_sensitivities
+from calib.runtime.stages import run_stagewise, stage_session
+from calib.search.divergence import Likeliest, measure_sensitivities
 
-_KEPT_NAME = re.compile(rf"[0-9a-f]{{64}}\.npz|{re.escape(SCRATCH_PREFIX)}.*")
+# Other inputs may reach further than the probes, in either direction.
+_HALF_MARGINS = (1 / 4, 4)
 
 
 @dataclass(frozen=True)
 class Measurements:
-    graph: MatrixGraph
     runs: Runs
     cache: Cache
-    """It has a folder, since the Hessians together can outweigh the model, and is named for the model and samples."""
+    """It has a folder, and is named for the model, the samples and the provider."""
     machine: Machine
     progress: Progress
 
     @cached_property
     def hessians(self) -> SourceHessians:
-        sources = {matrix.source for matrix in self.graph.matrices if matrix.product}
-        if missing := {name for name in sources if self._kept("hessian", name) is None}:
-            for name, hessian in collect_hessians(self.graph, self.runs, missing, self.machine, self.progress):
-                self._keep(triangle_of(hessian), "hessian", name)
-        return SourceHessians(self.runs.rows, self._hessian)
+        return collect_hessians(self.runs, self.cache, self.machine, self.progress)
 
     def sensitivity(self, matrices: list[Matrix]) -> MatrixSensitivity:
-        if self.runs.logits is None or not matrices:
+        runs = self.runs
+        if runs.logits is None or not matrices:
             return MatrixSensitivity(1, {})
-        probes = len(self.runs.probes)
+        files = {matrix.name: self.cache.under(len(runs.probes), matrix.name) for matrix in runs.graph.matrices}
+        kept = {matrix.name: found[0] for matrix in matrices if (found := files[matrix.name].load(1, np.float32))}
         # Matrices with one source share a rotation, so a group is measured whole.
-        groups = [group for group in by_source(self.graph.matrices).values() if set(group) & set(matrices)]
-        missing = [one for group in groups if any(self._kept(probes, m.name) is None for m in group) for one in group]
-        if missing:
-            found = measure_sensitivities(self.graph, self.runs, self.hessians, self.machine, self.progress, missing)
-            for name, divergence, rows in found:
-                self._keep(np.array([divergence, rows], np.float32), probes, name)
-        kept = {matrix.name: self._read(probes, matrix.name).tolist() for matrix in matrices}
-        return MatrixSensitivity(int(kept[matrices[0].name][1]), {name: pair[0] for name, pair in kept.items()})
+        sources = {matrix.source for matrix in matrices if matrix.name not in kept}
+        if missing := [matrix for matrix in runs.graph.matrices if matrix.source in sources]:
+            measured = measure_sensitivities(self._probed, runs.probes, self.hessians, missing, self.machine)
+            for done, (name, *pair) in enumerate(measured, 1):
+                kept[name] = np.array(pair, np.float32)
+                files[name].save([kept[name]])
+                self.progress("Measuring each layer's sensitivity", done, len(missing))
+        rows = int(kept[matrices[0].name][1])
+        return MatrixSensitivity(rows, {matrix.name: float(kept[matrix.name][0]) for matrix in matrices})
 
-    def _hessian(self, source: str) -> Floats:
-        return square_of(self._read("hessian", source))
+    def divergence(self, plan: MatrixPlan) -> float:
+        """Of the whole plan, for each row of the probes."""
+        session = stage_session(with_matrices(self._probed, plan), self.machine.provider)
+        logits = (session.run(probe)[session.outputs[0]] for probe in self.runs.probes)
+        total = sum(map(Likeliest.divergence, self._expected, logits))
+        return total / sum(len(one.chances) for one in self._expected)
 
-    def _keep(self, array: NDArray[np.float32], *key: object) -> None:
-        self.cache.under(self.machine.provider, *key).arrays(1, np.float32, lambda: [array])
+    def fitting_half(self, plan: MatrixPlan) -> frozenset[str]:
+        """The matrices in blocks whose kernels take and give only numbers that float16 holds."""
+        model = with_matrices(self._probed, plan)
+        names = {name for name, rounded in plan.rounded.items() if rounded.format.scales_blocks}
+        kernels = [node for node in model.graph if node.name in names and node.domain]
+        editor, peaks = Editor(model), {}
+        for node in kernels:
+            sizes = (editor.op(model.graph, "Abs", value) for value in (node.inputs[0], node.outputs[0]))
+            peaks[name_of(node)] = [editor.op(model.graph, "ReduceMax", size, keepdims=0) for size in sizes]
+            model.graph.outputs.extend(peaks[name_of(node)])
+        session = stage_session(model, self.machine.provider)
+        seen = [session.run(probe) for probe in self.runs.probes]
+        found = {name: [max(run[name_of(one)] for run in seen) for one in pair] for name, pair in peaks.items()}
+        return frozenset(
+            name for name, pair in found.items() if all(map(fits_half, np.outer(pair, _HALF_MARGINS).ravel()))
+        )
 
-    def _read(self, *key: object) -> NDArray[Any]:
-        return self.cache.under(self.machine.provider, *key).arrays(1, np.float32, self._lost)[0]
+    @cached_property
+    def _probed(self) -> MatrixGraph:
+        return self.runs.graph.giving({self.runs.logits}) if self.runs.logits else self.runs.graph
 
-    def _kept(self, *key: object) -> NDArray[Any] | None:
-        try:
-            return self._read(*key)
-        except InputError:
-            return None
-
-    def _lost(self) -> NoReturn:
-        raise InputError(str(self.cache.folder), "a file that calib had just written in it is gone", "Run it again.")
-
-
-@contextmanager
-def checkpoint(folder: Path, *, resume: bool) -> Iterator[Cache]:
-    """A cache that outlasts only a run that is cut short."""
-    if os.path.lexists(folder):
-        if (
-            folder.is_symlink()
-            or not folder.is_dir()
-            or not all(_KEPT_NAME.fullmatch(f.name) for f in folder.iterdir())
-        ):
-            raise not_ours([folder])
-        if not resume:
-            shutil.rmtree(folder)
-    try:
-        yield Cache.open(str(folder))
-    except InputError:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    shutil.rmtree(folder, ignore_errors=True)
+    @cached_property
+    def _expected(self) -> list[Likeliest]:
+        outputs = run_stagewise(self._probed.model, self._probed.widths, self.runs.probes, self.machine)
+        return [Likeliest(values[self.runs.logits or ""]) for values in outputs]

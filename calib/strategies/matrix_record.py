@@ -1,40 +1,48 @@
-"""What the report says of a plan of matrices."""
+"""A plan of matrices as a job takes it, with what the report says of it."""
 
 import math
 from collections import Counter
+from functools import partial
 
 from calib.graph.experts import weights_beside
-from calib.graph.matrices import Matrix
+from calib.graph.matrices import Matrix, MatrixGraph
+from calib.numerics.rounding import Format
+from calib.numerics.schemes import DYNAMIC_SCHEME
 from calib.plan.matrix_formats import name_of_format
-from calib.plan.matrix_plan import MatrixPlan
+from calib.plan.matrix_plan import MatrixPlan, save_plan
 from calib.plan.model import Form, LayerPlan
 from calib.record import LayerRecord, QuantizationRecord
+from calib.rewrite.matrices import with_matrices
+from calib.strategies.samples import Samples
+from calib.strategies.strategy import Planned
 
 
-def layer_plan(plan: MatrixPlan, matrix: Matrix) -> LayerPlan:
-    """In the nearest of the forms that the layers of other models have."""
-    if (name := matrix.name) not in plan.rounded:
-        return LayerPlan(Form.FLOAT, "qasymmu8", "float", reason=plan.reasons[name])
-    number = plan.rounded[name].format
-    form = Form.WEIGHTS if number.scales_blocks or matrix.picker else Form.DYNAMIC
-    return LayerPlan(
-        form,
-        "qasymmu8",
-        name_of_format(number),
-        number.block if number.scales_blocks else None,
-        reason=plan.reasons[name],
+def planned(graph: MatrixGraph, plan: MatrixPlan, used: int, samples: Samples | None = None) -> Planned:
+    """The first `used` samples were calibrated on, and the gate may draw on the others."""
+    layers, records, formats = {}, [], plan.formats
+    for matrix in graph.matrices:
+        name, number = matrix.name, formats.get(matrix.name)
+        block = number.block if number and number.scales_blocks else None
+        layers[name] = LayerPlan(
+            form_of(matrix, number), DYNAMIC_SCHEME, name_of_format(number), block, reason=plan.reasons[name]
+        )
+        words = str(number or ""), "multiplied in float16" * (name in plan.in_half), plan.reasons[name]
+        records.append(
+            LayerRecord(name, matrix.nodes[0].op_type, layers[name].form.value, "; ".join(filter(None, words)))
+        )
+    notes = (*plan.notes, *plan.target.warnings, _shares(plan, graph.matrices))
+    record = QuantizationRecord(tuple(records), (), used, used, {}, (), "gptq", None, notes)
+    gated = samples.thinned(range(used), range(used, len(samples.calibration))).gated if samples else None
+    return Planned(
+        lambda: {graph.path: with_matrices(graph, plan)}, partial(save_plan, plan), layers, notes, record, gated
     )
 
 
-def record_of(plan: MatrixPlan, matrices: list[Matrix], samples: int) -> QuantizationRecord:
-    layers = []
-    for matrix in matrices:
-        rounded, layer = plan.rounded.get(matrix.name), layer_plan(plan, matrix)
-        half = "multiplied in float16" * (matrix.name in plan.in_half)
-        reason = "; ".join(filter(None, [str(rounded.format) if rounded else "", half, layer.reason]))
-        layers.append(LayerRecord(matrix.name, matrix.nodes[0].op_type, layer.form.value, reason))
-    notes = (*plan.notes, *plan.target.warnings, _shares(plan, matrices))
-    return QuantizationRecord(tuple(layers), (), samples, samples, {}, (), "gptq", None, notes)
+def form_of(matrix: Matrix, number: Format | None) -> Form:
+    """The nearest of the forms that the layers of other models have."""
+    if number is None:
+        return Form.FLOAT
+    return Form.WEIGHTS if number.scales_blocks or matrix.picker else Form.DYNAMIC
 
 
 def _shares(plan: MatrixPlan, matrices: list[Matrix]) -> str:
@@ -46,7 +54,7 @@ def _shares(plan: MatrixPlan, matrices: list[Matrix]) -> str:
     shares = ", ".join(f"{share:.0%} {words}" for words, share in parts if round(100 * share))
     if plan.standard_ops:
         return f"Weights: {shares}."
-    formats = [rounded.format for rounded in plan.rounded.values()]
+    formats = plan.formats.values()
     ops = dict.fromkeys("MatMulNBits" if form.scales_blocks else "MatMulIntegerToFloat" for form in formats)
     least = "4" if any(form.scales_blocks and form.bits == 8 for form in formats) else "3, and on WebGPU 4"
     return (

@@ -1,17 +1,17 @@
 """Quantizing one of a program's graphs as a language model is: rotated, with a scale for each token."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
 from calib.collect.hessians import Runs
-from calib.collect.statistics import Origin
 from calib.data.dataset import Feed
+from calib.data.options import DataOptions
 from calib.decoding.interface import has_cache
-from calib.decoding.prepared import PreparedDecoder, checked, prepare_decoder
+from calib.decoding.prepared import checked, prepare_decoder
 from calib.decoding.runs import recorded_runs
 from calib.errors import InputError
 from calib.folders.layout import Layout, ModelFolder
@@ -21,17 +21,10 @@ from calib.graph.matrices import MatrixGraph, find_matrices
 from calib.graph.walk import name_of, operand
 from calib.job import Job
 from calib.objective.output_info import config_folder, read_config
-from calib.objective.thresholds import Thresholds
-from calib.options import Options
-from calib.plan.matrix_plan import MatrixPlan, load_plan
 from calib.prepare.prepared import prepare
-from calib.progress import Progress
-from calib.runtime.machine import Machine
 from calib.runtime.session import RuntimeRefusal, Session, pack, session_options
-from calib.search.greedy import GreedyFit
-from calib.strategies.float_model import FloatModel, check_origin
-from calib.strategies.stagewise import Runnable, check_honoured, fitted, origin_of, planned
-from calib.strategies.strategy import Planned
+from calib.strategies.float_model import FloatModel
+from calib.strategies.stagewise import Runnable, Stagewise
 
 # All other weights stay in float, and with more of them the graph would not shrink to a third.
 _LEAST_SHARE = 0.88
@@ -39,50 +32,19 @@ _LEAST_SHARE = 0.88
 _WIDEST = 8192
 
 
-@dataclass(frozen=True)
-class Matrices:
-    runnable: Runnable
-    origin: Origin
-    has_external_data: bool
-
-    @classmethod
-    def of(cls, path: Path, feed: Feed) -> "Matrices":
-        """It raises InputError unless the graph is a decoder, or nearly all matrix products."""
-        source = FloatModel(path)
-        facts = origin_of(source), len(source.files) > 1
-        if not has_cache(source.graph.graph):
-            return cls(_products(path, source.take(), feed), *facts)
-        folder = ModelFolder(path.parent, Layout.OPTIMUM, {}, read_config(config_folder(path)), {})
-        decoder = checked(prepare_decoder(folder, path, source.take(), is_recorded=True))
-        return cls(Runnable(decoder, decoder.interface.token_count, partial(recorded_runs, decoder)), *facts)
-
-    def plan(
-        self,
-        feeds: Sequence[Feed],
-        options: Options,
-        machine: Machine,
-        progress: Progress,
-        max_size: int | None = None,
-        max_memory: int | None = None,
-    ) -> MatrixPlan:
-        if not isinstance(self.runnable.graph, PreparedDecoder):  # with no logits, there is no divergence to aim for
-            options = replace(options, aim=None, optimize=None)
-        limits = Thresholds(max_size=max_size, max_memory=max_memory)
-        job = Job(options=honoured(options), thresholds=limits, machine=machine, progress=progress)
-        fit = GreedyFit(self.runnable.graph, self.origin, options, limits, _packed_size)
-        return fitted(fit, self.runnable, feeds, job)
-
-    def stored_plan(self, path: Path) -> MatrixPlan:
-        return load_plan(path, self.runnable.graph.matrices, partial(check_origin, own=self.origin, path=path))
-
-    def planned(self, plan: MatrixPlan, calls: int) -> Planned:
-        return planned(self.runnable.graph, plan, calls)
+def as_matrices(source: FloatModel, call: Feed, job: Job) -> Stagewise:
+    """It reads all its samples, and raises InputError unless the graph is a decoder or nearly all products."""
+    job = replace(job, data_options=DataOptions(limit=0))
+    if has_cache(source.graph.graph):
+        return Stagewise(source, partial(_decoder, source), job, _packed_size)
+    options = replace(job.options, aim=None, optimize=None)  # with no logits, there is no divergence to aim for
+    return Stagewise(source, partial(_products, source, call), replace(job, options=options), _packed_size)
 
 
-def honoured(options: Options) -> Options:
-    """It raises InputError for options that only the usual search can follow."""
-    check_honoured(Job(options=options))
-    return options
+def _decoder(source: FloatModel) -> Runnable:
+    folder = ModelFolder(source.path.parent, Layout.OPTIMUM, {}, read_config(config_folder(source.path)), {})
+    decoder = checked(prepare_decoder(folder, source.path, source.take(), is_recorded=True))
+    return Runnable(decoder, decoder.interface.token_count, partial(recorded_runs, decoder))
 
 
 def _packed_size(models: Mapping[Path, ir.Model]) -> int:
@@ -90,9 +52,10 @@ def _packed_size(models: Mapping[Path, ir.Model]) -> int:
     return sum(len(one.graph) + sum(array.nbytes for array in one.weights.values()) for one in packed)
 
 
-def _products(path: Path, loaded: ir.Model, feed: Feed) -> Runnable:
+def _products(source: FloatModel, feed: Feed) -> Runnable:
     """Each call is taken to bring the rows that most matrices multiply in this one."""
-    model = prepare(path, loaded, simplify=False).model
+    path = source.path
+    model = prepare(path, source.take(), simplify=False).model
     matrices = [matrix for matrix in find_matrices(model, "") if matrix.product and matrix.shape[1] <= _WIDEST]
     held = sum(matrix.rows().nbytes for matrix in {matrix.weight.source: matrix for matrix in matrices}.values())
     if not matrices or held < _LEAST_SHARE * weight_bytes(model):
@@ -107,9 +70,9 @@ def _products(path: Path, loaded: ir.Model, feed: Feed) -> Runnable:
         raise refusal.of_model(path) from refusal
     shapes = {name: found[name_of(asker)] for name, asker in askers.items()}
     rows = sorted(int(shape[:-1].prod()) for shape in shapes.values())[len(shapes) // 2]
+    graph = MatrixGraph(path, model, matrices, {name: len(shape) for name, shape in shapes.items()}, "")
 
     def runs(calls: Sequence[Feed], probed_rows: int) -> Runs:
-        return Runs(model, [[dict(call)] for call in calls], rows * len(calls), [dict(calls[0])])
+        return Runs(graph, [[dict(call)] for call in calls], rows * len(calls), [dict(calls[0])])
 
-    ranks = {name: len(shape) for name, shape in shapes.items()}
-    return Runnable(MatrixGraph(path, model, matrices, ranks, ""), lambda call: rows, runs)
+    return Runnable(graph, lambda call: rows, runs)

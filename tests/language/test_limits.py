@@ -10,13 +10,18 @@ import pytest
 
 import calib
 from calib import InputError, Options, Thresholds
+from calib.collect import hessians
+from calib.data.dataset import Dataset, Sample
+from calib.families.table import open_family
 from calib.graph.files import load_model
 from calib.graph.held import held_bytes
+from calib.job import Job
 from calib.profile.shipped import SHIPPED_PROFILES
-from calib.progress import silent
 from calib.runtime.session import Session
 from calib.search import measurements
-from calib.strategies.recorded import Matrices
+from calib.strategies.float_model import FloatModel
+from calib.strategies.recorded import as_matrices
+from calib.strategies.samples import Samples
 from decoders import WORDS, decoder, logits, write_folder, write_text
 from graphs import kernels
 
@@ -182,23 +187,26 @@ def test_float16_takes_the_products_whose_numbers_fit(tmp_path):
 
 
 def test_a_decoder_is_fitted_on_recorded_calls_too(root):
-    matrices = Matrices.of(root / "model/model.onnx", {})
-    interface = matrices.runnable.graph.interface
-    calls = [interface.feed(row[None]) | interface.blank_caches() for row in TOKENS]
+    source = FloatModel(root / "model/model.onnx")
+    interface = open_family(root / "model", Job()).prepared().graph.interface
+    calls = [Sample("", interface.feed(row[None]) | interface.blank_caches()) for row in TOKENS]
+    samples = Dataset([""] * len(calls), calls.__getitem__)
 
-    plan = matrices.plan(calls, Options(), calib.Machine(1), silent, max_size=78_000)
+    strategy = as_matrices(source, {}, Job(thresholds=Thresholds(max_size=78_000)))
+    planned = strategy.search(Samples(samples, samples, "calibration", []))
 
-    (model,) = matrices.planned(plan, len(calls)).build().values()
-    assert 60_000 < ir.to_proto(model).ByteSize() <= 78_000
-    assert plan.rounded["0/down"].format.bytes(64, 128) > plan.rounded["1/down"].format.bytes(64, 128)
+    (model,) = planned.build().values()
+    assert 60_000 < ir.to_proto(model).ByteSize() <= 78_000 and planned.record.calibration_samples == len(calls)
+    loud, quiet = ((bits(planned)[name], -(planned.layers[name].block_size or 0)) for name in ("0/down", "1/down"))
+    assert loud > quiet
 
 
 def test_a_cache_spares_all_measuring_and_changes_no_byte(root, tmp_path, monkeypatch):
     limits = Thresholds(max_size=80_000)
     run(root, tmp_path / "first", limits)
     calib.run(root / "model", root / "text.txt", tmp_path / "plain", thresholds=limits)
-    for name in ("collect_hessians", "measure_sensitivities"):
-        monkeypatch.setattr(measurements, name, None)
+    monkeypatch.setattr(hessians, "stages_of", None)
+    monkeypatch.setattr(measurements, "measure_sensitivities", None)
 
     run(root, tmp_path / "second", limits)
 

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+from calib.collect.cache import Cache
 from calib.collect.hessians import collect_hessians
 from calib.decoding.passages import Passage
 from calib.decoding.runs import text_runs
@@ -62,7 +63,7 @@ def test_hessians_over_a_prompt_and_steps_are_those_of_the_whole_passage(layout,
     prepared = prepared_from(write_folder(tmp_path / "model", layout, decoder(fused=fused, last_only=True)))
 
     runs = text_runs(prepared, [passage.feed for passage in passages], 1)
-    hessians = dict(collect_hessians(prepared, runs, [prepared.matrices[-1].source], Machine(1), silent))
+    hessians = collect_hessians(runs, Cache(tmp_path), Machine(1), silent)
 
     plain, interface = decoder(fused=fused), prepared.interface
     source = plain.graph.node[-1].input[0]
@@ -70,4 +71,4 @@ def test_hessians_over_a_prompt_and_steps_are_those_of_the_whole_passage(layout,
     onnx.save(plain, tmp_path / "plain.onnx")
     feeds = (interface.feed(passage.tokens[None]) | interface.blank_caches() for passage in passages)
     rows = np.concatenate([Session(tmp_path / "plain.onnx").run(feed)[source].reshape(-1, WIDTH) for feed in feeds])
-    assert np.allclose(hessians[prepared.matrices[-1].source], rows.T @ rows, atol=1e-2)
+    assert np.allclose(hessians.of(prepared.matrices[-1].source), rows.T @ rows, atol=1e-2)

@@ -64,7 +64,7 @@ class DecoderFamily(Family):
         if job.evaluation is not None:
             return Samples(dataset(passages), self._evaluation(job.evaluation, None), "evaluation", [])
         count = max(int(_HELD_SHARE * len(passages)), min(LEAST_SAMPLES, len(passages) // 2))
-        held = within(passages[:count], self._gated_tokens, None)
+        held = within(passages[:count], self._gated_tokens)
         return Samples(dataset(passages[len(held) :]), dataset(held), "held-back", [])
 
     def dataset(self, *, gated: bool) -> Dataset:
@@ -129,7 +129,9 @@ class DecoderFamily(Family):
 
     def _evaluation(self, data: DataSource, limit: int | None) -> Dataset:
         passages = self._reader.read(data)
-        count = max(len(within(passages, self._gated_tokens, limit)), LEAST_SAMPLES * (limit is None))
+        count = (
+            max(len(within(passages, self._gated_tokens)), LEAST_SAMPLES) if limit is None else limit or len(passages)
+        )
         chosen, others = map(self._reader.dataset, spread(passages, count))
         return replace(chosen, spare=others if limit is None else None)
 

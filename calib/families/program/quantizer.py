@@ -42,7 +42,7 @@ from calib.search.evaluator import Evaluator
 from calib.search.search import Found
 from calib.search.trials import Trials
 from calib.strategies.float_model import FloatModel
-from calib.strategies.recorded import Matrices, honoured
+from calib.strategies.recorded import as_matrices
 from calib.strategies.samples import Samples
 from calib.strategies.searched import Searched
 from calib.strategies.strategy import Planned
@@ -121,9 +121,8 @@ class RecordedGraph(Searched):
 
     def planned_as(self, plan: Path, *, has_float16: bool) -> QuantizedGraph:
         if is_matrix_plan(plan):
-            self.source.unload()
-            matrices = Matrices.of(self.source.path, next(iter(self._calls)).feed)
-            planned = _built_once(matrices.planned(matrices.stored_plan(plan), 0), has_float16=has_float16)
+            planned = as_matrices(self.source, next(iter(self._calls)).feed, Job()).follow(plan, None)
+            planned = _built_once(planned, has_float16=has_float16)
             return QuantizedGraph(planned, has_float16=has_float16)
         samples = Samples(self._calls.spread(1), self._calls.subset([]), "evaluation", [])
         return self._result(self.follow(plan, samples), None)
@@ -178,15 +177,12 @@ class RecordedGraph(Searched):
         self._choices = found.choices
         return found
 
-    def _as_matrices(self, calls: Dataset, *limits: int | None) -> Planned:
-        job = self.job
-        job.refuse(because("each token gets its range at run time", "export_encodings"))
-        honoured(job.options)
-        self.source.unload()
-        feeds = [call.feed for call in calls]
-        matrices = Matrices.of(self.source.path, feeds[0])
-        plan = matrices.plan(feeds, job.options, job.machine, job.progress, *limits)
-        return matrices.planned(plan, len(feeds))
+    def _as_matrices(self, calls: Dataset, max_size: int | None = None, max_memory: int | None = None) -> Planned:
+        self.job.refuse(because("each token gets its range at run time", "export_encodings"))
+        limits = Thresholds(max_size=max_size, max_memory=max_memory)
+        job = Job(options=self.job.options, thresholds=limits, machine=self.job.machine, progress=self.job.progress)
+        strategy = as_matrices(self.source, next(iter(calls)).feed, job)
+        return strategy.search(Samples(calls, calls.subset([]), "evaluation", []))
 
     def _rotate(self, evaluator: Evaluator) -> QuantizedGraph | None:
         """None unless it meets the search's aim, on the calls that the search judges by."""
