@@ -184,8 +184,8 @@ class _Study:
         shares: dict[int, float] = {}
         if worst and (tried := gated.draw(budget.samples_for_shares(steers_advice=not gated.is_passed))):
             shares = self._shares(worst, tried)
-            note += f" Each of the worst {len(worst)} was left in float, on {counted(len(tried), 'sample')}."
-            note += f" That gained more than chance would for {len(shares) or 'none'} of them."
+            note += f" Of {counted(len(worst), 'layer')} tried in float, on {counted(len(tried), 'sample')},"
+            note += f" {len(shares) or 'none'} gave a clear gain."
         return with_shares(ranked, {rows[places[index]].name: share for index, share in shares.items()}), note
 
     def _shares(self, worst: dict[int, Match], samples: Sequence[tuple[Sample, int]]) -> dict[int, float]:
