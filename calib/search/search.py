@@ -64,7 +64,8 @@ class Search:
             self._choose_method()
         if evaluator.given_aim is None and (limited := most_accurate_at_speed(trials)) is not None:
             return self._found(limited, reason=", and the limit on speed leaves room to avoid that")
-        if trials.judge(choices).missed:
+        # Close to a default aim, the rest of the way is worth only what `polish` pays for any accuracy.
+        if trials.judge(choices).missed and (self._planner.solver.covers or not trials.judge(choices).is_near):
             trials.probe(trials.fastest_trials())
             met, missed = self._bisect()
             likely = next((one for one in missed if trials.judge(one).is_likely), None)
@@ -75,15 +76,7 @@ class Search:
                 best = next(one for one in missed if trials.judge(one).noise <= least * _NEAR_THE_BEST)
                 return self._found(best, self._shortfall(best))
             choices = met
-        polished = self.polish(choices)
-        return self._found(self._planner.fastest if self._gains_little(polished) else polished)
-
-    def _gains_little(self, choices: Choices) -> bool:
-        """Whether they are slower than a plan that nearly meets the aim, without even halving its noise."""
-        trials, fastest = self._trials, self._planner.fastest
-        is_slower = trials.time_share(choices) > trials.time_share(fastest) * (1 + _SAME_COST)
-        is_close = trials.judge(choices).noise > trials.judge(fastest).noise / 2
-        return trials.judge(fastest).is_near and is_slower and is_close and not self._planner.solver.covers
+        return self._found(self.polish(choices))
 
     def _costs_much_more(self, dearer: Choices, cheaper: Choices) -> bool:
         trials = self._trials
@@ -177,7 +170,7 @@ class Search:
         return prices[1] if prices[1] < high and prices[0] > low else math.sqrt(low * high)
 
     def polish(self, choices: Choices, other_noise: float = 0.0) -> Choices:
-        """Beyond the default aim, buy the accuracy that costs next to no time.
+        """Near the default aim or beyond it, buy the accuracy that costs next to no time.
 
         `other_noise` is that of a program's other graphs, in this graph's terms.
         """
@@ -195,7 +188,7 @@ class Search:
             better = self._cheapest(2 * _TIME_FOR_HALF_THE_NOISE / whole)
             if (
                 not trials.is_useful(better)
-                or trials.judge(better).missed
+                or (trials.judge(better).missed and not trials.judge(choices).missed)
                 or trials.judge(better).noise > noise * _CLEAR_WIN
             ):
                 break
