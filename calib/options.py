@@ -12,7 +12,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "method": ("minmax", "percentile", "entropy", "mse", "cautious"),
     "effort": ("fast", "default", "max"),
     "optimize": ("speed", "size", "coverage"),
-    "activations": ("auto", "static", "dynamic", "per-sample", "per-row"),
+    "activations": ("auto", "static", "dynamic", "per-sample", "per-row", "rotated"),
     "scheme": ("qasymmu8", "qasymms8", "qsymms8", "qsymm16", "qasymmu16"),
     "weights": ("int8", "int4", "float16", *LEVELS),
     "float_type": ("float32", "float16"),

@@ -9,7 +9,7 @@ class LayerRecord:
     """The node's name in the written model, which `--exclude` accepts."""
     op_type: str
     form: str
-    """static, dynamic, per-sample, per-row, weights or float."""
+    """static, dynamic, per-sample, per-row, rotated, weights or float."""
     reason: str
 
 

@@ -26,11 +26,11 @@ class Basis:
     _plans: dict[int, Compensation] = field(default_factory=dict)
 
     def rotated(self, matrices: Sequence[Floats]) -> "Basis":
-        """It needs a whole Hessian."""
-        assert self.hessian is not None
-        whole = self.hessian.reshape(self.hessian.shape[-2:])
-        rotation = choose_rotation(matrices, np.diagonal(whole))
-        return Basis(rotation.of_hessian(whole), rotation)
+        channels = matrices[0].shape[1]
+        if self.hessian is None:
+            return Basis(None, choose_rotation(matrices, np.ones(channels, np.float32)))
+        rotation = choose_rotation(matrices, np.einsum("...ii->...i", self.hessian).ravel()[:channels])
+        return Basis(rotation.of_hessian(self.hessian), rotation)
 
     def turned(self, rows: Floats) -> Floats:
         return self.rotation.of_weights(rows) if self.rotation else rows

@@ -112,7 +112,7 @@ def _spec(placement: Placement, layer: Layer, weight: Weight) -> WeightSpec:
         grid = GridSpec(per_tensor=per_tensor, limit=pair_limit // 2)
     else:
         grid = GridSpec(per_tensor=per_tensor, pair_limit=pair_limit)
-    return WeightSpec(stored, grid, equalization, stored.is_expanded, is_table)
+    return WeightSpec(stored, grid, equalization, stored.is_expanded, is_table, decided[0].form is Form.ROTATED)
 
 
 def _is_unsigned(placement: Placement, layer: Layer) -> bool:

@@ -36,6 +36,8 @@ class WeightSpec:
     """Whether blocks' scales are chosen while rounding. If not, the grid follows from the weights alone."""
     is_table: bool = False
     """Whether its rows are only looked up."""
+    is_rotated: bool = False
+    """Whether the layer's form asks for a rotation. Blocks get one wherever it pays."""
 
     @property
     def matrix_format(self) -> Format:
@@ -100,14 +102,30 @@ class WeightQuantizer:
         if spec.searches_scales and spec.is_table:
             return _table(weight.array, spec, self._hessians.get(layer.name), self._roundings.get(layer.name))
         rows, basis = self._inputs(layer, weight, spec)
-        round_rows = _with_searched_scales if spec.searches_scales else _on_fixed_grid
-        quantized = round_rows(rows, basis, spec, self._roundings.get(layer.name))
+        quantized = (_rotated if spec.is_rotated else _unrotated)(rows, basis, spec, self._roundings.get(layer.name))
         if means is None:
             return quantized
         inputs = by_column(layer, means.astype(np.float32) / (spec.equalization.gains if spec.equalization else 1))
         if quantized.rotation:
             rows, inputs = quantized.rotation.of_weights(rows), quantized.rotation.of_inputs(inputs)
         return replace(quantized, bias_correction=_mean_errors(rows, quantized.grid, quantized.rows, inputs))
+
+
+def _unrotated(rows: Floats, basis: Basis, spec: WeightSpec, known: Rounding | None) -> QuantizedWeight:
+    return (_with_searched_scales if spec.searches_scales else _on_fixed_grid)(rows, basis, spec, known)
+
+
+def _rotated(rows: Floats, basis: Basis, spec: WeightSpec, known: Rounding | None) -> QuantizedWeight:
+    if known and known.gains is not None and _are_gains(known.gains, rows.shape[1]):
+        basis = Basis(None, Rotation(known.gains))
+    else:
+        basis = basis.rotated([rows])
+    assert basis.rotation is not None
+    # Sums in double precision round to the same floats on any machine, so a stored rounding still fits them.
+    turned = basis.rotation.of_weights(rows.astype(np.float64)).astype(np.float32)
+    quantized = _unrotated(turned, Basis(basis.hessian), spec, known and replace(known, gains=None))
+    rounding = quantized.rounding or Rounding(np.zeros_like(quantized.rows), _checksum(quantized.rows))
+    return replace(quantized, rounding=replace(rounding, gains=basis.rotation.gains), rotation=basis.rotation)
 
 
 def _on_fixed_grid(rows: Floats, basis: Basis, spec: WeightSpec, known: Rounding | None) -> QuantizedWeight:
@@ -174,7 +192,11 @@ def _fits(known: Rounding, blank: Rounded) -> bool:
         known.frequent.ndim != 1 or not np.isin(known.frequent, range(len(blank.codes))).all()
     ):
         return False
-    return bool(has_codes) and (known.gains is None or known.gains.shape == blank.codes.shape[1:])
+    return bool(has_codes) and (known.gains is None or _are_gains(known.gains, blank.codes.shape[1]))
+
+
+def _are_gains(gains: Floats, channels: int) -> bool:
+    return gains.shape == (channels,) and bool(np.isfinite(gains).all() and gains.all())
 
 
 def _on_grid(rounded: Rounded) -> tuple[NDArray[np.int8], Grid]:

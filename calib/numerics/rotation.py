@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.numerics.compensation import into_bands
 from calib.numerics.weights import Floats
 
-# Mixing costs this many multiplications a channel, against hundreds or thousands in the product itself.
-_WIDEST_GROUP = 64
+WIDEST_GROUP = 64
+"""Mixing costs this many multiplications a channel, against hundreds or thousands in the product itself."""
 # Compensated weights round best when their columns are equally large, and tokens when their channels are. These
 # powers of the two sizes came within 0.2 dB of the best for either, on held-back text.
 _COLUMN_POWER, _CHANNEL_POWER = 0.75, 0.25
@@ -30,7 +31,7 @@ class Rotation:
     @property
     def mixer(self) -> Floats:
         """It is symmetric, and its own inverse."""
-        return _hadamard(math.gcd(len(self.gains), _WIDEST_GROUP))
+        return _hadamard(group_size(len(self.gains)))
 
     def of_weights(self, rows: Floats) -> Floats:
         return self._mixed(rows / self.gains)
@@ -39,7 +40,10 @@ class Rotation:
         return self._mixed(rows * self.gains)
 
     def of_hessian(self, hessian: Floats) -> Floats:
-        return self.of_inputs(self.of_inputs(hessian).T)
+        """Whole, or in bands of whole groups."""
+        gains = into_bands(self.gains, hessian.shape[-1])
+        bands = hessian * gains[:, :, None] * gains[:, None, :]
+        return self._mixed(self._mixed(bands).swapaxes(1, 2)).reshape(hessian.shape)
 
     def undone(self, rows: Floats) -> Floats:
         """The inverse of `of_weights`."""
@@ -48,6 +52,10 @@ class Rotation:
     def _mixed(self, rows: NDArray[Any]) -> Floats:
         mixed: Floats = rows.reshape(-1, len(self.mixer)) @ self.mixer
         return mixed.reshape(rows.shape)
+
+
+def group_size(channels: int) -> int:
+    return math.gcd(channels, WIDEST_GROUP)
 
 
 def choose_rotation(weights: Iterable[Floats], energies: Floats) -> Rotation:

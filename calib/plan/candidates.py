@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass, replace
 
 from calib.graph.layers import Kind, Layer
+from calib.graph.rows import taps
 from calib.graph.topology import Topology, past_clamp
 from calib.graph.walk import attribute, constant, graph_of, input_of, name_of, op_of
+from calib.numerics.rotation import group_size
 from calib.numerics.rounding import Format
 from calib.numerics.schemes import DYNAMIC_SCHEME, MASK_MAGNITUDE
 from calib.numerics.weights import INT8, WeightFormat
@@ -17,6 +19,8 @@ from calib.targets.target import Target
 
 # Any trained net has a few dead channels. More are likely to wait for inputs of another kind.
 _MOST_SILENT = 0.05
+# A loud channel that is spread over fewer stays nearly as loud.
+_LEAST_ROTATED = 16
 
 
 @dataclass(frozen=True)
@@ -131,8 +135,18 @@ def integer_obstacle(layer: Layer, form: Form, target: Target) -> str | None:
         return "its bias is computed at run time"
     if form is not Form.STATIC and layer.kind not in (Kind.CONV, Kind.LINEAR):
         return "ranges are found at run time only for a Conv, or a product with a constant matrix"
-    if form is Form.PER_ROW and layer.kind is Kind.CONV and not target.as_product(layer, form):
+    if form.scales_rows and layer.kind is Kind.CONV and not target.as_product(layer, form):
         return "this convolution cannot be written as a matrix product, so it has no rows"
+    return _rotation_obstacle(layer) if form is Form.ROTATED else None
+
+
+def _rotation_obstacle(layer: Layer) -> str | None:
+    if taps(layer) > 1:
+        return "only a convolution of one position at a time can be rotated"
+    if len(layer.weights[0].source.uses()) > 1 or layer.weights[0].transposed:
+        return "its weights may serve another node, whose input is not rotated"
+    if group_size(layer.input_channels) < _LEAST_ROTATED:
+        return f"its input's channels do not come in groups of {_LEAST_ROTATED}, which a rotation mixes"
     return None
 
 
@@ -210,7 +224,7 @@ def _wanted_forms(layer: Layer, plain: LayerPlan, asked: LayerSettings, target: 
     is_product = layer.kind is Kind.LINEAR or target.as_product(layer, Form.DYNAMIC)
     may_be_dynamic = Form.DYNAMIC in target.forms and is_product and asked.scheme in (None, DYNAMIC_SCHEME)
     if asked.activations == "auto" and may_be_dynamic:
-        forms += [replace(plain, form=form, scheme=DYNAMIC_SCHEME) for form in (Form.DYNAMIC, Form.PER_ROW)]
+        forms += [replace(plain, form=form, scheme=DYNAMIC_SCHEME) for form in Form if form.shares_ranges]
     return forms
 
 

@@ -15,6 +15,7 @@ from calib.graph.ops import Role, role_of
 from calib.graph.rows import has_plain_patches, taps
 from calib.graph.topology import past_clamp
 from calib.graph.walk import op_of, operand, stored
+from calib.numerics.rotation import group_size
 from calib.numerics.rounding import Format
 from calib.numerics.weights import INT8
 from calib.plan.model import Form, LayerPlan
@@ -22,8 +23,8 @@ from calib.plan.observed import ObservedTensors
 from calib.profile.rates import Kernel, Rates, Work
 from calib.profile.work import conv_work, linear_work, plain_work, recurrent_work, transposed_conv_work
 
-# The scales, the nodes and their names that come with a quantized weight, and the nodes that expand one.
-_OVERHEAD_BYTES, _EXPANSION_BYTES = 120, 560
+# The scales, the nodes and their names that come with a quantized weight, and the nodes that expand or rotate one.
+_OVERHEAD_BYTES, _EXPANSION_BYTES, _ROTATION_BYTES = 120, 560, 400
 # Taken for a stack of matrices whose size the graph does not state. The time goes only with its square root.
 _USUAL_HEADS = 8
 
@@ -66,8 +67,8 @@ class Costs:
             may_be_integer = layer.kind is Kind.CONV and self._can_be_integer(value.producer(), value)
             if choice.form is not Form.STATIC or not may_be_integer:
                 time += self._passes(value, quantizer) / len(self._topology.readers.get(value, [layer]))
-        if choice.form is Form.PER_ROW:
-            time += self._rates.time(self._row_scaling(layer))
+        if choice.form.scales_rows:
+            time += self._rates.time(self._row_work(layer, choice.form))
         return time + sum(
             self._around_patches(layer, choice.form)
             if _as_product(layer, choice.form)
@@ -124,13 +125,18 @@ class Costs:
             copied = 2 * self._kernel(layer, form).inputs / (4 if form is Form.DYNAMIC else 1)
             yield self._rates.time([Work(Kernel.COPY, outputs=copied, calls=sum(layer.weights[0].shape[2:]))])
 
-    def _row_scaling(self, layer: Layer) -> Iterator[Work]:
-        """Finding each row's peak and dividing by it, and undoing that in the result."""
+    def _row_work(self, layer: Layer, form: Form) -> Iterator[Work]:
+        """Any rotation, finding each row's peak and dividing by it, and undoing that in the result."""
         product = self._kernel(layer, Form.PER_ROW)
-        yield from (plain_work(op, product.inputs, product.inputs) for op in ("Abs", "Mul"))
-        yield Work(Kernel.REDUCTION, product.inputs, calls=3)
-        yield Work(Kernel.DYNAMIC_QUANTIZE, outputs=max(product.inputs - self.elements[layer.inputs[0]], 0), calls=0)
+        inputs = self.elements[layer.inputs[0]]
+        yield from (self._pass_over(layer.inputs[0]), plain_work("Mul", product.inputs, product.inputs))
+        yield Work(Kernel.REDUCTION, inputs, calls=3)
+        yield Work(Kernel.DYNAMIC_QUANTIZE, outputs=max(product.inputs - inputs, 0), calls=0)
         yield from (plain_work(op, product.outputs, product.outputs) for op in ("Mul", "Add"))
+        if form is Form.ROTATED:
+            group = group_size(layer.input_channels)
+            yield from (self._pass_over(layer.inputs[0]), Work(Kernel.VIEW, calls=2))
+            yield linear_work(inputs / group, group, group, integer=False)
 
     def _passes(self, value: ir.Value, *kernels: Kernel) -> float:
         return self._rates.time(Work(kernel, outputs=self.elements[value]) for kernel in kernels)
@@ -187,6 +193,7 @@ def _stored_bytes(layer: Layer, weight: Weight, choice: LayerPlan) -> float:
         return weight.size * (4 if choice.form is Form.FLOAT else stored.bits / 8)
     form, columns = Format.of(stored, choice.block_size), weight.size // rows
     size = form.bytes(rows, columns) + (_EXPANSION_BYTES if stored.is_expanded else 0) + _OVERHEAD_BYTES
+    size += (2 * columns + _ROTATION_BYTES) * (choice.form is Form.ROTATED)
     # A product's blocks have a float32 scale and a 4-bit zero point each, in place of one byte.
     return size + 3.5 * rows * form.blocks(columns) * (stored.is_blocked and layer.kind is Kind.LINEAR)
 

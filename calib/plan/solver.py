@@ -30,6 +30,7 @@ _COVERAGE_LOSS = {
     Form.DYNAMIC: 0.5,
     Form.PER_SAMPLE: 0.5,
     Form.PER_ROW: 0.6,
+    Form.ROTATED: 0.7,
     Form.WEIGHTS: 1.0,
     Form.FLOAT: 1.1,
 }

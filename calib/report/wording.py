@@ -15,7 +15,7 @@ from calib.report.report import NextStep, Report
 _OUTLIERS = 10
 # Past this share, the weights that stay in float are listed in the reports only.
 _WELL_COVERED = 0.95
-_INTEGER_FORMS = ("static", "dynamic", "per-sample", "per-row")
+_INTEGER_FORMS = ("static", "dynamic", "per-sample", "per-row", "rotated")
 MISSING = "-"
 OUTPUT_COLUMNS = ("Output", "SQNR", "Cosine", "Max error", "Agreement (95% CI)")
 LAYER_COLUMNS = ("Most harmful layers", "Form", "Kernel", "Share of error")

@@ -19,6 +19,12 @@ def channels_last(editor: Editor, layer: Layer, value: ir.Value) -> ir.Value:
     return editor.op(graph_of(layer.node), "Transpose", value, perm=[0, *range(2, _rank(layer)), 1])
 
 
+def kept_channels_last(editor: Editor, layer: Layer, value: ir.Value) -> ir.Value:
+    """A Reshape that changes nothing. Without it, ONNX Runtime would move the Transpose behind the work on rows."""
+    shape = editor.constant("shape", np.array([0] * (_rank(layer) - 1) + [layer.input_channels], np.int64))
+    return editor.op(graph_of(layer.node), "Reshape", value, shape)
+
+
 def channels_first(editor: Editor, layer: Layer, value: ir.Value) -> ir.Value:
     return editor.op(graph_of(layer.node), "Transpose", value, perm=[0, _rank(layer) - 1, *range(1, _rank(layer) - 1)])
 

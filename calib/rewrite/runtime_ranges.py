@@ -8,10 +8,13 @@ import onnx_ir as ir
 
 from calib.graph.edit import Editor, remove
 from calib.graph.layers import Kind, Layer
+from calib.graph.rows import taps
 from calib.graph.walk import graph_of, input_of, operand
+from calib.numerics.rotation import Rotation
 from calib.numerics.weights import Floats
 from calib.plan.model import Form
-from calib.rewrite.patches import channels_first, channels_last, filters_as_matrix, patches
+from calib.rewrite.matrices import MatrixWriter
+from calib.rewrite.patches import channels_first, channels_last, filters_as_matrix, kept_channels_last, patches
 from calib.targets.target import Target
 
 # An all-zero item has no range. Any positive scale quantizes it exactly.
@@ -27,17 +30,25 @@ class _Quantized(NamedTuple):
 
 
 class RuntimeRanges:
-    def __init__(self, editor: Editor, layers: Iterable[Layer], target: Target) -> None:
-        self._editor, self._target = editor, target
+    def __init__(self, editor: Editor, layers: Iterable[Layer], target: Target, matrices: MatrixWriter) -> None:
+        self._editor, self._target, self._matrices = editor, target, matrices
         self._turned: dict[tuple[ir.Value, ir.Graph], ir.Value] = {}
         self._item_axes = {layer: _within_item(layer, editor.model) for layer in layers if layer.activations}
         self._quantized: dict[tuple[ir.Value, Form, ir.Graph], _Quantized] = {}
 
-    def replace(self, layer: Layer, form: Form, weights: ir.Value, scales: Floats, bias: Floats | None) -> None:
+    def replace(
+        self,
+        layer: Layer,
+        form: Form,
+        weights: ir.Value,
+        scales: Floats,
+        bias: Floats | None,
+        rotation: Rotation | None,
+    ) -> None:
         """Put an integer product, and the nodes around it, in the layer's place."""
         editor, node, graph = self._editor, layer.node, graph_of(layer.node)
         as_product = self._target.as_product(layer, form)
-        integers, scale, zero_point, peaks = self._input(layer, form)
+        integers, scale, zero_point, peaks = self._input(layer, form, rotation)
         if as_product:
             product = self._matrix_product(graph, integers, filters_as_matrix(editor, layer, weights), zero_point)
         else:
@@ -64,20 +75,24 @@ class RuntimeRanges:
             remove(node)
         product.name = layer.name
 
-    def _input(self, layer: Layer, form: Form) -> _Quantized:
+    def _input(self, layer: Layer, form: Form, rotation: Rotation | None) -> _Quantized:
         """Layers that read one tensor in one form share its integers."""
         editor, graph, values = self._editor, graph_of(layer.node), operand(layer.node, 0)
         if as_product := self._target.as_product(layer, form):
             if (values, graph) not in self._turned:
                 self._turned[values, graph] = channels_last(editor, layer, values)
             values = self._turned[values, graph]
-            if form is Form.PER_ROW:
-                values = patches(editor, layer, values)
+        if rotation:
+            values = self._matrices.rotated(graph, values, rotation, _rank(layer))
+        if as_product and form.scales_rows:
+            return self._per_patch(layer, values)
         if (key := (values, form, graph)) not in self._quantized:
             if form is Form.PER_SAMPLE:
                 self._quantized[key] = self._per_item(graph, values, self._item_axes[layer])
+            elif form.scales_rows:
+                self._quantized[key] = self._per_row(graph, values, self._peaks(graph, editor.op(graph, "Abs", values)))
             else:
-                self._quantized[key] = (self._per_row if form is Form.PER_ROW else self._whole)(graph, values)
+                self._quantized[key] = self._whole(graph, values)
         found = self._quantized[key]
         if as_product and form is Form.DYNAMIC:
             return found._replace(integers=patches(editor, layer, found.integers, found.zero_point))
@@ -86,10 +101,20 @@ class RuntimeRanges:
     def _whole(self, graph: ir.Graph, values: ir.Value) -> _Quantized:
         return _Quantized(*self._editor.node(graph, "DynamicQuantizeLinear", [values], outputs=3).outputs)
 
-    def _per_row(self, graph: ir.Graph, values: ir.Value) -> _Quantized:
+    def _per_patch(self, layer: Layer, values: ir.Value) -> _Quantized:
+        """A patch's peak is the highest of its positions' peaks, which are found before the patches multiply them."""
+        editor, graph = self._editor, graph_of(layer.node)
+        values = kept_channels_last(editor, layer, values)
+        peaks = patches(editor, layer, self._peaks(graph, editor.op(graph, "Abs", values)))
+        peaks = self._peaks(graph, peaks) if taps(layer) > 1 else peaks
+        return self._per_row(graph, patches(editor, layer, values), peaks)
+
+    def _peaks(self, graph: ir.Graph, sizes: ir.Value) -> ir.Value:
+        return self._editor.reduce(graph, "ReduceMax", sizes, [-1])
+
+    def _per_row(self, graph: ir.Graph, values: ir.Value, peaks: ir.Value) -> _Quantized:
         """The kernel takes one range, so each row is first brought to a peak of 1. Quiet ones then keep detail."""
         editor = self._editor
-        peaks = editor.reduce(graph, "ReduceMax", editor.op(graph, "Abs", values), [-1])
         peaks = editor.op(graph, "Max", peaks, editor.scalar("least", _LEAST_SCALE))
         scaled = editor.op(graph, "Mul", values, editor.op(graph, "Reciprocal", peaks))
         return self._whole(graph, scaled)._replace(peaks=peaks)
@@ -148,6 +173,11 @@ class RuntimeRanges:
         ones = editor.op(graph, "ConstantOfShape", others, value=ir.tensor(np.ones(1, np.int64)))
         shape = editor.op(graph, "Concat", editor.constant("items", np.array([-1], np.int64)), ones, axis=0)
         return editor.op(graph, "Reshape", reduced, shape)
+
+
+def _rank(layer: Layer) -> int | None:
+    shape = layer.weights[0].shape if layer.kind is Kind.CONV else layer.node.outputs[0].shape
+    return None if shape is None else len(shape)
 
 
 def _within_item(layer: Layer, model: ir.Model) -> list[int] | None:

@@ -28,8 +28,8 @@ class WeightWriter:
     def __init__(self, editor: Editor, encoding: Encoding, target: Target) -> None:
         self._casts_integers = target.folds_constants
         self._editor, self._layers, self._weights = editor, encoding.layers, encoding.weights
-        self._ranges = RuntimeRanges(editor, encoding.layers, target)
         self._floats, self._expander, self._matrices = encoding.floats, Expander(editor), MatrixWriter(editor)
+        self._ranges = RuntimeRanges(editor, encoding.layers, target, self._matrices)
         self._stored: dict[ir.Value, ir.Value] = {}
         self._restorations: dict[tuple[ir.Value, ir.Graph], ir.Value] = {}
 
@@ -94,7 +94,8 @@ class WeightWriter:
                     return self._set_bias(layer, self._integer_bias(layer, bias, bias_scales))
             else:
                 turned = weight.transposed != bool(attribute(layer.node, "transB"))
-                return self._ranges.replace(layer, form, self._integers(layer, stored, turned), scales, bias)
+                integers = self._integers(layer, stored, turned)
+                return self._ranges.replace(layer, form, integers, scales, bias, encoded.quantized.rotation)
         if bias is not None:
             self._set_bias(layer, self._editor.constant("bias", bias))
 

@@ -12,7 +12,8 @@ from calib.graph.layers import Kind, Layer
 from calib.graph.rows import conv_columns, taps
 from calib.graph.topology import Topology
 from calib.graph.walk import attribute, name_of, operand
-from calib.numerics.compensation import band_width, banded_hessian, damped
+from calib.numerics.compensation import USUAL_BLOCK, band_width, banded_hessian, damped
+from calib.numerics.rotation import WIDEST_GROUP
 from calib.numerics.weights import WEIGHT_FORMATS, Floats
 from calib.objective.thresholds import Thresholds
 from calib.options import BLOCK_SIZES, Options
@@ -57,7 +58,7 @@ def measure_hessians(
     for layer in (layer for layer in layers if layer.kind is not Kind.TABLE):
         alike.setdefault(layer if layer.kind is Kind.CONV else layer.inputs[0], []).append(layer)
     columns = {group[0]: group[0].input_channels * taps(group[0]) for group in alike.values()}
-    widths = _widest_affordable(columns) if whole else {layer: band_width(n, _BAND) for layer, n in columns.items()}
+    widths = _widest_affordable(columns) if whole else {layer: _band_of(layer) for layer in columns}
     most = {layer: -(-max(_ROWS_WANTED, _ROWS_PER_COLUMN * width) // len(samples)) for layer, width in widths.items()}
     tallies = {layer: _Tally(width) for layer, width in widths.items()}
     reads = {one: np.zeros(one.weights[0].shape[0], np.float32) for one in layers if whole and one.kind is Kind.TABLE}
@@ -83,6 +84,11 @@ def measure_hessians(
     results = ((group, tallies[group[0]].result()) for group in alike.values())
     hessians = {layer.name: hessian for group, hessian in results if hessian is not None for layer in group}
     return hessians | {layer.name: counts for layer, counts in reads.items()}
+
+
+def _band_of(layer: Layer) -> int:
+    """A layer that may be rotated has bands of whole groups."""
+    return band_width(layer.input_channels * taps(layer), _BAND, WIDEST_GROUP if taps(layer) == 1 else USUAL_BLOCK)
 
 
 def _widest_affordable(columns: Mapping[Layer, int]) -> dict[Layer, int]:

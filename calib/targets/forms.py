@@ -8,12 +8,13 @@ class Form(StrEnum):
     DYNAMIC = "dynamic"
     PER_SAMPLE = "per-sample"
     PER_ROW = "per-row"
+    ROTATED = "rotated"
     WEIGHTS = "weights"
     FLOAT = "float"
 
     @property
     def is_integer(self) -> bool:
-        return self in (Form.STATIC, Form.DYNAMIC, Form.PER_SAMPLE, Form.PER_ROW)
+        return self not in (Form.WEIGHTS, Form.FLOAT)
 
     @property
     def finds_ranges(self) -> bool:
@@ -23,4 +24,9 @@ class Form(StrEnum):
     @property
     def shares_ranges(self) -> bool:
         """Whether that range is one for a whole batch. Rows that were brought to one size first share it too."""
-        return self in (Form.DYNAMIC, Form.PER_ROW)
+        return self is Form.DYNAMIC or self.scales_rows
+
+    @property
+    def scales_rows(self) -> bool:
+        """Whether each row of its input is first divided by its own peak."""
+        return self in (Form.PER_ROW, Form.ROTATED)

@@ -1,6 +1,6 @@
 """Where the search must know that the joined model's decoder really takes one token at a time."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,10 @@ class SteppedCosts(Costs):
             return once
         steps = max(once.inputs / layer.input_channels, 1)
         return once._replace(calls=steps, weights=steps * once.weights)
+
+    def _row_work(self, layer: Layer, form: Form) -> Iterator[Work]:
+        steps = self._kernel(layer, form).calls
+        return (work._replace(calls=steps * work.calls) for work in super()._row_work(layer, form))
 
 
 class SystemPlanner(Planner):
