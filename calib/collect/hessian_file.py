@@ -1,4 +1,4 @@
-"""Hessians and sensitivities, and their file. `docs/language-models.md` describes it."""
+"""Hessians and sensitivities, and their file. `docs/formats.md` describes it."""
 
 import hashlib
 import json

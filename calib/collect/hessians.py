@@ -7,8 +7,10 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial, reduce
+from itertools import takewhile
 
 import numpy as np
+import onnx_ir as ir
 
 from calib.collect.cache import Cache
 from calib.errors import InputError
@@ -83,8 +85,8 @@ def _summed(runs: Runs, wanted: set[str], machine: Machine) -> Iterator[tuple[st
     readings = list(runs.readings)
     for name in sorted(wanted & readings[0][0].keys()):  # no stage makes an input
         yield name, reduce(np.add, (_hessian([live[name] for live in reading]) for reading in readings))
-    for stage in stages_of(runs.graph.model, runs.graph.widths, _SOURCES_PER_STAGE, machine.provider):
-        job = partial(_read, stage, wanted, stage.carried - {runs.logits, *runs.state.values()}, runs.state)
+    for stage in stages_of(_up_to_last_source(runs.graph), runs.graph.widths, _SOURCES_PER_STAGE, machine.provider):
+        job = partial(_read, stage, wanted, stage.carried - {*runs.state.values()}, runs.state)
         totals: dict[str, Floats] = {}
         try:
             for index, (reading, parts) in enumerate(map_job(job, iter(readings), machine)):
@@ -96,6 +98,16 @@ def _summed(runs: Runs, wanted: set[str], machine: Machine) -> Iterator[tuple[st
             raise InputError(runs.graph.path, f"it fails on the samples ({refusal})", fix) from refusal
         del stage, job
         yield from totals.items()
+
+
+def _up_to_last_source(graph: MatrixGraph) -> ir.Model:
+    """No Hessian needs what comes after. A language model's head alone can be a fifth of the work."""
+    model, sources = graph.model.clone(), graph.widths
+    for node in takewhile(lambda node: not any(one.name in sources for one in node.outputs), [*reversed(model.graph)]):
+        for value in (value for value in node.outputs if value.is_graph_output()):
+            model.graph.outputs.remove(value)
+        model.graph.remove(node, safe=True)
+    return model
 
 
 def _read(

@@ -1,7 +1,7 @@
 """The comparison of two models that write a token at a time. Their family says only how they are driven."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
@@ -85,7 +85,7 @@ class Driver(ABC):
     def traced(self, samples: Dataset) -> tuple[ir.Model, ir.Model, Dataset]:
         """Each model as one graph that reads a whole text at once, and the samples as the float one takes them."""
 
-    def drawn(self, samples: Dataset) -> Dataset:
+    def drawn(self, samples: Dataset, threads: int) -> Iterable[Sample]:
         """One draw of the gate's samples, as `outputs` takes them."""
         return samples
 
@@ -120,8 +120,10 @@ class SequenceComparer:
         del workloads
 
         objective = Objective((driver.task,), {}, {}, {}, self.thresholds)
-        pair, drawn = _Pair(driver, objective), map(driver.drawn, samples.draws())
-        draws = ((more, map_job(pair, enumerate(more), self.machine)) for more in drawn)
+        pair, machine = _Pair(driver, objective), self.machine
+        draws = (
+            (more, map_job(pair, enumerate(driver.drawn(more, machine.threads)), machine)) for more in samples.draws()
+        )
         found = draw_until_decided(objective, draws, self.progress)
         checks = objective.checks(found.assessment)
         if options.batches:

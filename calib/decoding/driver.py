@@ -13,6 +13,7 @@ from calib.decoding.interface import Interface, Values
 from calib.errors import InputError
 from calib.folders.tokenizer import Tokens
 from calib.numerics.weights import Floats
+from calib.prepare.prepared import same_values
 
 _TEXT = "the text"
 
@@ -51,21 +52,32 @@ class Decoder:
         text, parts = TextSoFar(self), np.split(tokens, range(first + 1, tokens.shape[-1]), axis=-1)
         return np.stack([text.step(part)[..., -1, :].copy() for part in parts], axis=-2)
 
-    def continuation(self, prompt: Tokens, most: int, stops: Collection[int]) -> tuple[list[int], Floats]:
-        """The likeliest token, again and again, and the logits that each was picked from."""
-        text, tokens, logits = TextSoFar(self), list[int](), []
-        while len(tokens) < most and not (tokens and tokens[-1] in stops):
-            logits.append(text.step(np.array(tokens[-1:]) if tokens else prompt)[-1].copy())
-            tokens.append(int(logits[-1].argmax()))
-        return tokens, np.array(logits)
+    def takes_batches(self, tokens: Tokens) -> bool:
+        """Whether rows of texts give what each gives alone, in a prompt and in a step."""
+        rows, last = np.stack([tokens, tokens[::-1]]), len(tokens) - 1
+        try:
+            together = self.stepped_scores(rows, last - 1)
+        except (InputError, ValueError):  # it refuses them, or gives one text's logits
+            return False
+        return same_values(np.stack([self.stepped_scores(row, last - 1) for row in rows]), together)
+
+
+@dataclass(frozen=True)
+class Continuation:
+    tokens: list[int]
+    logits: list[Floats]
+    """Those that each token was picked from."""
+
+    def has_ended(self, stops: Collection[int]) -> bool:
+        return bool(self.tokens) and self.tokens[-1] in stops
 
 
 @dataclass
 class TextSoFar:
-    """One text, or rows of texts, as far as a decoder has read."""
+    """One text, or rows of texts, as far as a decoder has read. A copy goes on by itself."""
 
     decoder: Decoder
-    _read: list[Tokens] = field(default_factory=list)
+    _read: tuple[Tokens, ...] = ()
     _caches: Values = field(default_factory=dict)
 
     def call(self, tokens: Tokens) -> GraphCall:
@@ -78,7 +90,21 @@ class TextSoFar:
     def step(self, tokens: Tokens) -> Floats:
         """The logits after each of the tokens, or after the last one if the model gives no more."""
         interface, outputs = self.decoder.interface, self.decoder.run(self.call(tokens).sample.feed)
-        self._read.append(np.atleast_2d(tokens))
+        self._read += (np.atleast_2d(tokens),)
         self._caches, logits = interface.filled_caches(outputs), outputs[interface.logits]
         by_text = logits.reshape(*tokens.shape[:-1], -1, logits.shape[-1])
         return np.asarray(by_text[..., -tokens.shape[-1] :, :], np.float32)
+
+    def continued(self, rows: Tokens, most: int, stops: Collection[int]) -> list[Continuation]:
+        """It reads the rows of tokens, and then the likeliest token of each, again and again."""
+        written = [Continuation([], []) for _ in rows]
+        for _ in range(most):
+            logits = self.step(rows)[:, -1].copy()
+            rows = logits.argmax(1)[:, None]
+            for text, token, scores in zip(written, rows.ravel().tolist(), logits, strict=True):
+                if not text.has_ended(stops):
+                    text.tokens.append(token)
+                    text.logits.append(scores)
+            if all(text.has_ended(stops) for text in written):
+                break
+        return written

@@ -1,4 +1,4 @@
-"""A plan that holds each matrix's rounded weights, and its files. `docs/language-models.md` describes them."""
+"""A plan that holds each matrix's rounded weights, and its files. `docs/formats.md` describes them."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping

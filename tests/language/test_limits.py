@@ -258,3 +258,26 @@ def test_a_model_whose_steps_differ_from_its_prompt_equals_itself(last_only, roo
 
     divergences = [check.measured for check in report.checks if check.kind.startswith("kl")]
     assert len(divergences) == 2 and max(divergences) < 1e-6
+
+
+def mixing_texts(graph, stream):
+    """Alone, a text is its batch's mean."""
+    return graph.op("Add", stream, graph.op("ReduceMean", stream, [0]))
+
+
+def for_one_text(graph, stream):
+    return graph.op("Reshape", stream, [1, -1, 64])
+
+
+@pytest.mark.parametrize("last_layer", [None, mixing_texts, for_one_text])
+def test_continuations_are_those_of_each_text_alone(last_layer, root, tmp_path):
+    """The float model writes in batches if it can, and the other goes on from the step where the two part."""
+    folders = [write_folder(tmp_path / f"{seed}", model=decoder(last_layer=last_layer, seed=seed)) for seed in (0, 1)]
+
+    report = calib.compare_files(*folders, root / "text.txt", data_options=calib.DataOptions(limit=6))
+
+    for example in report.comparison.tasks[0].examples:
+        for folder, text in zip(folders, (example.float_text, example.quantized_text), strict=True):
+            prompt, written = ([*map(WORDS.index, words.split())] for words in (example.title, text))
+            picks = logits(folder / "model.onnx", np.array([prompt + written]))[0].argmax(1)
+            assert written and picks[len(prompt) - 1 : -1].tolist() == written

@@ -1,7 +1,8 @@
 """How two decoders are driven, for the gate."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from calib.compare.layers.forms import RecordedLayers
 from calib.compare.opened import OpenedModels
 from calib.compare.sequences import FORCED_STEPS, Driver, SequenceComparer, Workload
 from calib.data.dataset import Dataset, Sample
-from calib.decoding.driver import Decoder, TextSoFar
+from calib.decoding.driver import Continuation, Decoder, TextSoFar
 from calib.decoding.interface import read_interface
 from calib.decoding.passages import Passage, PassageReader, passages_of
 from calib.errors import InputError
@@ -25,12 +26,15 @@ from calib.objective.expected import Array, Outputs
 from calib.objective.tasks.next_token import PROMPT, SCORED, STEPPED, WRITTEN, NextToken
 from calib.output.destination import QuantizedModel
 from calib.record import QuantizationRecord
+from calib.runtime.workers import map_threads
 from calib.strategies.float_model import FloatModel
 
 # Decoding is slow, so of one draw only this many passages are continued, and just far enough for a loop to show.
 _CONTINUED_PASSAGES, _STEPS = 32, 24
 # One in so many is continued from its middle, where the cache is long.
 _LONG_PROMPTS = 4
+# The prompts of a batch have at most so many passages' logits, which is less than a thread holds to score one.
+_BATCHED_CONTEXTS, _TRIAL_TOKENS = 2, 3
 _TIMED_TOKENS, _TIMED_STEPS = 128, 8
 # Enough for a token to have some context, in the check of batches and in the tracing of layers.
 _SHORT_TOKENS = 48
@@ -82,6 +86,12 @@ def _opened(opened: OpenedModels, original: ir.Model) -> OpenedModels:
     return replace(opened, weights=weights)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Continued(Passage):
+    wanted: Continuation
+    """What the float model writes after the prompt."""
+
+
 class DecoderDriver(Driver):
     timed_work = "token"
 
@@ -103,18 +113,31 @@ class DecoderDriver(Driver):
             raise InputError(candidate.shown_path, cause, "Give a quantized form of the same model.")
         # Even a float model may give other logits in steps than in a prompt, so both are run alike.
         self._scores = Decoder.scores if all(rows == 2 for rows, _ in shapes) else Decoder.stepped_scores
+        is_batched = reference.interface.caches and reference.takes_batches(longest[:_TRIAL_TOKENS])
+        self._batched_tokens = _BATCHED_CONTEXTS * len(longest) if is_batched else 0
 
-    def drawn(self, samples: Dataset) -> Dataset:
-        """Only the passages that are to be continued keep a prompt."""
-        passages = passages_of(samples)
-        every = -(-len(passages) // _CONTINUED_PASSAGES)
+    def drawn(self, samples: Dataset, threads: int) -> Iterator[Sample]:
+        """Some passages come with the float model's continuation.
 
-        def read(index: int) -> Passage:
-            one, is_long = passages[index], index // every % _LONG_PROMPTS == _LONG_PROMPTS - 1
-            start = max(one.prompt, one.first_scored if is_long and self._candidate.interface.caches else 0)
-            return replace(one, prompt=0 if index % every else start)
+        A step reads all the weights for one token, so the float model continues prompts of one length together.
+        """
+        passages, groups = passages_of(samples), dict[int, list[list[Passage]]]()
+        for count, one in enumerate(passages[:: -(-len(passages) // _CONTINUED_PASSAGES)], 1):
+            is_long = count % _LONG_PROMPTS == 0 and self._candidate.interface.caches
+            length = max(one.prompt, one.first_scored if is_long else 0)
+            alike = groups.setdefault(length, [])
+            if not alike or (len(alike[-1]) + 1) * length > self._batched_tokens:
+                alike.append([])
+            alike[-1].append(replace(one, prompt=length))
 
-        return replace(samples, read=read)
+        def continued(batch: list[Passage]) -> list[_Continued]:
+            prompts = np.stack([one.tokens[: one.prompt] for one in batch])
+            texts = TextSoFar(self._reference).continued(prompts, self._most_steps(prompts[0]), self._stops)
+            return [_Continued(**vars(one), wanted=text) for one, text in zip(batch, texts, strict=True)]
+
+        found = map_threads(continued, chain.from_iterable(groups.values()), threads)
+        by_feed = {id(one.feed): one for one in chain.from_iterable(found)}
+        yield from (by_feed.pop(id(one.feed), one) for one in passages)
 
     def digest(self, sample: Sample) -> bytes:
         return _tokens(sample).tobytes()
@@ -126,23 +149,29 @@ class DecoderDriver(Driver):
         if tokens.max() >= expected.shape[1] or not np.isfinite(expected.max(1)).all():
             cause = f"it gives no valid logits for {sample.name}"
             raise InputError(self._reference.shown_path, cause, "Check the model, and that the tokenizer is its own.")
-        wanted, got = self._continued(tokens[: sample.prompt]) if sample.prompt else ({}, {})
+        wanted, got = self._followed(sample) if isinstance(sample, _Continued) else ({}, {})
         return {SCORED: expected, **wanted}, {SCORED: self._scores(self._candidate, tokens, first)[:-1], **got}
 
-    def _continued(self, prompt: Tokens) -> tuple[Outputs, Outputs]:
+    def _most_steps(self, prompt: Tokens) -> int:
+        return min(_STEPS, self._context - len(prompt))
+
+    def _followed(self, passage: _Continued) -> tuple[Outputs, Outputs]:
         """The quantized model follows the float one's steps, and goes its own way from its first other pick."""
-        most, candidate = min(_STEPS, self._context - len(prompt)), self._candidate
-        wanted, expected = self._reference.continuation(prompt, most, self._stops)
-        outputs = {PROMPT: prompt.tolist(), WRITTEN: wanted}
-        if not candidate.interface.caches:
-            return outputs, {WRITTEN: candidate.continuation(prompt, most, self._stops)[0]}
-        actual = candidate.stepped_scores(np.concatenate([prompt, wanted])[:-1], len(prompt) - 1)
-        picks = actual.argmax(1).tolist()
-        shared = next((step for step, token in enumerate(wanted) if token != picks[step]), len(wanted))
-        written = picks[: shared + 1]
-        if shared < len(wanted) and written[-1] not in self._stops and len(written) < most:
-            written += candidate.continuation(np.concatenate([prompt, written]), most - len(written), self._stops)[0]
-        return {**outputs, STEPPED: expected}, {WRITTEN: written, STEPPED: actual}
+        prompt, wanted, text = passage.tokens[: passage.prompt], passage.wanted.tokens, TextSoFar(self._candidate)
+        outputs, most = {PROMPT: prompt.tolist(), WRITTEN: wanted}, self._most_steps(prompt)
+        if not self._candidate.interface.caches:
+            return outputs, {WRITTEN: text.continued(prompt[None], most, self._stops)[0].tokens}
+        actual, written = [], wanted
+        for step, read in enumerate([prompt, *np.array(wanted)[:-1, None]]):
+            actual.append(text.step(read)[-1].copy())
+            if (pick := int(actual[-1].argmax())) != wanted[step] and written is wanted:
+                left = 0 if pick in self._stops else most - step - 1
+                written = [
+                    *wanted[:step],
+                    pick,
+                    *replace(text).continued(np.array([[pick]]), left, self._stops)[0].tokens,
+                ]
+        return {**outputs, STEPPED: np.array(passage.wanted.logits)}, {WRITTEN: written, STEPPED: np.array(actual)}
 
     def workloads(self, samples: Sequence[Sample]) -> Sequence[Workload]:
         """A step with three quarters of the prompt in the cache, and then the whole prompt."""
