@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,7 +60,7 @@ class Sample:
     label: Label = None
     picture: Picture | None = None
     step: int | None = None
-    """Under --state, its place among the steps of all recordings."""
+    """For `Dataset.run_freely`: its place among all the samples of the data."""
     stretch: Hashable | None = None
     """Equal for the steps that the gate counts as one sample."""
     own_state: Feed | None = None
@@ -87,18 +87,6 @@ class Sample:
 Run = Callable[[Sample], Mapping[str, Any]]
 
 
-class Streams(Protocol):
-    """The whole recordings that some samples are steps of."""
-
-    @property
-    def state_outputs(self) -> Sequence[str]: ...
-
-    @property
-    def state_inputs(self) -> Sequence[str]: ...
-
-    def as_used(self, run: Run, steps: Iterable[int]) -> Callable[[Sample], Sample]: ...
-
-
 @dataclass(frozen=True)
 class Dataset:
     """A stable sequence of samples. `read` may be called from any thread, and gives None for a skipped sample."""
@@ -110,7 +98,8 @@ class Dataset:
     """Grows as samples are read, and is shared with subsets."""
     spare: "Dataset | None" = None
     """More samples of the same kind, which nothing has seen, for a gate that is undecided."""
-    streams: Streams | None = None
+    run_freely: "Callable[[Dataset, Run], Dataset] | None" = None
+    """Where a sample's feed holds what the float model gave for earlier ones: what gives each its `own_state`."""
     ignores: frozenset[str] = frozenset()
     """The fields of `DataOptions` that mean nothing for data of this kind."""
 
@@ -134,19 +123,9 @@ class Dataset:
     def mapped(self, change: Callable[[Sample], Sample]) -> "Dataset":
         return replace(self, read=lambda index: (sample := self.read(index)) and change(sample), spare=None)
 
-    @property
-    def state_outputs(self) -> Sequence[str]:
-        return self.streams.state_outputs if self.streams else ()
-
-    @property
-    def state_inputs(self) -> Sequence[str]:
-        return self.streams.state_inputs if self.streams else ()
-
     def as_used(self, run: Run) -> "Dataset":
-        """With the state that another model reaches by itself, since errors that build up show in no other way."""
-        if self.streams is None:
-            return self
-        return self.mapped(self.streams.as_used(run, [sample.step for sample in self if sample.step is not None]))
+        """For a model that is fed its own results, and not the float model's. Only that shows errors that build up."""
+        return self.run_freely(self, run) if self.run_freely else self
 
     def draws(self) -> Iterator["Dataset"]:
         """These samples, and then more and more of the spare ones."""

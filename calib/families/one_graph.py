@@ -44,7 +44,7 @@ class OneGraphFamily(Family):
         return Request.of(self._model.path, self._model.graph, self.job.thresholds, self.job.compare_options)
 
     def strategy(self) -> Strategy:
-        return Searched(self._model, self.job)
+        return Searched(self._model, self.job, lambda: self.request)
 
     def preflight(self, gated: Dataset) -> None:
         path, graph, options = self._model.path, self._model.graph, self.request.options

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,10 +18,16 @@ from calib.data.spool import Spool
 from calib.errors import InputError, suggest
 from calib.families.family import Family, Source
 from calib.families.one_graph import OneGraphFamily
+from calib.graph.flow import downstream
 from calib.job import Job, because
 from calib.objective.resolve import Request
+from calib.plan.observed import ObservedTensors
+from calib.plan.planner import Planner
+from calib.plan.settings import Settings
 from calib.progress import Progress
 from calib.runtime.session import RuntimeRefusal, Session
+from calib.strategies.searched import Searched
+from calib.strategies.strategy import Strategy
 
 # Fewer recordings than this give the gate too wide an interval, so they are cut into this many stretches in all.
 _LEAST_STRETCHES = 8
@@ -48,6 +54,16 @@ class StatefulFamily(OneGraphFamily):
         options, states = replace(job.compare_options, batches=False), (name for name, _ in job.data_options.state)
         return Request.of(model.path, model.graph, job.thresholds, options, states)
 
+    def strategy(self) -> Strategy:
+        return _StatefulSearch(self.source.graph, self.job, lambda: self.request)
+
+
+class _StatefulSearch(Searched):
+    def planner(self, settings: Settings, observed: ObservedTensors) -> Planner:
+        states = {name for _, name in self.job.data_options.state}
+        observed.may_grow = downstream(value for value in observed.topology.model.graph.inputs if value.name in states)
+        return super().planner(settings, observed)
+
 
 @dataclass(frozen=True)
 class Recordings:
@@ -55,24 +71,16 @@ class Recordings:
     links: Sequence[tuple[str, str]]
     """Each output that holds a state, with the input that takes it."""
 
-    @property
-    def state_outputs(self) -> list[str]:
-        return [output for output, _ in self.links]
-
-    @property
-    def state_inputs(self) -> list[str]:
-        return [name for _, name in self.links]
-
     def following(self, model: Path, progress: Progress) -> Dataset:
         """The chosen steps, each with the state that the float model reached on all earlier steps of its recording."""
         try:
             session = Session(model)
         except RuntimeRefusal as error:
             raise error.of_model(model) from error
-        for output in self.state_outputs:
+        for output, _ in self.links:
             if output not in session.outputs:
                 raise InputError("--state", f"the model has no output {output!r}", suggest(output, session.outputs))
-        specs, outputs = {spec.name: spec for spec in self.steps.supplied.inputs}, sorted(set(self.state_outputs))
+        specs, outputs = {spec.name: spec for spec in self.steps.supplied.inputs}, sorted(dict(self.links))
 
         def next_state(sample: Sample) -> Feed:
             try:
@@ -86,17 +94,17 @@ class Recordings:
         for done, sample in enumerate(self._carried(next_state, chosen), 1):
             spool.add(sample)
             progress("Carrying state", done, len(chosen))
-        return replace(spool.dataset(steps.labelled, steps.warnings), ignores=steps.ignores, streams=self)
+        return replace(spool.dataset(steps.labelled, steps.warnings), ignores=steps.ignores, run_freely=self.free)
 
-    def as_used(self, run: Run, steps: Iterable[int]) -> Callable[[Sample], Sample]:
-        """Runs another model through the recordings, and gives any of these steps the state that it reached there."""
+    def free(self, samples: Dataset, run: Run) -> Dataset:
+        """Runs another model through the recordings, and gives each of these steps the state that it reached there."""
 
         def next_state(sample: Sample) -> Feed:
             results = run(sample)
             return {name: _like(sample.feed[name], results[output]) for output, name in self.links}
 
         spool, places = Spool(), dict[int | None, int]()
-        for sample in self._carried(next_state, sorted(steps)):
+        for sample in self._carried(next_state, sorted(one.step for one in samples if one.step is not None)):
             places[sample.step] = spool.add(Sample(sample.name, {name: sample.feed[name] for _, name in self.links}))
         states = spool.dataset(False, [])
 
@@ -105,7 +113,7 @@ class Recordings:
             assert own is not None
             return replace(sample, own_state=own.feed)
 
-        return with_own_state
+        return samples.mapped(with_own_state)
 
     def _carried(self, next_state: Callable[[Sample], Feed], chosen: Sequence[int]) -> Iterator[Sample]:
         for start, group in itertools.groupby(chosen, lambda step: self._span(step).start):

@@ -209,7 +209,7 @@ def _doubt(layer: Layer, form: Form, possible: list[Form], observed: ObservedTen
         return None
     if any(observed.silent_share(value) > _MOST_SILENT for value in layer.inputs):
         return "the samples never woke many of its inputs"
-    return None if observed.from_state.isdisjoint(layer.inputs) else "a state may grow past what the recordings show"
+    return None if observed.may_grow.isdisjoint(layer.inputs) else "a state may grow past what the recordings show"
 
 
 def _wanted_forms(layer: Layer, plain: LayerPlan, asked: LayerSettings, target: Target) -> list[LayerPlan]:

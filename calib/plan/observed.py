@@ -1,6 +1,5 @@
 """What the statistics say about each tensor, once outliers are left out."""
 
-from collections.abc import Collection
 from functools import cached_property
 
 import numpy as np
@@ -8,7 +7,6 @@ import onnx_ir as ir
 
 from calib.collect.outliers import outlier_batches
 from calib.collect.statistics import Statistics, TensorStatistics
-from calib.graph.flow import downstream
 from calib.graph.layers import Layer
 from calib.graph.topology import Topology, clamp_bounds, past_clamp
 from calib.graph.walk import attribute, name_of, op_of, other_operand, sole_reader
@@ -23,15 +21,10 @@ _LEAST_ROWS = 48
 
 
 class ObservedTensors:
-    def __init__(
-        self,
-        topology: Topology,
-        statistics: Statistics,
-        with_outliers: Statistics | None = None,
-        states: Collection[str] = (),
-    ) -> None:
-        """`with_outliers` is given if `statistics` were gathered without them. `states` are fed-back inputs."""
-        self.from_state = downstream(value for value in topology.model.graph.inputs if value.name in states)
+    def __init__(self, topology: Topology, statistics: Statistics, with_outliers: Statistics | None = None) -> None:
+        """`with_outliers` is given if `statistics` were gathered without them."""
+        self.may_grow: set[ir.Value] = set()
+        """Those that follow from an output that is fed back. Whoever feeds it back says so."""
         self.topology, self.statistics = topology, statistics
         self.outliers = outlier_batches(statistics)
         self._ranges = statistics.ranges(~self.outliers)

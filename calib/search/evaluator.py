@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -16,7 +16,7 @@ from calib.compare.reference import Reference
 from calib.compare.runner import Runner, detached
 from calib.compare.serving import in_batch, time_models
 from calib.compare.timing import GraphCall
-from calib.data.dataset import Dataset, Sample
+from calib.data.dataset import Dataset
 from calib.encode.quantizer import WeightQuantizer
 from calib.errors import InputError
 from calib.graph.files import MARK_BYTES, weight_bytes
@@ -192,23 +192,18 @@ class Evaluator:
     def _run(self, plan: Plan, batches: Sequence[Batch]) -> Iterator[Outputs]:
         built = self.build(plan)
         self.quantizer.keep_only(built.weights.values())
-        model, feeds = built.model, [self.feed(batch) for batch in batches]
-        if self._samples.state_outputs:
-            results: Iterator[Outputs] = self._with_own_state(Candidate(model, self.machine.provider), batches)
-        elif self._bytes > _HUGE_BYTES:
+        model, samples = built.model, [batch.sample for batch in batches]
+        candidate = cache(partial(Candidate, model, self.machine.provider))
+        held = replace(self._samples, names=[one.name for one in samples], read=samples.__getitem__)
+        held = held.as_used(lambda sample: candidate()(feed_for(self._model, sample)))
+        feeds = [feed_for(self._model, sample.as_used) for sample in held]
+        if self._bytes > _HUGE_BYTES:
             layers = (node for node in model.graph if op_of(node) in ("Conv", "Gemm", "MatMul", "MatMulInteger"))
             cuts = [name_of(node.outputs[0]) for node in layers]
-            results = map(detached, run_stagewise(model, cuts, feeds, self.machine))
+            results: Iterator[Outputs] = map(detached, run_stagewise(model, cuts, feeds, self.machine))
         else:
-            results = map_job(Candidate(model, self.machine.provider), feeds, self.machine)
+            results = map_job(candidate(), feeds, self.machine)
         return (part for batch, outputs in zip(batches, results, strict=True) for part in batch.split(outputs))
-
-    def _with_own_state(self, candidate: Candidate, batches: Sequence[Batch]) -> Iterator[Outputs]:
-        def run(sample: Sample) -> Outputs:
-            return candidate(feed_for(self._model, sample))
-
-        held = replace(self._samples, names=[one.sample.name for one in batches], read=lambda at: batches[at].sample)
-        return (run(sample.as_used) for sample in held.as_used(run))
 
     def feed(self, batch: Batch) -> dict[str, Any]:
         return feed_for(self._model, batch.sample)

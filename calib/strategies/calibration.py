@@ -125,7 +125,7 @@ class Calibration:
             # Their share of the channels' totals cannot be taken out again.
             statistics = self._gather(observer, usual)
         del observer
-        return ObservedTensors(self._topology, statistics, whole, self.samples.calibration.state_inputs)
+        return ObservedTensors(self._topology, statistics, whole)
 
     def _thin(self, observer: Observer, factor: int) -> None:
         """A slow model has large tensors, whose ranges settle after fewer samples."""

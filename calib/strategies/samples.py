@@ -7,14 +7,10 @@ from itertools import takewhile
 import numpy as np
 
 from calib.collect.outliers import GAP
-from calib.data.checks import likely_mistakes
 from calib.data.dataset import Dataset, Sample
-from calib.data.open import DataSource, open_dataset, split_source
-from calib.data.options import DataOptions
-from calib.job import Job
+from calib.data.open import DataSource, split_source
 from calib.options import DEFAULT_LIMIT
 from calib.plan.observed import ObservedTensors
-from calib.strategies.float_model import FloatModel
 
 LEAST_SAMPLES = 16
 """With fewer, all are needed for calibration."""
@@ -71,21 +67,6 @@ class Samples:
             return self
         spare = self.gated.spare and split_off(self.gated.spare, loud.names)[1]
         return replace(self, gated=replace(self.gated + split_off(loud, self.gated.names)[1], spare=spare))
-
-
-def open_samples(source: FloatModel, job: Job, options: DataOptions) -> Samples:
-    (data, set_aside), progress = split_source(job.data), job.progress
-    evaluation = set_aside if job.evaluation is None else gated_part(job.evaluation)
-    limited = replace(options, limit=DEFAULT_LIMIT if options.limit is None else options.limit)
-    samples = open_dataset(data, source.path, limited, graph=source.graph, labels=evaluation is None, progress=progress)
-    if evaluation is not None:
-        gated = open_dataset(
-            evaluation, source.path, replace(options, limit=None), graph=source.graph, progress=progress
-        )
-        return Samples(samples, gated, "evaluation", likely_mistakes(samples, gated), options.limit is None)
-    calibration, held = hold_back(samples)
-    measured_on = "held-back" if held else "calibration"
-    return Samples(calibration, held or samples, measured_on, likely_mistakes(samples), options.limit is None)
 
 
 def gated_part(data: DataSource) -> DataSource:

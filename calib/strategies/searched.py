@@ -49,13 +49,14 @@ _RECHECKED_BATCHES = 4
 class Searched:
     """As it stands it serves one graph. A family of several overrides the methods that follow `collect`."""
 
-    def __init__(self, source: FloatModel, job: Job) -> None:
+    def __init__(self, source: FloatModel, job: Job, request: Callable[[], Request]) -> None:
+        """`request` tells what accuracy means for this model. Only a search asks."""
         check_for_target(job.options)
-        self.source, self.job = source, job
+        self.source, self.job, self._request = source, job, request
 
     def search(self, samples: Samples) -> Planned:
         warm_up(self.job.machine)
-        request = self.request(samples)
+        request = self._request()
         prepared, origin = self.prepared_for(samples.calibration)
         calibration = self._calibration(prepared, origin, samples)
         candidates: list[SavePlan] = []
@@ -136,10 +137,6 @@ class Searched:
 
     def choose(self, trials: Trials) -> Found:
         return Search(trials).run()
-
-    def request(self, samples: Samples) -> Request:
-        job, states = self.job, samples.gated.state_outputs
-        return Request.of(self.source.path, self.source.graph, job.thresholds, job.compare_options, states)
 
     def reference(self, prepared: Prepared, samples: Dataset) -> Reference:
         """The float model that candidates are held against, on these samples."""

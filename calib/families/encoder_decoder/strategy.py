@@ -22,7 +22,6 @@ from calib.families.encoder_decoder.search import SystemEvaluator, SystemPlanner
 from calib.families.encoder_decoder.system import System
 from calib.folders.layout import part_of
 from calib.job import Job
-from calib.objective.resolve import Request
 from calib.plan.model import Plan
 from calib.plan.observed import ObservedTensors
 from calib.plan.planner import Planner
@@ -32,7 +31,6 @@ from calib.runtime.session import pack
 from calib.runtime.workers import map_threads
 from calib.search.evaluator import Evaluator
 from calib.strategies.float_model import FloatModel, check_origin
-from calib.strategies.samples import Samples
 from calib.strategies.searched import Searched
 from calib.targets.table import TARGETS
 
@@ -48,7 +46,7 @@ class JoinedSearch(Searched):
         if options.standard_ops and has_four_bits and part_of(model.graphs.decoder).endswith("_merged"):
             cause = "the branches of a merged decoder can share 4-bit weights only in ONNX Runtime's own MatMulNBits"
             raise InputError("--standard-ops", cause, "Leave it out, or export with --no-post-process.")
-        super().__init__(encoder, job)
+        super().__init__(encoder, job, partial(TextRequest.for_text, job.thresholds))
         self._model, self._forced = model, Dataset([], lambda index: None)
 
     def prepared_for(self, samples: Dataset) -> tuple[Prepared, Origin]:
@@ -64,9 +62,6 @@ class JoinedSearch(Searched):
     def reopen(self, origin: Origin) -> Callable[[], Prepared]:
         model = self._model
         return lambda: model.prepared()[0].joined.prepared
-
-    def request(self, samples: Samples) -> Request:
-        return TextRequest.for_text(self.job.thresholds)
 
     def reference(self, prepared: Prepared, samples: Dataset) -> Reference:
         """The float system writes all its texts now, so that it need not stay in memory."""

@@ -92,9 +92,8 @@ class RecordedGraph(Searched):
         def progress(stage: str, done: int, total: int | None) -> None:
             job.progress(f"{graph}: {stage}", done, total)
 
-        super().__init__(
-            source, replace(job, options=_own_options(job.options, graph, source.graph), progress=progress)
-        )
+        own = replace(job, options=_own_options(job.options, graph, source.graph), progress=progress)
+        super().__init__(source, own, self._own_request)
         asked = job.thresholds.max_size, job.thresholds.max_memory
         self._limits = [limit and int(limit * share.size) for limit in asked]
         """Its share of these, for where it is quantized as a language model and cannot be moved later."""
@@ -146,7 +145,7 @@ class RecordedGraph(Searched):
     def notes(self) -> list[str]:
         return self._notes
 
-    def request(self, samples: Samples) -> Request:
+    def _own_request(self) -> Request:
         job = self.job
         request = partial(graph_request, self._name, self.source.graph, [self._recording], options=job.compare_options)
         found = request(job.thresholds) or request(Thresholds())
