@@ -146,11 +146,14 @@ def check_limit_names(thresholds: Thresholds) -> None:
             raise InputError("--set-limit", f"no check is called {name!r}", suggest(name, kinds))
 
 
-def by_name(settings: Mapping[str, Setting], outputs: Iterable[str]) -> dict[str, Setting]:
-    """Settings for names and patterns, as settings for names. An output's own name wins over a pattern."""
+def by_name(settings: Mapping[str, Setting], outputs: Iterable[str], *, strict: bool = True) -> dict[str, Setting]:
+    """Settings for names and patterns, as settings for names. An output's own name wins over a pattern.
+
+    Without `strict`, a setting that names none of these outputs is taken to be for others.
+    """
     names, found = list(outputs), dict[str, Setting]()
     for pattern in sorted(settings, key=names.__contains__):
-        if not (matches := _matching(pattern, names)):
+        if not (matches := _matching(pattern, names)) and strict:
             raise InputError(pattern, "the model has no output of this name", suggest(pattern, names))
         found |= dict.fromkeys(matches, settings[pattern])
     return found

@@ -46,13 +46,21 @@ _INTEGER, _FLOAT = -1, -2
 
 class Solver:
     def __init__(
-        self, topology: Topology, candidates: Mapping[Layer, Candidates], costs: Costs, optimize: str, *, covers: bool
+        self,
+        topology: Topology,
+        candidates: Mapping[Layer, Candidates],
+        costs: Costs,
+        optimize: str,
+        *,
+        covers: bool,
+        size_share: float = 1.0,
     ) -> None:
+        """`size_share` scales the price of bytes, for a graph that is only part of a model."""
         self._candidates, self._costs = candidates, costs
         self.covers = covers
         """Whether integer kernels count for their own sake, and not by their speed."""
         self._float_bytes = max(1.0, sum(costs.size(layer, LayerPlan(Form.FLOAT, "")) for layer in candidates))
-        self._size_price = _SIZE_PRICE[optimize]
+        self._size_price = _SIZE_PRICE[optimize] * size_share
         self._prices = {
             layer: {choice: self._price(layer, choice) for choice in offered.choices}
             for layer, offered in candidates.items()

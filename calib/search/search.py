@@ -5,6 +5,7 @@ the lowest price at which the cheapest plan meets the objective. It fails nothin
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from calib.plan.model import Form, Plan
@@ -46,6 +47,14 @@ class Found:
     """Those that `plan` was made from, if a search was made."""
     plans: tuple[Plan, ...] = ()
     """That of each candidate, without its rounding."""
+
+
+def turning_point(holds: Callable[[float], bool], low: float, high: float) -> tuple[float, float]:
+    """The prices just under and just over the one from which this holds."""
+    while high / low > _SAME_PRICE:
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return low, high
 
 
 class Search:
@@ -162,11 +171,7 @@ class Search:
         if latest is None or not trials.judge(latest).noise or not (predicted := trials.predicted_noise(latest)):
             return math.sqrt(low * high)
         allowed = 10 ** (-trials.evaluator.loss.aim_db / 10) * _CLEAR_WIN * predicted / trials.judge(latest).noise
-        prices = low, high
-        while prices[1] / prices[0] > _SAME_PRICE:
-            middle = math.sqrt(prices[0] * prices[1])
-            is_enough = trials.predicted_noise(self._cheapest(middle)) <= allowed
-            prices = (prices[0], middle) if is_enough else (middle, prices[1])
+        prices = turning_point(lambda price: trials.predicted_noise(self._cheapest(price)) <= allowed, low, high)
         return prices[1] if prices[1] < high and prices[0] > low else math.sqrt(low * high)
 
     def polish(self, choices: Choices, other_noise: float = 0.0) -> Choices:

@@ -31,13 +31,7 @@ def qualified(graph: str, name: str) -> str:
 def own(settings: Mapping[str, Setting], names: Iterable[str], graph: str | None = None) -> dict[str, Setting]:
     """Of settings for names and patterns, those for these fields, or for these outputs of a graph."""
     shown = {name if graph is None else qualified(graph, name): name for name in names}
-    found: dict[str, Setting] = {}
-    for pattern in sorted(settings, key=shown.__contains__):
-        try:
-            found |= by_name({pattern: settings[pattern]}, shown)
-        except ValueError:
-            continue  # it is for another part of the program
-    return {shown[name]: setting for name, setting in found.items()}
+    return {shown[name]: setting for name, setting in by_name(settings, shown, strict=False).items()}
 
 
 def own_limits(asked: Thresholds, graph: str) -> dict[str, float]:

@@ -2,14 +2,12 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from calib.data.dataset import Feed
 from calib.families.program.recording import Recording, read_feed
 from calib.files import total_size
 from calib.graph.files import model_files
-from calib.plan.costs import Costs
 from calib.plan.observed import ObservedTensors
 from calib.plan.planner import Planner
 from calib.plan.settings import Settings
@@ -68,29 +66,11 @@ def _predicted(path: Path, feed: Feed) -> float:
     return 0.0
 
 
-class _ProgramCosts(Costs):
-    """The float time is the whole program's, for each call of this graph."""
-
-    def __init__(self, observed: ObservedTensors, settings: Settings, share: Share) -> None:
-        super().__init__(observed, settings.server.rates)
-        self._share = share
-
-    @cached_property
-    def float_time(self) -> float:
-        return super().float_time / self._share.time
-
-
-class _ProgramSolver(Solver):
-    def scale_sizes(self, share: float) -> None:
-        self._size_price *= share
-        self._prices = {layer: {one: self._price(layer, one) for one in own} for layer, own in self._prices.items()}
-
-
 class ProgramPlanner(Planner):
     def __init__(self, share: Share, settings: Settings, observed: ObservedTensors) -> None:
         super().__init__(settings, observed)
         if not self.solver.covers:
-            self.costs = _ProgramCosts(observed, settings, share)
-            self.solver = _ProgramSolver(self.topology, self.candidates, self.costs, settings.optimize, covers=False)
+            self.costs.float_time /= share.time  # the whole program's, for each call of this graph
             # Each graph's search may spend some bytes on accuracy, and together they must spend no more than one would.
-            self.solver.scale_sizes(share.size * share.graphs)
+            parts = self.topology, self.candidates, self.costs, settings.optimize
+            self.solver = Solver(*parts, covers=False, size_share=share.size * share.graphs)

@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from threadpoolctl import threadpool_limits
@@ -17,12 +17,12 @@ from calib.families.program.prices import Share
 from calib.graph.held import held_bytes
 from calib.plan.solver import Choices
 from calib.search.budgets import within_budgets
-from calib.search.search import Search
+from calib.search.search import Search, turning_point
 from calib.search.trials import Trials
 
 logger = logging.getLogger(__name__)
-# From a price that moves no layer to one that moves all, found to within a few per cent.
-_PRICES, _HALVINGS = (1e-9, 1e9), 10
+# From a price that moves no layer to one that moves all.
+_turning_point = partial(turning_point, low=1e-9, high=1e9)
 # Half the error's amplitude. A larger step would leave more weights in float than the answers need.
 _CLOSER = 0.25
 # Of the program's time in float, or of a graph's bytes. Users hardly notice it.
@@ -161,12 +161,3 @@ def small_enough(graphs: Mapping[str, tuple[GraphSearch, Choices, int]], limit: 
     mean, share = sum(bits[name] * sizes[name] for name in graphs) / sum(sizes.values()), room / sum(sizes.values())
     portions = {name: sizes[name] * max(share + (bits[name] - mean) / 8, _LEAST_BITS / 8) for name in graphs}
     return min(even, split(portions), key=lambda tried: tried[:2])[2]
-
-
-def _turning_point(holds: Callable[[float], bool]) -> tuple[float, float]:
-    """The prices just under and just over the one from which this holds."""
-    low, high = _PRICES
-    for _ in range(_HALVINGS):
-        middle = math.sqrt(low * high)
-        low, high = (low, middle) if holds(middle) else (middle, high)
-    return low, high
