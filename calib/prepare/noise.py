@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 
 from calib.data.dataset import Dataset, Feed, Sample
 from calib.graph.edit import Editor, remove, tidy
+from calib.graph.files import MAKER_KEY
 from calib.graph.flow import every_node
 from calib.graph.opset import PER_CHANNEL_OPSET
+from calib.graph.types import infer_types
 from calib.graph.walk import attribute, graph_of, input_of, name_of, op_of, operand
 from calib.prepare.constants import is_random
 from calib.prepare.durations import DURATIONS_INPUT, force_durations
@@ -41,6 +43,7 @@ def with_pinned_noise(path: Path, model: ir.Model, names: Sequence[str], *, with
     pinned = model.clone()
     normalize(pinned)
     pinned = at_opset(path, pinned, PER_CHANNEL_OPSET)
+    _type_sources(pinned)
     nodes, editor = random_nodes(pinned), Editor(pinned)
     start = ir.val(NOISE_INPUT, ir.DataType.INT64, ir.Shape([]))
     durations = ir.val(DURATIONS_INPUT, ir.DataType.INT64, ir.Shape([None]))
@@ -53,6 +56,16 @@ def with_pinned_noise(path: Path, model: ir.Model, names: Sequence[str], *, with
         _Noise(editor, node, start, names.index(name_of(node)) if by_name else place).write()
     tidy(pinned)
     return pinned
+
+
+def _type_sources(model: ir.Model) -> None:
+    """Noise that is like a value of no stated type needs a CastLike, on which Qualcomm's provider fails."""
+    sources = [input_of(node, 0) for node in random_nodes(model)]
+    if any(value and value.dtype is None for value in sources):
+        infer_types(typed := model.clone())
+        for value, twin in zip(sources, random_nodes(typed), strict=True):
+            if value and value.dtype is None:
+                value.type = operand(twin, 0).type
 
 
 def seeded(sample: Sample) -> Sample:
@@ -150,4 +163,7 @@ class _Noise:
         return self._editor.constant("noise_place", np.array(values, np.int64))
 
     def _op(self, op_type: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
-        return self._editor.op(graph_of(self._node), op_type, *inputs, **attributes)
+        value = self._editor.op(graph_of(self._node), op_type, *inputs, **attributes)
+        if (node := value.producer()) is not None:
+            node.metadata_props[MAKER_KEY] = "noise"  # so that no report takes it for one of the model's own
+        return value

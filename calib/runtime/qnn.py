@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from calib.graph.files import MAKER_KEY
 from calib.graph.walk import name_of
 from calib.runtime.providers import EXTRAS
 from calib.runtime.session import Session, session_options
@@ -34,6 +35,8 @@ class QnnModel:
         self._session = lru_cache(maxsize=1)(self._compile)
         self.fallen_back: dict[str, str] = {}
         """The op type of each node that ran on the CPU."""
+        self._noise_nodes = {name_of(node) for node in model.graph.all_nodes() if MAKER_KEY in node.metadata_props}
+        """Those that stand in for random ops while calib measures."""
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         with _ONE_AT_A_TIME:
@@ -42,12 +45,13 @@ class QnnModel:
     @property
     def notes(self) -> list[str]:
         place = "Qualcomm's NPU" if _has_npu() else "Qualcomm's emulator"
+        untried = [f"Its random ops read fixed noise, so they were not tried on {place}."] * bool(self._noise_nodes)
         if not self.fallen_back:
-            return [f"The quantized model ran wholly on {place}."]
+            return [f"The quantized model ran wholly on {place}.", *untried]
         kinds = ", ".join(f"{count} {op_type}" for op_type, count in Counter(self.fallen_back.values()).most_common())
         more = len(self.fallen_back) - _LISTED_NODES
         names = ", ".join([*self.fallen_back][:_LISTED_NODES]) + f" and {more} more" * (more > 0)
-        return [f"On {place}, these nodes fell back to the CPU: {kinds} ({names})."]
+        return [f"On {place}, these nodes fell back to the CPU: {kinds} ({names}).", *untried]
 
     def _compile(self, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Session:
         model, given = self._model.clone(), dict(shapes)
@@ -67,7 +71,8 @@ class QnnModel:
             session = Session(model, options, provider=None)
         for part in session.native.get_provider_graph_assignment_info():
             if part.ep_name != _PROVIDER:
-                self.fallen_back |= {node.name: node.op_type for node in part.get_nodes()}
+                own = (node for node in part.get_nodes() if node.name not in self._noise_nodes)
+                self.fallen_back |= {node.name: node.op_type for node in own}
         return session
 
 

@@ -69,6 +69,20 @@ def test_the_sample_models_run_wholly_on_qualcomms_emulator(tmp_path, name, opti
 
 
 @needs_qnn
+def test_a_model_with_random_ops_gets_the_same_noise_on_the_emulator(tmp_path, rng):
+    text = """g (float[1,32] x) => (float[1,32] y) {
+        h = MatMul(x, w1)  n = RandomNormalLike(h)  s = Add(h, n)  y = MatMul(s, w2)
+    }"""
+    model = parse(text, w1=matrix(rng, 32, 32), w2=matrix(rng, 32, 32))
+
+    report = quantized(tmp_path, model, noise(rng, 1, 32, count=24), target="qnn").report
+
+    (check,) = (check for check in report.checks if check.kind == "runs on qnn")
+    assert check.passed and check.measured > 30
+    assert "ran wholly on Qualcomm's emulator. Its random ops read fixed noise" in " ".join(report.warnings)
+
+
+@needs_qnn
 @pytest.mark.parametrize(("body", "scheme"), [(SWISH, "qasymmu16"), (HARD_SWISH, "qasymmu8")], ids=["soft", "hard"])
 def test_a_swish_is_right_on_the_emulator_and_the_spelling_that_is_not_is_named(tmp_path, rng, body, scheme):
     source, feeds = save(swish(rng, body), tmp_path), noise(rng, 1, 32, 10, 10)
