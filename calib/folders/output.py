@@ -48,11 +48,11 @@ class FolderWriter:
     ) -> None:
         root = source.root if source.root.name not in ("", "..") else source.root.resolve()
         self.path = Path(output) if output is not None else root.with_name(f"{root.name}-int8")
-        self._source, self._graphs, self._renames = source, graphs, file_names == Layout.WEB
+        self._source, self._graphs, self._renames = source, dict(graphs), file_names == Layout.WEB
         if self._renames and (source.layout is Layout.GENAI or not source.config):
             cause = f"transformers.js needs a {CONFIG} and a graph that optimum exported"
             raise InputError("--file-names", cause, "Start from such a folder, or leave the flag out.")
-        self._side_files = side_files(source, graphs) if copied is None else copied
+        self.side_files = side_files(source, graphs) if copied is None else copied
         is_for_web = self._renames or source.layout is Layout.WEB
         self._rewrites_config = bool(source.config) and (is_for_web or WEB_SETTINGS in source.config)
         self._sealed: list[Path] = []
@@ -61,12 +61,12 @@ class FolderWriter:
     @property
     def card(self) -> Path | None:
         """The float model's, if it has one that the hub would show."""
-        return next((name for name in self._side_files if name.as_posix().lower() == _CARD.name.lower()), None)
+        return next((name for name in self.side_files if name.as_posix().lower() == _CARD.name.lower()), None)
 
     @property
     def notes(self) -> list[str]:
         root = self._source.root
-        taken = {*self._side_files, *(file.relative_to(root) for files in self._graphs.values() for file in files)}
+        taken = {*self.side_files, *(file.relative_to(root) for files in self._graphs.values() for file in files)}
         names = list(left_out(root, taken))
         more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
         return [f"Left out of the new folder: {', '.join(names[:_MOST_LISTED])}{more}."] * bool(names)
@@ -81,7 +81,7 @@ class FolderWriter:
             raise InputError(self.path, "a model folder is written as a folder", "Give the name of a folder.")
         if self.path.resolve().is_relative_to(root.resolve()):
             raise InputError(self.path, "this is in the float model's folder", "Choose a folder outside it.")
-        held = (*(file for files in self._graphs.values() for file in files), *(root / n for n in self._side_files))
+        held = (*(file for files in self._graphs.values() for file in files), *(root / n for n in self.side_files))
         check_output_folder(self.path, [root, *held, *inputs])
         names = self._names()
         taken = {self.path.resolve() / name for name in (*names, *self._earlier())}
@@ -91,6 +91,11 @@ class FolderWriter:
             if file.parent.resolve() / file.name in taken or (is_inside and _is_served(file)):
                 raise InputError(file, "a model folder has a file of this name", "Choose another name.")
 
+    def copy_instead(self, graph: Path, names: Iterable[Path]) -> None:
+        """For a graph that is not replaced after all. `names` are those of its files."""
+        del self._graphs[graph]
+        self.side_files = sorted({*self.side_files, *names})
+
     def supersede(self, outputs: Outputs) -> None:
         """Have the earlier model go when the new one lands. The user may have added files since `check`."""
         outputs.supersede(self.path, [self.path / name for name in self._earlier()])
@@ -99,7 +104,7 @@ class FolderWriter:
         """Of all that may be written, whatever the plan."""
         sizes = [(variant, weights) for variant in ENDINGS for weights in (0, INLINE_LIMIT + 1)]
         places = (self.place(graph, *size) for graph in self._graphs for size in sizes)
-        return {MANIFEST, *self._side_files, *(file for place in places for file in place.files)}
+        return {MANIFEST, *self.side_files, *(file for place in places for file in place.files)}
 
     def _earlier(self) -> set[Path]:
         """The files that calib wrote there. Any other that is in the way is refused."""
@@ -119,7 +124,7 @@ class FolderWriter:
 
     def _is_in_place(self, name: Path) -> bool:
         """Whether the folder already has the very file that would be copied."""
-        is_copied = name in self._side_files and not (self._rewrites_config and name == Path(CONFIG))
+        is_copied = name in self.side_files and not (self._rewrites_config and name == Path(CONFIG))
         return is_copied and is_held(self.path, name) and is_copy(self.path / name, self._source.root / name)
 
     def place(self, graph: Path, variant: str, weights: int = 0) -> GraphFile:
@@ -148,7 +153,7 @@ class FolderWriter:
 
     def write_rest(self, places: list[GraphFile], draft: Path) -> None:
         """The tokenizer, the configs and the other files that go with the graphs."""
-        for name in self._side_files:
+        for name in self.side_files:
             file, copy = self._source.root / name, draft / name
             copy.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -161,7 +166,7 @@ class FolderWriter:
             config = web_config(self._source.config, {place.path: place.data_name is not None for place in places})
             (draft / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         earlier = self._earlier()
-        self._own = {name for name in self._side_files if name in earlier or not (self.path / name).exists()}
+        self._own = {name for name in self.side_files if name in earlier or not (self.path / name).exists()}
         self._sealed = [file for place in places for file in place.files]
         write_manifest(draft, self._sealed, self._own)
 

@@ -56,6 +56,14 @@ def model_files(path: Path, model: ir.Model | None = None) -> list[Path]:
     return [path, *sorted({tensor.named for tensor, _ in tensors if isinstance(tensor, VettedTensor)})]
 
 
+def known_files(path: Path) -> list[Path]:
+    """The same, where a damaged graph is no error yet. One that names no external data is not parsed."""
+    with suppress(InputError, OSError):
+        if b"location" in path.read_bytes():
+            return model_files(path)
+    return [path]
+
+
 def loadable(path: Path) -> Path | ir.Model:
     """What to give ONNX Runtime: the path, or the graph where it might not follow a cache's links to the weights."""
     if not blob_folders(path):

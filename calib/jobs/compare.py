@@ -1,12 +1,10 @@
 """A report and a verdict for a model from any tool."""
 
-from contextlib import suppress
 from pathlib import Path
 
-from calib.errors import InputError
 from calib.families.family import Family
 from calib.files import Outputs, check_outputs
-from calib.graph.files import model_files
+from calib.graph.files import known_files
 from calib.jobs.verify import verify
 from calib.report.files import ReportFiles
 from calib.report.report import Report
@@ -15,10 +13,8 @@ from calib.runtime.cluster import check_reachable
 
 def compare(family: Family, path: Path, reports: ReportFiles) -> Report:
     job, quantized = family.job, family.counterpart(path)
-    theirs = [*quantized.graphs.values(), *(quantized.folder.own_files() if quantized.folder else ())]
-    for graph in quantized.graphs.values() if reports.paths else ():
-        with suppress(InputError):  # the gate says what is wrong with a graph, if it needs that one
-            theirs += model_files(graph)
+    theirs = [file for graph in quantized.graphs.values() if reports.paths for file in known_files(graph)]
+    theirs += quantized.folder.own_files() if quantized.folder else ()
     check_outputs(reports.paths, [*family.all_files(), *theirs, *job.inputs])
     samples = family.dataset(gated=True)
     family.check_data_options(samples)

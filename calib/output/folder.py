@@ -24,11 +24,13 @@ _NO_CARD = "The README.md in the new folder is yours, so the gate's figures were
 
 
 class FolderDestination:
-    """`graphs` has each float graph that is to be replaced, with its files."""
+    """`graphs` has each float graph that is to be replaced, with its files. `copied` overrules the usual side files."""
 
-    def __init__(self, folder: ModelFolder, graphs: Mapping[Path, list[Path]], job: Job) -> None:
+    def __init__(
+        self, folder: ModelFolder, graphs: Mapping[Path, list[Path]], job: Job, copied: list[Path] | None = None
+    ) -> None:
         job.refuse(ONE_GRAPH)
-        self._writer, self._job = FolderWriter(folder, graphs, job.output, job.options.file_names), job
+        self._writer, self._job = FolderWriter(folder, graphs, job.output, job.options.file_names, copied), job
         self._own_files = [*(file for files in graphs.values() for file in files), *folder.own_files()]
         self.path = self._writer.path
 

@@ -1,12 +1,12 @@
 """The one owner of ONNX Runtime sessions. It loads them from files or from graphs in memory."""
 
-import glob
 import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -17,8 +17,9 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from calib.errors import InputError
+from calib.files import total_size
 from calib.graph.detached import attach_weights, detach_weights
-from calib.graph.files import load_model, loadable, weight_bytes
+from calib.graph.files import known_files, load_model, loadable, weight_bytes
 from calib.runtime.machine import CPU_PROVIDER
 from calib.runtime.memory import LARGE_BYTES, release_memory, with_shared_arena
 from calib.runtime.providers import working_provider
@@ -198,10 +199,16 @@ def _as_on_its_target(
 
 
 def _bytes_of(model: Path | ir.Model | PackedModel) -> int:
-    """Of a file, with the data files that are named after it."""
     if isinstance(model, Path):
-        return sum(file.stat().st_size for file in model.parent.glob(f"{glob.escape(model.name)}*"))
+        status = model.stat()
+        return _file_bytes(model.absolute(), status.st_size, status.st_mtime_ns)
     return weight_bytes(model) if isinstance(model, ir.Model) else sum(one.nbytes for one in model.weights.values())
+
+
+@lru_cache(16)
+def _file_bytes(path: Path, size: int, changed_at: int) -> int:
+    """With its external data, unless the file alone is large."""
+    return size if size >= LARGE_BYTES else total_size(known_files(path))
 
 
 def _tail(model: Path | PackedModel) -> bytes:
