@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import click
 
 from calib.data.options import PRESETS, RESIZE_MODES, DataOptions
 from calib.options import DEFAULT_LIMIT
-from calib_cli.flags import Command, with_flags
+from calib_cli.flags import Command, pop_fields, with_flags
 
 
 def _assignment(value: str) -> tuple[str, str]:
@@ -110,7 +109,7 @@ def data_flags(command: Command) -> Command:
 
     @functools.wraps(command)
     def gathered(*args: Any, **flags: Any) -> Any:
-        options = DataOptions(**{field.name: flags.pop(field.name) for field in fields(DataOptions)})
+        options = DataOptions(**pop_fields(DataOptions, flags))
         return command(*args, data_options=options, **flags)
 
     return with_flags(_FLAGS, gathered)

@@ -1,11 +1,13 @@
 """What the commands' flags are made from, and the few flags that belong to no group."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
+from calib.errors import flag_of
 from calib.options import CHOICES
 
 Command = Callable[..., Any]
@@ -16,7 +18,7 @@ PATH = click.Path(path_type=Path)
 
 def choice(name: str, help: str, default: str | None = None, cls: type[click.Option] = click.Option) -> Flag:
     kind = click.Choice(CHOICES[name], case_sensitive=False)
-    return click.option(f"--{name}", cls=cls, type=kind, default=default, show_default=default is not None, help=help)
+    return click.option(flag_of(name), cls=cls, type=kind, default=default, show_default=default is not None, help=help)
 
 
 def with_flags(flags: Sequence[Flag], command: Command) -> Command:
@@ -24,6 +26,11 @@ def with_flags(flags: Sequence[Flag], command: Command) -> Command:
     for flag in reversed(flags):
         command = flag(command)
     return command
+
+
+def pop_fields(kind: Any, flags: dict[str, Any]) -> dict[str, Any]:
+    """Take out of `flags` those that are named like a field of this dataclass."""
+    return {item.name: flags.pop(item.name) for item in fields(kind) if item.name in flags}
 
 
 data_flag = click.option("--data", type=PATH, metavar="PATH", help="The calibration samples: a folder or a file.")

@@ -11,22 +11,9 @@ from click.core import ParameterSource
 
 from calib.objective.options import LAYER_DEPTHS, TASK_NAMES, CompareOptions
 from calib.objective.thresholds import OutputThresholds, Thresholds
-from calib_cli.flags import PATH, Command, Flag, with_flags
+from calib_cli.flags import PATH, Command, Flag, pop_fields, with_flags
 
 _PER_OUTPUT = ("min_sqnr", "min_cosine", "min_agreement")
-_OPTIONS = ("argmax_axis", "argmin", "label_output", "metric", "batches", "confidence")
-_PLAIN = (
-    "max_drop",
-    "max_kl",
-    "max_perplexity_rise",
-    "min_speedup",
-    "max_size",
-    "max_memory",
-    "baseline",
-    "metric_bound",
-    "max_metric_loss",
-    "metric_lower_is_better",
-)
 
 
 class NamedLimit(click.ParamType):  # type: ignore[type-arg]  # not generic in click 8.2
@@ -110,14 +97,16 @@ _FLAGS = [
 
 
 def gate_flags(command: Command) -> Command:
-    """Add the flags, and hand the command `thresholds`, `compare_options`, `reports` and `examples`."""
+    """Add the flags, and hand the command `thresholds`, `compare_options`, `reports` and `examples`.
+
+    Flags on serving go into `compare_options` too, unless `plan_flags` has taken them.
+    """
 
     @functools.wraps(command)
-    def gathered(*args: Any, report: tuple[Path, ...], layers: str | None, **flags: Any) -> Any:
+    def gathered(*args: Any, report: tuple[Path, ...], **flags: Any) -> Any:
         thresholds = _thresholds(click.get_current_context(), flags)
-        given = {name: flags.pop(name) for name in _OPTIONS}
         tasks = {output or "*": task for output, _, task in (word.rpartition("=") for word in flags.pop("task"))}
-        options = CompareOptions(**given, layers=layers, tasks=tasks)
+        options = CompareOptions(**pop_fields(CompareOptions, flags), tasks=tasks)
         return command(*args, thresholds=thresholds, compare_options=options, reports=report, **flags)
 
     return with_flags(_FLAGS, gathered)
@@ -126,9 +115,9 @@ def gate_flags(command: Command) -> Command:
 def _thresholds(ctx: click.Context, flags: dict[str, Any]) -> Thresholds:
     tables = ctx.meta.get("calib.outputs") or {}
     outputs = {name: OutputThresholds.from_table(name, table) for name, table in tables.items()}
-    shared = {name: flags.pop(name) for name in _PLAIN}
+    shared = pop_fields(Thresholds, flags)
     for field in _PER_OUTPUT:
-        limits = dict(flags.pop(field))
+        limits = dict(shared[field])
         shared[field] = limits.pop(None, None)
         if shared[field] is not None and ctx.get_parameter_source(field) is ParameterSource.COMMANDLINE:
             # A flag wins over the settings file, also over its tables.

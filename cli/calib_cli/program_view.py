@@ -9,7 +9,6 @@ from calib_cli.terminal import plain
 
 if TYPE_CHECKING:
     from calib.families.program.overview import ProgramOverview
-    from calib.report.report import Report
 
 
 def show_program(console: Console, found: "ProgramOverview") -> None:
@@ -33,9 +32,3 @@ def show_error_output(console: Console, text: str) -> None:
         console.print(plain("The end of the program's error output:", "bold"))
         for line in text.expandtabs().split("\n"):
             console.print(plain(f"  {line}"), soft_wrap=True)
-
-
-def show_failure(console: Console, report: "Report") -> None:
-    """If the program failed only with the quantized graphs."""
-    for task in (task for task in report.comparison.tasks if task.task == "program"):
-        show_error_output(console, "".join(example.quantized_text for example in task.examples))

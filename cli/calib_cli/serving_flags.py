@@ -1,12 +1,7 @@
 """Flags that say where and how the model will be served."""
 
-import functools
-from dataclasses import fields, replace
-from typing import Any
-
 import click
 
-from calib.options import Serving
 from calib_cli.flags import Command, with_flags
 
 _COUNT = click.IntRange(min=1)
@@ -22,11 +17,5 @@ SERVING_FLAGS = (
 
 
 def serving_flags(command: Command) -> Command:
-    """For a command that makes no plan: add the flags, and put them into its `compare_options`."""
-
-    @functools.wraps(command)
-    def gathered(*args: Any, compare_options: Any, **flags: Any) -> Any:
-        given = {item.name: flags.pop(item.name) for item in fields(Serving)}
-        return command(*args, compare_options=replace(compare_options, **given), **flags)
-
-    return with_flags(SERVING_FLAGS, gathered)
+    """For a command that makes no plan."""
+    return with_flags(SERVING_FLAGS, command)

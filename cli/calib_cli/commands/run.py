@@ -13,10 +13,9 @@ from calib_cli.gate_flags import gate_flags
 from calib_cli.machine_flags import machine_flags
 from calib_cli.plan_flags import plan_flags
 from calib_cli.program_flags import program_flags
-from calib_cli.program_view import show_failure
-from calib_cli.summary import show_report
-from calib_cli.terminal import make_console, progress_display
+from calib_cli.terminal import progress_display
 from calib_cli.verbose_flag import verbose_flag
+from calib_cli.verdict import show_verdict
 
 
 @click.command()
@@ -40,7 +39,4 @@ def run(model: Path, data: Path | None, **arguments: Any) -> None:
     """Quantize a model, compare it with float, and gate it."""
     with progress_display() as progress:
         report = calib.run(model, data, progress=progress, **arguments)
-    show_report(make_console(), report)
-    if not report.passed:
-        show_failure(make_console(stderr=True), report)
-        click.get_current_context().exit(1)
+    show_verdict(report)
