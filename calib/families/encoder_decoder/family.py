@@ -53,9 +53,9 @@ class EncoderDecoderFamily(Family):
         self._folder, self.files = source.folder, self._model.files
         super().__init__(source, job)
 
-    @cached_property
+    @property
     def fed_graph(self) -> FloatModel:
-        return FloatModel(self._model.graphs.encoder)
+        return self._model.encoder
 
     @cached_property
     def reading(self) -> DataOptions:
@@ -73,10 +73,10 @@ class EncoderDecoderFamily(Family):
         return super().dataset(gated=gated)
 
     def strategy(self) -> Strategy:
-        return JoinedSearch(self._model, self.fed_graph, self.job)
+        return JoinedSearch(self._model, self.job)
 
     def destination(self) -> Destination:
-        return FolderDestination(self._folder, self._model.files_of, self.job)
+        return FolderDestination(self._folder, {path: part.files for path, part in self._model.parts.items()}, self.job)
 
     def counterpart(self, path: Path) -> QuantizedModel:
         if not path.is_dir():
@@ -95,7 +95,6 @@ class EncoderDecoderFamily(Family):
             check_takes_batch(*stacked([system.typical_calls(sample, 2)], size))
 
     def measure(self, quantized: QuantizedModel, gated: Dataset, record: QuantizationRecord | None) -> Measured:
-        self.fed_graph.unload()
         candidate = Seq2SeqModel(quantized.folder or self._folder, Graphs(*quantized.graphs.values()))
         return compare_systems(
             self._model, self._generation, self._tokenizer, self.job, candidate, quantized.shown_path, gated, record

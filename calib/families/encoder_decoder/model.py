@@ -15,8 +15,8 @@ from calib.families.encoder_decoder.rewrite import Rewriter
 from calib.families.encoder_decoder.system import System, read_wiring
 from calib.files import sha256
 from calib.folders.layout import ModelFolder
-from calib.graph.files import load_model, model_files
 from calib.runtime.session import PackedModel
+from calib.strategies.float_model import FloatModel
 
 
 class Seq2SeqModel:
@@ -24,16 +24,17 @@ class Seq2SeqModel:
 
     def __init__(self, folder: ModelFolder, graphs: Graphs | None = None) -> None:
         self.folder, self.graphs = folder, graphs or find_graphs(folder)
-        self._loaded: dict[Path, ir.Model] = {}
-        self._loaded = models = self.take()
-        self.files_of = {path: model_files(path, model) for path, model in models.items()}
-        self.files = [file for files in self.files_of.values() for file in files]
-        self.wirings = read_wiring(folder, self.graphs, models)
+        self.parts = {path: FloatModel(path) for path in self.graphs.paths}
+        self.files = [file for part in self.parts.values() for file in part.files]
+        self.wirings = read_wiring(folder, self.graphs, {path: part.graph for path, part in self.parts.items()})
+
+    @property
+    def encoder(self) -> FloatModel:
+        return self.parts[self.graphs.encoder]
 
     def take(self) -> dict[Path, ir.Model]:
         """The graphs as they are in their files, which this then no longer keeps in memory."""
-        loaded, self._loaded = self._loaded or {path: load_model(path) for path in self.graphs.paths}, {}
-        return loaded
+        return {path: part.take() for path, part in self.parts.items()}
 
     def system(self, generation: Generation, provider: str, given: Mapping[Path, PackedModel] | None = None) -> System:
         """`given` are run in the place of the files."""

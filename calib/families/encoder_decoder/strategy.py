@@ -30,7 +30,7 @@ from calib.prepare.prepared import Prepared
 from calib.runtime.session import pack
 from calib.runtime.workers import map_threads
 from calib.search.evaluator import Evaluator
-from calib.strategies.float_model import FloatModel, check_origin
+from calib.strategies.float_model import check_origin
 from calib.strategies.searched import Searched
 from calib.targets.table import TARGETS
 
@@ -39,18 +39,17 @@ _TARGETS = [name for name, target in TARGETS.items() if target.has_runtime_ops]
 
 
 class JoinedSearch(Searched):
-    def __init__(self, model: Seq2SeqModel, encoder: FloatModel, job: Job) -> None:
+    def __init__(self, model: Seq2SeqModel, job: Job) -> None:
         options = job.options
         _check_target("--target", options.target)
         has_four_bits = "int4" in (options.weights, *(rule.weights for rule in options.rules))
         if options.standard_ops and has_four_bits and part_of(model.graphs.decoder).endswith("_merged"):
             cause = "the branches of a merged decoder can share 4-bit weights only in ONNX Runtime's own MatMulNBits"
             raise InputError("--standard-ops", cause, "Leave it out, or export with --no-post-process.")
-        super().__init__(encoder, job, partial(TextRequest.for_text, job.thresholds))
+        super().__init__(model.encoder, job, partial(TextRequest.for_text, job.thresholds))
         self._model, self._forced = model, Dataset([], lambda index: None)
 
     def prepared_for(self, samples: Dataset) -> tuple[Prepared, Origin]:
-        self.source.unload()
         self._rewriter, origin = self._model.prepared()
         return self._rewriter.joined.prepared, origin
 
