@@ -34,7 +34,7 @@ def choose_labeller(
             return _in_order(file, names, options.labels)
         if LABEL in first and name_key(str(_single(first[LABEL]))) in file.by_name:
             return _from_data(file.by_name, space, request, asked=True)
-        return _by_name(file, names or [], options.labels, request)
+        return labels_by_name(file, names or [], options.labels, request)
     if options.label_column is not None:
         if LABEL not in first:
             raise InputError("--label-column", f"the data has no {options.label_column!r}", "Check its spelling.")
@@ -95,7 +95,7 @@ def _in_order(file: LabelFile, names: Sequence[str] | None, path: Path) -> Label
     return label
 
 
-def _by_name(file: LabelFile, names: Sequence[str], path: Path, request: ReadRequest) -> Labeller:
+def labels_by_name(file: LabelFile, names: Sequence[str], path: Path, request: ReadRequest) -> Labeller:
     # The file may have been written from a parent folder, so the end of a path serves where it has one meaning.
     endings: dict[str, set[Label]] = {}
     for key, found in file.by_name.items():
@@ -121,7 +121,7 @@ def _by_name(file: LabelFile, names: Sequence[str], path: Path, request: ReadReq
 
 
 def _from_coco(coco: CocoFile, names: Sequence[str], path: Path, request: ReadRequest) -> Labeller:
-    find = _by_name(LabelFile(dict(coco.objects)), names, path, request)
+    find = labels_by_name(LabelFile(dict(coco.objects)), names, path, request)
 
     def label(index: int, name: str, arrays: Mapping[str, Any]) -> Label:
         objects, size = find(index, name, arrays), arrays[PICTURE].size

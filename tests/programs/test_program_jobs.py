@@ -206,6 +206,17 @@ def test_labels_and_a_metric_judge_the_answers(app, sound, damaged, tmp_path):
     assert outcomes(bad)["score drop of label"] == outcomes(bad)["metric loss"] == "failed"
 
 
+def test_a_file_with_no_label_is_refused_or_skipped(app, sound, tmp_path):
+    rows = [f"{file.name},kind {index % 6}" for index, file in enumerate(sorted(app.data.iterdir()))]
+    (labels := tmp_path / "labels.csv").write_text("\n".join(["file,label", *rows[1:]]))
+
+    with pytest.raises(calib.InputError, match=r"-00\.npy: has no label"):
+        compare(app, sound, data_options=calib.DataOptions(labels=labels))
+    report = compare(app, sound, data_options=calib.DataOptions(labels=labels, skip_bad=True))
+
+    assert (report.comparison.samples, outcomes(report)["score drop of label"]) == (23, "passed")
+
+
 @pytest.mark.parametrize("kind", ["picture", "mask", "text"])
 def test_each_kind_of_answer_passes_when_sound_and_not_when_damaged(app, sound, damaged, kind):
     def program(files):

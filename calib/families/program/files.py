@@ -1,19 +1,20 @@
 """The data files that a program is given, and their labels."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
-from calib.data.dataset import Dataset, Label, Sample
-from calib.data.files.labels import name_key, read_label_file
+from calib.data.dataset import Dataset, Sample
+from calib.data.files.labels import LabelFile, name_key, read_label_file
 from calib.data.label_values import LabelSpace
+from calib.data.labels import labels_by_name
 from calib.data.options import DataOptions
 from calib.data.readers.folders import walk
 from calib.data.sampling import choose, left_out
-from calib.data.source import counted, read_text
+from calib.data.source import ReadRequest, counted, read_text
 from calib.errors import InputError, unreadable
 from calib.files import sha256
 
@@ -37,13 +38,18 @@ def open_files(data: object, options: DataOptions, others: Iterable[Path], *, la
             raise unreadable(path, error, "Check its permissions, or remove it.") from error
     if copies := len(chosen) - len(distinct):
         warnings.append(f"Left out {counted(copies, 'file')} with the same content as another.")
-    names = [name for name, _ in distinct.values()]
-    labels = _labels(options.labels, options.label_column, names) if labelled and options.labels else {}
-    samples = [
-        Sample(name, {_PATH: np.array(str(path))}, labels.get(name), stretch=digest)
-        for digest, (name, path) in distinct.items()
-    ]
-    return Dataset(names, samples.__getitem__, bool(labels), warnings)
+    names, request = [name for name, _ in distinct.values()], ReadRequest((), (), options, warnings=warnings)
+    label_of, samples = None, list[Sample]()
+    if labelled and options.labels:
+        table = Path(options.labels)
+        label_of = labels_by_name(_label_file(table, options.label_column, names), names, table, request)
+    for index, (digest, (name, path)) in enumerate(distinct.items()):
+        with request.skipping():
+            label = label_of(index, name, {}) if label_of else None
+            samples.append(Sample(name, {_PATH: np.array(str(path))}, label, stretch=digest))
+    if not samples:
+        raise InputError(options.labels, "has a label for none of the files", "Give rows of `file,label`.")
+    return Dataset([sample.name for sample in samples], samples.__getitem__, label_of is not None, warnings)
 
 
 def path_of(sample: Sample) -> Path:
@@ -68,34 +74,20 @@ def _listed(data: object, others: Iterable[Path]) -> list[tuple[str, Path]]:
     raise InputError(data, "holds no data files", "Give a folder with one file for each sample.")
 
 
-def _labels(path: Path, column: str | None, names: Sequence[str]) -> dict[str, Label]:
-    known, labels = _label_table(Path(path), column, names), {}
-    for name in names:
-        file = PurePosixPath(name_key(name))
-        keys = [
-            str(key) for key in (file, file.with_suffix(""), file.name, file.stem, file.parent) if str(key) in known
-        ]
-        if not keys:
-            cause = f"has no label in {path}, whose names look like {next(iter(known), '')!r}"
-            raise InputError(name, cause, "Add a row of `file,label` for it.")
-        labels[name] = known[keys[0]]
-    return labels
-
-
-def _label_table(path: Path, column: str | None, names: Sequence[str]) -> Mapping[str, Label]:
+def _label_file(path: Path, column: str | None, names: Sequence[str]) -> LabelFile:
     """A program may answer with a class's name, so a label need not be an index."""
     if path.suffix.lower() == ".json":
         with suppress(json.JSONDecodeError, RecursionError):
             table = json.loads(read_text(path))
             if isinstance(table, dict) and all(isinstance(label, str) for label in table.values()):
-                return {name_key(name): label for name, label in table.items()}
+                return LabelFile({name_key(name): label for name, label in table.items()})
     try:
         found = read_label_file(path, column, _ANY_LABEL, names)
     except InputError:
         for usual in () if column else ("label", "class", "target", "answer"):
             with suppress(InputError):
-                return read_label_file(path, usual, _ANY_LABEL, names).by_name
+                return read_label_file(path, usual, _ANY_LABEL, names)
         raise
     if found.in_order:
         raise InputError(path, "does not say which file each label is for", "Give rows of `file,label`.")
-    return found.by_name
+    return found
