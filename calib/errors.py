@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
@@ -25,15 +25,17 @@ def flag_of(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
 
 
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence for an error's fix: the nearest choice, or the first few if none is near."""
     by_lower = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
     if nearest:
         return f"Did you mean {by_lower[nearest[0]]!r}?"
-    shown = list(by_lower.values())
-    more = f" and {len(shown) - 12} more" if len(shown) > 12 else ""
-    return f"Choose from {', '.join(shown[:12])}{more}." if shown else "Remove it."
+    return f"Choose from {some_of([*by_lower.values()], 12)}." if by_lower else "Remove it."
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -61,7 +61,7 @@ def singles(expected: Sequence[Expected]) -> list[Batch]:
 def form_batches(reference: Reference, expected: Sequence[Expected]) -> list[Batch]:
     """Samples of one shape together, if the float model gives the same for them that way. Otherwise each alone."""
     inputs = reference.batched_inputs
-    if not inputs or reference.runner.is_pinned or any(one.sample.step is not None for one in expected):
+    if not inputs or reference.runner.is_pinned:
         return singles(expected)
     return stack_samples(reference.runner, inputs, expected)
 

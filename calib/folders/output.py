@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from calib.errors import InputError, unreadable
+from calib.errors import InputError, some_of, unreadable
 from calib.files import Outputs, check_output_folder, not_ours
 from calib.folders.earlier import MANIFEST, WEB_SETTINGS, earlier_files, is_copy, is_held, served_files, write_manifest
 from calib.folders.layout import CONFIG, WEB_GRAPHS, Layout, ModelFolder, part_of
@@ -68,8 +68,7 @@ class FolderWriter:
         root = self._source.root
         taken = {*self.side_files, *(file.relative_to(root) for files in self._graphs.values() for file in files)}
         names = list(left_out(root, taken))
-        more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
-        return [f"Left out of the new folder: {', '.join(names[:_MOST_LISTED])}{more}."] * bool(names)
+        return [f"Left out of the new folder: {some_of(names, _MOST_LISTED)}."] * bool(names)
 
     def check(self, inputs: list[Path], others: Iterable[Path] = ()) -> None:
         """Refuse, before any long work, a folder that cannot be written or that would mix with the user's files.

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from calib.compare.results import BatchComparison, Comparison, WeightCount
+from calib.errors import some_of
 from calib.gate.baseline import Baseline, check_baseline
 from calib.objective.check import Check, bounded, finding, uncomputable
 from calib.objective.thresholds import Thresholds
 
 # With more than this out of calib's reach, a model cannot even shrink by two fifths.
 _MOST_UNSUPPORTED = 0.5
-_NAMED_NODES = 3
 
 
 def run_gate(
@@ -51,8 +51,7 @@ def _weights(weights: WeightCount) -> Iterator[Check]:
     if not unsupported or not weights.quantized_share:
         return
     share = sum(held.count for held in unsupported) / weights.total
-    nodes = ", ".join(held.node for held in unsupported[:_NAMED_NODES])
-    nodes += f" and {len(unsupported) - _NAMED_NODES} more" if len(unsupported) > _NAMED_NODES else ""
+    nodes = some_of([held.node for held in unsupported])
     ops = ", ".join(dict.fromkeys(held.op_type for held in unsupported))
     detail = f"{share:.0%} stay in float, inside {ops} ({nodes}); at most half may"
     yield finding("weights", None, share <= _MOST_UNSUPPORTED, detail, 100 * share, 100 * _MOST_UNSUPPORTED)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from calib.compare.results import Comparison, IntegerEncoding, LayerComparison
+from calib.errors import some_of
 from calib.objective.check import LEAST_SAMPLES, Check, Outcome
 from calib.objective.results import EXACT_DB, OutputComparison, Rate
 from calib.record import QuantizationRecord
@@ -114,10 +115,6 @@ def task_choices(report: Report) -> list[str]:
 
 def runtime_needed(comparison: Comparison) -> str:
     return f"The model needs ONNX Runtime {version} or later." if (version := comparison.oldest_runtime) else ""
-
-
-def some_of(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def float_weight_rows(report: Report) -> list[tuple[str, ...]]:

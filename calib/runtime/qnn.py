@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from calib.errors import some_of
 from calib.graph.files import MAKER_KEY
 from calib.graph.walk import name_of
 from calib.runtime.providers import EXTRAS
@@ -49,8 +50,7 @@ class QnnModel:
         if not self.fallen_back:
             return [f"The quantized model ran wholly on {place}.", *untried]
         kinds = ", ".join(f"{count} {op_type}" for op_type, count in Counter(self.fallen_back.values()).most_common())
-        more = len(self.fallen_back) - _LISTED_NODES
-        names = ", ".join([*self.fallen_back][:_LISTED_NODES]) + f" and {more} more" * (more > 0)
+        names = some_of([*self.fallen_back], _LISTED_NODES)
         return [f"On {place}, these nodes fell back to the CPU: {kinds} ({names}).", *untried]
 
     def _compile(self, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Session:

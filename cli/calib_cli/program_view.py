@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from calib.report.wording import size, some_of
+from calib.errors import some_of
+from calib.report.wording import size
 from calib_cli.terminal import plain
 
 if TYPE_CHECKING:

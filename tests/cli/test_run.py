@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -59,7 +60,7 @@ def test_run_writes_a_model_and_a_report(here):
 
     report = json.loads((here / "report.json").read_text())
     assert result.exit_code == 0
-    assert "8 held-back samples: model.int8.onnx" in result.stdout
+    assert re.search(r"model.int8.onnx passed all \d+ checks, on 8 held-back samples", result.stdout)
     assert "\x1b" not in result.output
     assert interface(here / "model.int8.onnx") == interface(here / "model.onnx")
     assert len(report["quantization"]["tensors"][0]["batches"]["scale"]) == 12

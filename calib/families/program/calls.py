@@ -10,7 +10,7 @@ import numpy as np
 
 from calib.compare.batches import form_batches
 from calib.compare.reference import Reference
-from calib.data.dataset import Dataset, Sample
+from calib.data.dataset import Dataset, Feed, Sample
 from calib.errors import InputError
 from calib.families.program.answers import Answer
 from calib.families.program.fields import without_names
@@ -47,7 +47,7 @@ def calls_of(recordings: Sequence[Recording], graph: str, *, by_file: bool, call
 def in_rows(calls: Dataset, reference: Reference, most: int = _MOST_ROWS) -> tuple[Dataset, int] | None:
     """Some rows of the calls, each as a sample, and how many there are. None unless the graph takes rows apart."""
     inputs = reference.batched_inputs
-    sizes = [_rows(sample, inputs) for sample in calls]
+    sizes = [row_count(sample.feed, inputs) for sample in calls]
     if max(sizes, default=0) < 2 or 0 in sizes:
         return None
     places = [(index, row) for index, size in enumerate(sizes) for row in range(size)]
@@ -69,8 +69,9 @@ def in_rows(calls: Dataset, reference: Reference, most: int = _MOST_ROWS) -> tup
     return (rows.spread(most), len(rows)) if is_rowwise else None
 
 
-def _rows(sample: Sample, inputs: Collection[str]) -> int:
-    sizes = {len(array) if (array := sample.feed.get(name)) is not None and array.ndim else 0 for name in inputs}
+def row_count(feed: Feed, inputs: Collection[str]) -> int:
+    """The size of these inputs' first axis, or 0 if they have none in common."""
+    sizes = {len(array) if (array := feed.get(name)) is not None and array.ndim else 0 for name in inputs}
     return sizes.pop() if len(sizes) == 1 else 0
 
 

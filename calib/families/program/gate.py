@@ -12,7 +12,7 @@ from calib.compare.results import Comparison, WeightCount
 from calib.compare.timing import kernel_uses
 from calib.data.dataset import Dataset, Sample
 from calib.data.source import counted
-from calib.errors import InputError, ProgramError, suggest
+from calib.errors import InputError, ProgramError, some_of, suggest
 from calib.families.family import Measured
 from calib.families.program.answers import Answer, Media
 from calib.families.program.calls import answers_of, repeated, start_up_graphs, tells_files_apart
@@ -33,7 +33,6 @@ from calib.objective.options import CompareOptions
 from calib.objective.resolve import by_name
 from calib.objective.results import Example, MetricResult, TaskFigure, TaskResult
 from calib.record import QuantizationRecord
-from calib.report.wording import some_of
 from calib.runtime.machine import usable_cores
 
 PROGRAM = "program"
@@ -64,7 +63,7 @@ class _Passes:
 
 class ProgramGate:
     def __init__(self, recorder: Recorder, job: Job) -> None:
-        self._recorder, self._machine = recorder, job.machine
+        self._recorder, self._job = recorder, job
         self._thresholds, self._options, self._passes = job.thresholds, job.compare_options, _Passes()
         self.calibrated: list[Recording] = []
         """The pass that the graphs were quantized on, if calib did that."""
@@ -123,15 +122,8 @@ class ProgramGate:
             ran = {*passes.called, *(graph for recording in calibrated for graph in recording.called)}
             for graph in (graph for graph in paths if graph in ran and graph in quantized):
                 if graph in swaps and not (graph in start_up and graph in replayed):
-                    job = self._thresholds, self._options, self._machine, self._recorder.progress
-                    replayed[graph] = replay(
-                        graph,
-                        swaps[graph],
-                        passes.by_file,
-                        *job,
-                        at_start_up=graph in start_up,
-                        planned=record.layers if record else None,
-                    )
+                    calls, is_early = passes.by_file, graph in start_up
+                    replayed[graph] = replay(graph, swaps[graph], calls, self._job, at_start_up=is_early, record=record)
             found = self._judge(replayed)
             if not needs_more_samples(found.checks):
                 break

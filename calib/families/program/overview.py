@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from calib.families.program.calls import answers_of
 from calib.families.program.family import ProgramFamily
 from calib.families.program.fields import Field, Splitter
-from calib.families.program.recording import read_feed
 from calib.families.program.timing import Timing
 from calib.files import total_size
 from calib.graph.files import model_files
@@ -46,7 +45,7 @@ def program_overview(family: ProgramFamily) -> ProgramOverview:
     recorder.check_called(recording)
     answers = answers_of([recording])
     for name, path in family.graphs.paths.items():
-        calls, feed = recording.calls(name), next((read_feed(file) for _, file in recording.kept(name)), {})
+        calls, feed = recording.calls(name), recording.first_feed(name)
         size = total_size(model_files(path) if calls else [path])
         inputs = tuple(f"{key} {array.dtype} {list(array.shape)}" for key, array in feed.items())
         outputs, seconds = tuple(sorted(recording.outputs.get(name, ()))), sum(call.seconds for call in calls)

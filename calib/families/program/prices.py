@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from calib.data.dataset import Feed
+from calib.families.program.calls import row_count
 from calib.families.program.recording import Recording, read_feed
 from calib.files import total_size
 from calib.graph.files import model_files
@@ -53,8 +54,7 @@ def _share(amounts: Mapping[str, float], graph: str) -> float:
 
 def _predicted(path: Path, feed: Feed) -> float:
     """From one row, where the graph takes that, since a call may hold thousands."""
-    sizes = {len(array) if array.ndim else 0 for array in feed.values()}
-    rows = sizes.pop() if len(sizes) == 1 else 0
+    rows = row_count(feed, feed)
     attempts = [({name: array[:1] for name, array in feed.items()}, rows)] if rows > 1 else []
     for part, times in (*attempts, (feed, 1)):
         try:

@@ -87,6 +87,10 @@ class Recording:
         files = {file.stem: file for file in self.folder.glob(f"{index}-*/*.npz")}
         return [(call, files.pop(call.digest)) for call in self.calls(graph) if call.digest in files]
 
+    def first_feed(self, graph: str) -> Feed:
+        """Empty if none was kept."""
+        return next((read_feed(file) for _, file in self.kept(graph)), {})
+
     def add_run(self, events: Path, files: range, file_at: Callable[[int], int], seconds: float) -> None:
         calls = []
         for event in map(json.loads, events.read_bytes().split(b"\n")[:-1]):

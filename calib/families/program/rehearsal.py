@@ -8,7 +8,7 @@ from calib.decoding.interface import is_cache
 from calib.errors import ProgramError
 from calib.families.program.calls import answers_of, repeated, start_up_graphs
 from calib.families.program.fields import Splitter
-from calib.families.program.recording import Recorder, Recording, read_feed
+from calib.families.program.recording import Recorder, Recording
 from calib.families.program.timing import time_program
 from calib.families.program.verdict import AnswerJudge, varying
 from calib.job import Job
@@ -48,8 +48,7 @@ class Rehearsal:
             after = answers_of([self._recorder.rerun(files, "Trying the program on calibration files", swaps)])
         except ProgramError:
             return []  # the gate will say so
-        feeds = (read_feed(file) for graph in recording.called for _, file in recording.kept(graph)[:1])
-        decodes = any(is_cache(name) for feed in feeds for name in feed)
+        decodes = any(is_cache(name) for graph in recording.called for name in recording.first_feed(graph))
         asked, options = replace(job.thresholds, max_drop=None), replace(job.compare_options, label_output=None)
         judge = AnswerJudge([replace(file, label=None) for file in files], asked, options, decodes, is_backed=True)
         splitter = Splitter(before)

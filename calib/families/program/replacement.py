@@ -9,13 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from calib.errors import ProgramError
+from calib.errors import ProgramError, some_of
 from calib.families.program.gate import ProgramGate, failure
 from calib.families.program.judged import Judged
 from calib.families.program.output import TwinFolder
 from calib.families.program.recording import Recorder, Recording
 from calib.objective.check import finding
-from calib.report.wording import some_of
 
 FOLDER = "new folder"
 """The kind of the check."""

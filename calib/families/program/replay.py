@@ -12,7 +12,7 @@ from calib.compare.accuracy import measure_accuracy
 from calib.compare.interface import match_interfaces
 from calib.compare.layers.analysis import analyse_layers
 from calib.compare.layers.draw import GatedSamples
-from calib.compare.layers.forms import kernels_as_layers, layer_owners, recorded_layers
+from calib.compare.layers.forms import RecordedLayers
 from calib.compare.results import LayerComparison, WeightCount
 from calib.compare.runner import Runner
 from calib.compare.timing import KernelRun, profile_kernels
@@ -25,12 +25,9 @@ from calib.families.program.recording import Recording
 from calib.families.program.request import LOGITS, graph_request, reference_for
 from calib.graph.files import load_model
 from calib.graph.held import held_bytes
+from calib.job import Job
 from calib.objective.check import LEAST_SAMPLES, Check, Outcome, finding, uncomputable
-from calib.objective.options import CompareOptions
-from calib.objective.thresholds import Thresholds
-from calib.progress import Progress
-from calib.record import LayerRecord
-from calib.runtime.machine import Machine
+from calib.record import LayerRecord, QuantizationRecord
 
 # As many as for a single graph.
 _TRACED_CALLS = 16
@@ -75,21 +72,18 @@ def replay(
     graph: str,
     quantized: Path,
     recordings: Sequence[Recording],
-    thresholds: Thresholds,
-    options: CompareOptions,
-    machine: Machine,
-    progress: Progress,
+    job: Job,
     *,
     at_start_up: bool,
-    planned: Sequence[LayerRecord] | None,
+    record: QuantizationRecord | None,
 ) -> Replayed:
-    """`planned` are the layers of all graphs, if calib quantized them."""
-    path = recordings[0].graphs.paths[graph]
+    """`record` has the layers of all graphs, if calib quantized them."""
+    path, options, machine = recordings[0].graphs.paths[graph], job.compare_options, job.machine
     calls = calls_of(recordings, graph, by_file=not at_start_up, called="start-up" * at_start_up)
     before, after = load_model(path), load_model(quantized)
     ports, footprint = match_interfaces(before.graph, after.graph, quantized), Footprint.of(graph, before, after)
     # The user's limits on agreement and on labels are for the program's answers.
-    thresholds = replace(thresholds, min_agreement=None, max_drop=None)
+    thresholds = replace(job.thresholds, min_agreement=None, max_drop=None)
     request, is_decoder = graph_request(graph, before, recordings, thresholds, options), has_cache(before.graph)
     if request is None:
         return Replayed(Judged(), False, is_decoder, footprint)
@@ -100,21 +94,16 @@ def replay(
     candidate = reference.matched(kind(quantized, quantized, machine.provider, ports), after)
     is_whole = len(calls) == len({call.digest for call in recordings[0].calls(graph)})
     prefix = qualified(graph, "")
-    own_layers = [layer for layer in planned or () if layer.name.startswith(prefix)]
-    owners = layer_owners(after.graph, {layer.name.removeprefix(prefix) for layer in own_layers})
+    recorded = RecordedLayers(record and replace(record, layers=_own_layers(record, prefix)), [after.graph])
     del before, after
     if at_start_up and (rows := in_rows(calls, reference)):
         calls, is_whole = rows[0], is_whole and len(rows[0]) == rows[1]
         request = replace(request, options=replace(request.options, batches=True))
     kernels = profile_kernels(candidate, next(iter(calls)))
-
-    if planned is None:
-        layers = [replace(layer, name=prefix + layer.name) for layer in kernels_as_layers(kernels)]
-    else:
-        layers = recorded_layers(own_layers, {name: prefix + owner for name, owner in owners.items()}, kernels)
+    layers = recorded.rows([kernels])
 
     def told(stage: str, done: int, total: int | None) -> None:
-        progress(f"Replaying the calls of {graph}", done, total)
+        job.progress(f"Replaying the calls of {graph}", done, total)
 
     found = measure_accuracy(request, reference, candidate, calls, machine, told, shares_ranges=True)
     objective, assessment = found.objective, found.assessment
@@ -126,11 +115,11 @@ def replay(
     if options.layers not in (None, "off"):
         drawn = GatedSamples(calls, assessment.outputs, all(check.passed for check in checks))
         study = reference, candidate, calls.spread(_TRACED_CALLS), drawn, kernels, found.loss, options, machine, told
-        traced, note = analyse_layers(path, quantized, *study, keeps_ranges=planned is not None)
-        layers = [
-            replace(one, name=prefix + one.name, measured_with=one.measured_with and prefix + one.measured_with)
-            for one in traced
-        ]
+        layers, note = analyse_layers(path, quantized, *study, keeps_ranges=recorded.is_own)
+    layers = tuple(
+        replace(one, name=prefix + one.name, measured_with=one.measured_with and prefix + one.measured_with)
+        for one in layers
+    )
     reference.close()
     candidate.close()
     gated = {name for task in assessment.tasks for name in task.outputs}
@@ -138,6 +127,12 @@ def replay(
     is_smooth = any(task.is_smooth for task in objective.tasks)
     load_seconds, note = (reference.runner.load_seconds, candidate.load_seconds), note and f"{graph}: {note}"
     return Replayed(of_graph(judged, graph), is_smooth, is_decoder, footprint, kernels, layers, note, load_seconds)
+
+
+def _own_layers(record: QuantizationRecord, prefix: str) -> tuple[LayerRecord, ...]:
+    return tuple(
+        replace(one, name=one.name.removeprefix(prefix)) for one in record.layers if one.name.startswith(prefix)
+    )
 
 
 def ranked_together(layers: Collection[LayerComparison]) -> tuple[LayerComparison, ...]:

@@ -10,7 +10,7 @@ from calib.compare.reference import Reference
 from calib.compare.runner import Runner
 from calib.decoding.interface import has_cache
 from calib.families.program.judged import own, own_limits
-from calib.families.program.recording import Recording, read_feed
+from calib.families.program.recording import Recording
 from calib.graph.walk import name_of
 from calib.objective.expected import Expected
 from calib.objective.objective import Objective
@@ -70,7 +70,7 @@ def graph_request(
 
 
 def _widths(recording: Recording, but: str) -> frozenset[int]:
-    feeds = (read_feed(file) for graph in recording.called if graph != but for _, file in recording.kept(graph)[:1])
+    feeds = (recording.first_feed(graph) for graph in recording.called if graph != but)
     arrays = (array for feed in feeds for array in feed.values() if array.dtype.kind == "f" and array.ndim > 1)
     return frozenset(array.shape[-1] for array in arrays if array.shape[-1] >= _LEAST_WIDTH)
 

@@ -16,7 +16,7 @@ from typing import NoReturn
 from weakref import WeakKeyDictionary
 
 from calib.data.dataset import Dataset
-from calib.errors import InputError
+from calib.errors import InputError, some_of
 from calib.families.program.gate import ProgramGate
 from calib.families.program.judged import qualified
 from calib.families.program.plans import save_plans, unpack_plans
@@ -33,7 +33,6 @@ from calib.objective.intervals import decibels
 from calib.plan.settings import check_for_target
 from calib.plan.solver import Choices
 from calib.record import CandidateRecord, QuantizationRecord
-from calib.report.wording import some_of
 from calib.strategies.samples import Samples
 from calib.strategies.strategy import Planned
 

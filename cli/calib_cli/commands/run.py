@@ -22,7 +22,7 @@ from calib_cli.verdict import show_verdict
 @click.argument("model", type=PATH)
 @data_flag
 @click.option(
-    "--eval", "evaluation", type=PATH, metavar="PATH", help="Samples for the gate. [default: a fifth of --data]"
+    "--eval", "evaluation", type=PATH, metavar="PATH", help="Samples for the gate. [default: held back from --data]"
 )
 @choice("effort", "How long to search. fast decides from the statistics alone.", "default")
 @click.option("--aim", type=float, metavar="DB", help="The fastest plan of this fidelity, as a report lists it.")
