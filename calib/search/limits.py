@@ -2,7 +2,9 @@
 
 import logging
 import math
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from calib.graph.layers import Layer
 from calib.plan.model import Form, LayerPlan
@@ -10,6 +12,7 @@ from calib.plan.solver import Choices, Solver
 from calib.search.trials import Trials
 
 logger = logging.getLogger(__name__)
+Chosen = TypeVar("Chosen")
 # Timings of one model differ by about this much from run to run.
 _SPEED_MARGIN = 1.08
 # Predictions are corrected by what was timed, and settle within a few rounds.
@@ -25,7 +28,21 @@ def most_accurate_at_speed(trials: Trials) -> Choices | None:
     # Whoever asks for a target or a format wants it used, whatever its speed here.
     if speed is None or trials.planner.settings.optimize == "coverage":
         return None
-    choices = _fast_enough(trials, speed * _SPEED_MARGIN)
+    planner = trials.planner
+    solver = Solver(planner.topology, planner.candidates, planner.costs, "speed", covers=False)
+    fastest = solver.solve()
+
+    def saving_at_least(share: float) -> Choices:
+        trials.probe(trial for trial in fastest.items() if trial[1].form.is_integer)
+        return _saving(trials, solver, share) or fastest
+
+    choices = reach_speed(
+        speed,
+        fastest,
+        lambda choices: 1 - trials.time_share(choices),
+        saving_at_least,
+        lambda choices: trials.evaluator.speedup(trials.plan(choices)),
+    )
     if choices is None:
         return None
     trials.probe([trial for trial in choices.items() if _may_be_float(trials, *trial)])
@@ -42,26 +59,30 @@ def _may_be_float(trials: Trials, layer: Layer, choice: LayerPlan) -> bool:
     return choice.form is not Form.FLOAT and _as_float(trials, layer).form is Form.FLOAT
 
 
-def _fast_enough(trials: Trials, speed: float) -> Choices | None:
-    """The rates are those of another CPU, so the time that a plan must save is corrected by timing it."""
-    planner = trials.planner
-    solver = Solver(planner.topology, planner.candidates, planner.costs, "speed", covers=False)
-    fastest = solver.solve()
-    most = trials.evaluator.speedup(trials.plan(fastest))
+def reach_speed(
+    speedup: float,
+    fastest: Chosen,
+    saving: Callable[[Chosen], float],
+    saving_at_least: Callable[[float], Chosen],
+    timed: Callable[[Chosen], float],
+) -> Chosen | None:
+    """The most accurate choices that are timed at this speed-up. None if even the fastest are not.
+
+    A `saving` is a predicted share of the float time. The rates are another CPU's, so it is corrected by timing.
+    """
+    speed, most = speedup * _SPEED_MARGIN, timed(fastest)
     logger.info("The fastest plan is timed at %.2f times the float model's speed", most)
     if most < speed:
         return None
-    trials.probe(trial for trial in fastest.items() if trial[1].form.is_integer)
-    predicted = 1 - trials.time_share(fastest)
-    wanted = predicted * (1 - 1 / speed) / (1 - 1 / most) if min(speed, most) > 1 else 0.0
+    wanted = saving(fastest) * (1 - 1 / speed) / (1 - 1 / most) if speed > 1 else 0.0
     for _ in range(_ROUNDS):
-        choices = _saving(trials, solver, wanted) or fastest
-        timed = most if choices == fastest else trials.evaluator.speedup(trials.plan(choices))
-        logger.info("A plan that is predicted to save %.0f%% of the time is timed at %.2f times", 100 * wanted, timed)
-        if timed >= speed:
+        choices = saving_at_least(wanted)
+        reached = most if choices == fastest else timed(choices)
+        logger.info("A plan that is predicted to save %.0f%% of the time is timed at %.2f times", 100 * wanted, reached)
+        if reached >= speed:
             return choices
-        saved = 1 - trials.time_share(choices)
-        wanted = saved + (predicted - saved) * max((1 / timed - 1 / speed) / (1 / timed - 1 / most), 1 / _ROUNDS)
+        lacking = max((1 / reached - 1 / speed) / (1 / reached - 1 / most), 1 / _ROUNDS) if reached else 1
+        wanted = saving(choices) + lacking * (saving(fastest) - saving(choices))
     return fastest
 
 

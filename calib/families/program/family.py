@@ -8,7 +8,6 @@ from typing import ClassVar
 from calib.data.dataset import Dataset
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
-from calib.errors import InputError
 from calib.families.family import Family, Measured, Source
 from calib.families.program.files import open_files, path_of
 from calib.families.program.gate import PROGRAM, ProgramGate
@@ -22,7 +21,6 @@ from calib.families.program.strategy import ProgramStrategy
 from calib.job import Job, Refusals, because, given_paths, plan_files
 from calib.output.destination import Destination, QuantizedModel
 from calib.output.file import FileDestination
-from calib.overview.model import Overview
 from calib.record import QuantizationRecord
 from calib.strategies.float_model import FloatModel
 from calib.strategies.samples import Samples
@@ -106,9 +104,6 @@ class ProgramFamily(Family):
         proof, found = Replacement(self._folder, self.recorder, self._gate).prove(), measured.comparison
         found = replace(found, tasks=(*found.tasks, *proof.tasks), warnings=(*proof.notes, *found.warnings))
         return Measured(found, [*measured.checks, *proof.checks])
-
-    def overview(self) -> Overview:
-        raise InputError("inspect", "a program has an overview of its own", "Call `calib.inspect_program`.")
 
     @property
     def _apart(self) -> list[Path]:

@@ -243,7 +243,7 @@ class ProgramGate:
         record: QuantizationRecord | None,
     ) -> Comparison:
         passes = self._passes
-        before, after = (turn.before, turn.after) if turn else (self._timing(self.first, start_up),) * 2
+        before, after = (turn.before, turn.after) if turn else (Timing.of(self.first, start_up),) * 2
         ours, theirs = ([*dict.fromkeys(file for pair in files.values() for file in pair[at])] for at in (0, 1))
         footprints = [
             replayed[name].footprint if name in replayed else Footprint.of(name, *(load_model(one[0]) for one in sides))
@@ -278,13 +278,10 @@ class ProgramGate:
             timed_threads=max((count or usable_cores() for count in passes.floats[0].threads), default=1),
         )
 
-    def _timing(self, recording: Recording, start_up: set[str]) -> Timing:
-        return Timing.of(recording, start_up, starts_each_time=self._recorder.program.starts_for_each_file)
-
     def _timed(self, swaps: Mapping[str, Path], start_up: set[str]) -> Turn:
         """The gate's own passes are minutes apart, so they serve only to bear out a turn."""
         passes, is_gated = self._passes, self._thresholds.min_speedup is not None
-        apart = Turn(self._timing(self.first, start_up), self._timing(passes.quantized[0], start_up))
+        apart = Turn(Timing.of(self.first, start_up), Timing.of(passes.quantized[0], start_up))
         return time_program(
             self._recorder,
             self.first.files[: MOST_FILES if is_gated else apart.before.enough_files],

@@ -51,7 +51,7 @@ def program_overview(family: ProgramFamily) -> ProgramOverview:
         outputs, seconds = tuple(sorted(recording.outputs.get(name, ()))), sum(call.seconds for call in calls)
         uses.append(GraphUse(name, size, len(calls), seconds, inputs, outputs, recording.unrecorded.get(name)))
     fields = {name: _kind(field) for name, field in Splitter(answers).fields(answers, answers).items()}
-    return ProgramOverview(len(files), Timing.of(recording, (), starts_each_time=True).whole, tuple(uses), fields)
+    return ProgramOverview(len(files), Timing.of(recording, ()).whole, tuple(uses), fields)
 
 
 def _kind(field: Field) -> str:

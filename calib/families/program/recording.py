@@ -59,6 +59,8 @@ class Recording:
     files: Sequence[Sample]
     graphs: ProgramGraphs
     folder: Path
+    starts_each_time: bool
+    """Whether the program starts anew for each file, so that its start-up is part of a file's time."""
     answers: list[Callable[[], Answer]] = field(default_factory=list)
     runs: list[ProgramRun] = field(default_factory=list)
     opened: set[str] = field(default_factory=set)
@@ -145,7 +147,8 @@ class Recorder:
     def _pass(
         self, files: Sequence[Sample], stage: str, swaps: Mapping[str, Path], *, keeps_feeds: bool, one_by_one: bool
     ) -> Recording:
-        recording, paths = Recording(files, self.graphs, self.workplace.new_folder()), [*map(path_of, files)]
+        recording = Recording(files, self.graphs, self.workplace.new_folder(), self.program.starts_for_each_file)
+        paths = [*map(path_of, files)]
         settings = {
             "root": os.path.abspath(self.graphs.given),  # noqa: PTH100 (as the hook spells paths)
             "graphs": {name: str(path.absolute()) for name, path in self.graphs.paths.items()},

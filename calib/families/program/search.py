@@ -4,7 +4,6 @@ A graph's error is its noise over the noise that its task allows, so the errors 
 is what one such unit costs, in shares of the whole program's time.
 """
 
-import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,20 +16,16 @@ from calib.families.program.prices import Share
 from calib.graph.held import held_bytes
 from calib.plan.solver import Choices
 from calib.search.budgets import within_budgets
+from calib.search.limits import reach_speed
 from calib.search.search import Search, turning_point
 from calib.search.trials import Trials
 
-logger = logging.getLogger(__name__)
 # From a price that moves no layer to one that moves all.
 _turning_point = partial(turning_point, low=1e-9, high=1e9)
 # Half the error's amplitude. A larger step would leave more weights in float than the answers need.
 _CLOSER = 0.25
 # Of the program's time in float, or of a graph's bytes. Users hardly notice it.
 _CHEAP = 0.03
-# Two timings of a program differ by about this much.
-_SPEED_MARGIN = 1.08
-# Each runs the program. Predictions that are corrected by timing settle within a few.
-_TIMED_ROUNDS = 3
 # A smaller error is lost in the samples' own noise. No weight takes fewer bits.
 _LEAST_ERROR, _LEAST_BITS = 0.01, 2
 
@@ -107,13 +102,6 @@ def fast_enough(
     searches: Mapping[str, GraphSearch], speedup: float, timed: Callable[[Mapping[str, Choices]], float]
 ) -> dict[str, Choices] | None:
     """The choices at the highest price that leaves the program this fast. None if even the fastest do not."""
-    wanted, fastest = speedup * _SPEED_MARGIN, {name: one.trials.planner.fastest for name, one in searches.items()}
-    most = timed(fastest)
-    logger.info("With the fastest plans, the program is timed at %.2f times its speed in float", most)
-    if most < wanted:
-        return None
-    for search in searches.values():
-        search.measure()
 
     def at(price: float) -> dict[str, Choices]:
         return {name: search.at_price(price) for name, search in searches.items()}
@@ -122,16 +110,12 @@ def fast_enough(
         return sum(searches[name].saving(own) for name, own in choices.items())
 
     def saving_at_least(share: float) -> dict[str, Choices]:
+        for search in searches.values():
+            search.measure()
         return at(_turning_point(lambda price: saving(at(price)) < share)[0])
 
-    # The measured saving is taken to grow in step with the predicted one.
-    choices = saving_at_least(saving(fastest) * (1 - 1 / wanted) / (1 - 1 / most) if wanted > 1 else 0)
-    for _ in range(_TIMED_ROUNDS):
-        if choices == fastest or (reached := timed(choices)) >= wanted:
-            return choices
-        lacking = max((1 / reached - 1 / wanted) / (1 / reached - 1 / most), 1 / _TIMED_ROUNDS)
-        choices = saving_at_least(saving(choices) + lacking * (saving(fastest) - saving(choices)))
-    return fastest
+    fastest = {name: search.trials.planner.fastest for name, search in searches.items()}
+    return reach_speed(speedup, fastest, saving, saving_at_least, timed)
 
 
 def small_enough(graphs: Mapping[str, tuple[GraphSearch, Choices, int]], limit: str, room: int) -> dict[str, Choices]:

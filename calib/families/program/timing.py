@@ -34,15 +34,15 @@ class Timing:
     """Each graph's share of `working`."""
 
     @classmethod
-    def of(cls, recording: Recording, start_up: Collection[str], *, starts_each_time: bool) -> "Timing":
+    def of(cls, recording: Recording, start_up: Collection[str]) -> "Timing":
         whole = sum(run.seconds - sum(call.overhead for call in run.calls) for run in recording.runs)
         working, totals = 0.0, dict[str, float]()
         for run in recording.runs:
-            calls = [call for call in run.calls if starts_each_time or call.graph not in start_up]
+            calls = [call for call in run.calls if recording.starts_each_time or call.graph not in start_up]
             for call in calls:
                 totals[call.graph] = totals.get(call.graph, 0) + call.seconds
             working += _working_seconds(calls) if calls else 0
-        working = max(whole if starts_each_time else working, 1e-9)
+        working = max(whole if recording.starts_each_time else working, 1e-9)
         # Calls in several threads overlap.
         shares = {graph: seconds / max(working, sum(totals.values())) for graph, seconds in totals.items()}
         return cls(len(recording.files), max(whole, working), working, shares)
@@ -101,7 +101,7 @@ def time_program(
     `just_run` is a float pass that has only just ended. It saves one if it was on these files. One turn cannot show a
     burst of load within its quantized pass, so `may_stop_early` says whether its result will do.
     """
-    timed = partial(Timing.of, start_up=start_up, starts_each_time=recorder.program.starts_for_each_file)
+    timed = partial(Timing.of, start_up=start_up)
     in_float, quantized = partial(recorder.repeat, files, _STAGE), partial(recorder.rerun, files, _STAGE, swaps)
     latest, turns = timed(just_run if just_run and len(just_run.files) == len(files) else in_float()), list[Turn]()
     for count in range(1, _MOST_TURNS + 1):
