@@ -207,7 +207,7 @@ def _bytes_of(model: Path | ir.Model | PackedModel) -> int:
 
 @lru_cache(16)
 def _file_bytes(path: Path, size: int, changed_at: int) -> int:
-    """With its external data, unless the file alone is large."""
+    """With its external data, unless the file alone is large. `changed_at` only keeps the cache fresh."""
     return size if size >= LARGE_BYTES else total_size(known_files(path))
 
 

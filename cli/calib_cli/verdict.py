@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def show_verdict(report: "Report") -> None:
-    """It exits 1 unless the gate passed. A program that failed only with the quantized graphs has its say."""
+    """It exits 1 unless the gate passed. It also shows the error output of a program that crashed."""
     show_report(make_console(), report)
     if not report.passed:
         for task in (task for task in report.comparison.tasks if task.task == "program"):

@@ -9,8 +9,8 @@ import onnxruntime as ort
 import pytest
 
 import calib
-from calib.families.program.leftovers import store_in_float16
-from calib.families.program.rehearsal import Rehearsal
+from calib.families.program.calibration import CalibrationPass
+from calib.families.program.float16 import store_in_float16
 from graphs import kernels, matrix, normal, outputs, parse, save, sqnr
 
 STORED = Path(__file__).parents[1] / "stored/program_v1"
@@ -53,7 +53,7 @@ def test_a_speed_is_reached_with_the_layers_that_cost_least_error(app, tmp_path,
     def integer(path):
         return any("Integer" in kernel or "Quantize" in kernel for kernel in kernels(path))
 
-    monkeypatch.setattr(Rehearsal, "speedup", lambda _, swaps: 1 / (1 - sum(map(integer, swaps.values())) / 4))
+    monkeypatch.setattr(CalibrationPass, "speedup", lambda _, swaps: 1 / (1 - sum(map(integer, swaps.values())) / 4))
     program = in_turn(models, "calm.onnx", "loud.onnx")
     own = type(app)(models, app.data, [])
 

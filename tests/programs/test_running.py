@@ -13,7 +13,7 @@ import calib
 from calib.families.program import recording
 from calib.families.program.files import open_files
 from calib.families.program.graphs import ProgramGraphs
-from calib.families.program.process import Workplace
+from calib.families.program.process import WorkFolder
 from calib.families.program.program import open_program
 from calib.progress import silent
 from calib_cli.group import cli
@@ -51,9 +51,9 @@ for way, file in zip(ways, files):
 """
 
 
-def record(app, program, workplace, count):
+def record(app, program, work_folder, count):
     files = list(open_files(app.data, calib.DataOptions(), [], labelled=False))[:count]
-    recorder = recording.Recorder(open_program(program, None), ProgramGraphs.under(app.models), workplace, silent)
+    recorder = recording.Recorder(open_program(program, None), ProgramGraphs.under(app.models), work_folder, silent)
     return recorder.record(files, "")
 
 
@@ -64,8 +64,8 @@ def python(code, *words):
 def test_every_way_to_call_a_graph_is_recorded_for_its_file(app, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import os; os.environ['OWN_START_UP'] = 'ran'")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with Workplace() as workplace:
-        found = record(app, [sys.executable, "-c", EVERY_WAY, app.models / "classes.onnx", "{files}"], workplace, 7)
+    with WorkFolder() as work_folder:
+        found = record(app, [sys.executable, "-c", EVERY_WAY, app.models / "classes.onnx", "{files}"], work_folder, 7)
         feeds = {call.file: recording.read_feed(file)["x"] for call, file in found.kept("classes.onnx")}
 
     assert np.array_equal([feeds[index] for index in range(7)], [*map(np.load, sorted(app.data.iterdir())[:7])])
@@ -75,8 +75,8 @@ def test_every_way_to_call_a_graph_is_recorded_for_its_file(app, tmp_path, monke
 
 def test_a_recording_stays_within_its_size(app, monkeypatch):
     monkeypatch.setattr(recording, "MOST_BYTES", 4000)
-    with Workplace() as workplace:
-        found = record(app, app.labels, workplace, 24)
+    with WorkFolder() as work_folder:
+        found = record(app, app.labels, work_folder, 24)
         kept = found.kept("inner/items.onnx")
 
         assert 3000 < sum(file.stat().st_size for _, file in kept) <= 4000
@@ -85,19 +85,19 @@ def test_a_recording_stays_within_its_size(app, monkeypatch):
 
 
 def test_lines_that_name_their_files_may_come_in_any_order(app):
-    with Workplace() as workplace:
-        found = record(app, python("import sys; print(*sys.argv[:0:-1], sep='\\n')", "{files}"), workplace, 3)
+    with WorkFolder() as work_folder:
+        found = record(app, python("import sys; print(*sys.argv[:0:-1], sep='\\n')", "{files}"), work_folder, 3)
 
         assert [read() for read in found.answers] == [str(file) for file in sorted(app.data.iterdir())[:3]]
 
 
 @pytest.mark.parametrize("words", [("{file}", "{out}.npy"), ("{files}", "{out}")])
 def test_the_answer_may_be_a_file(app, words):
-    with Workplace() as workplace:
+    with WorkFolder() as work_folder:
         found = record(
             app,
             python("import shutil, sys; [shutil.copy(f, sys.argv[-1]) for f in sys.argv[1:-1]]", *words),
-            workplace,
+            work_folder,
             2,
         )
 
@@ -159,9 +159,9 @@ def test_the_program_and_its_recordings_end_with_calib(tmp_path, ending):
     (temporary := tmp_path / "temporary").mkdir()
     waiting = python("import os, sys, time; os.fork() or print(os.getpid(), flush=True); time.sleep(60)")
     code = f"""import os, signal
-from calib.families.program.process import Workplace
+from calib.families.program.process import WorkFolder
 signal.signal(signal.SIGINT, signal.default_int_handler)
-with Workplace() as place:
+with WorkFolder() as place:
     (folder := place.new_folder()).joinpath("events.jsonl").touch()
     place.run({waiting!r}, os.environ, folder, 60, 60)"""
     with subprocess.Popen([sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(temporary)}) as process:

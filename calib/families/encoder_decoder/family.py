@@ -59,7 +59,7 @@ class EncoderDecoderFamily(Family):
 
     @cached_property
     def reading(self) -> DataOptions:
-        """A tokenizer that only turns the decoder's tokens into text is none of the encoder's business."""
+        """A tokenizer that only turns the decoder's tokens into text is not used to read the data."""
         options = self.job.data_options
         takes_text = any(value.name == "input_ids" for value in self.fed_graph.graph.graph.inputs)
         return self.source.completed(self.job.data, options if takes_text else replace(options, tokenizer=None))

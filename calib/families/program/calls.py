@@ -23,8 +23,8 @@ _CALLS_PER_FILE, _MOST_ROWS = 16, 64
 _REPEATED_FILES = 4
 
 
-def calls_of(recordings: Sequence[Recording], graph: str, *, by_file: bool, called: str = "") -> Dataset:
-    """Each feed once, `called` by its file or else so. With `by_file`, the calls of one file count as one sample."""
+def calls_of(recordings: Sequence[Recording], graph: str, *, by_file: bool, title: str = "") -> Dataset:
+    """Each feed once, named after its file or by `title`. With `by_file`, one file's calls count as one sample."""
     found: dict[str, tuple[str, Path, object]] = {}
     for recording in recordings:
         of_file: dict[int, list[tuple[str, Path]]] = {}
@@ -33,7 +33,7 @@ def calls_of(recordings: Sequence[Recording], graph: str, *, by_file: bool, call
         for index, kept in of_file.items():
             owner, count = recording.files[index], min(len(kept), _CALLS_PER_FILE) if by_file else len(kept)
             for place in (step * len(kept) // count for step in range(count)):
-                name = (called or owner.name) + f" (call {place + 1})" * (len(kept) > 1)
+                name = (title or owner.name) + f" (call {place + 1})" * (len(kept) > 1)
                 found.setdefault(kept[place][0], (name, kept[place][1], owner.stretch if by_file else None))
     calls = list(found.values())
 
@@ -76,7 +76,7 @@ def row_count(feed: Feed, inputs: Collection[str]) -> int:
 
 
 def start_up_graphs(recordings: Sequence[Recording]) -> set[str]:
-    """Those that are fed the same before the first answer, whichever file comes first, while others' feeds vary."""
+    """Those that run only before the first answer, on the same feeds whichever file is first. Never all graphs."""
     runs = [(one.files[run.files[0]].stretch, run) for one in recordings for run in one.runs]
     graphs = {call.graph for _, run in runs for call in run.calls}
 
@@ -100,7 +100,7 @@ def answers_of(recordings: Sequence[Recording], most: int | None = None) -> list
 
 
 def repeated(recorder: Recorder, recording: Recording) -> Recording:
-    """An answer may depend on the files before it, through a seed or a state, and on those in its batch."""
+    """In float again. It takes the first files, or all of a batch, since an answer may depend on the others."""
     is_batched = len(recording.runs) < len(recording.files) and not tells_files_apart(recording)
     count = len(recording.runs[0].files) if is_batched else _REPEATED_FILES
     return recorder.repeat(recording.files[:count], "Running it in float again")

@@ -10,13 +10,13 @@ from calib.data.open import DataSource
 from calib.data.options import DataOptions
 from calib.families.family import Family, Measured, Source
 from calib.families.program.files import open_files, path_of
+from calib.families.program.folder_trial import FolderTrial, add_files_read
 from calib.families.program.gate import PROGRAM, ProgramGate
 from calib.families.program.graphs import ProgramGraphs
-from calib.families.program.output import TwinFolder
-from calib.families.program.process import Workplace
+from calib.families.program.output import ProgramFolder
+from calib.families.program.process import WorkFolder
 from calib.families.program.program import open_program
 from calib.families.program.recording import Recorder
-from calib.families.program.replacement import Replacement, add_files_read
 from calib.families.program.strategy import ProgramStrategy
 from calib.job import Job, Refusals, because, given_paths, plan_files
 from calib.output.destination import Destination, QuantizedModel
@@ -47,11 +47,11 @@ class ProgramFamily(Family):
         super().__init__(source, job)
         self.graphs = ProgramGraphs.under(source.path)
         self.files = [*self.graphs.paths.values()]
-        self._folder: TwinFolder | None = None
+        self._folder: ProgramFolder | None = None
 
     @cached_property
     def recorder(self) -> Recorder:
-        return Recorder(self._program, self.graphs, self.resources.enter_context(Workplace()), self.job.progress)
+        return Recorder(self._program, self.graphs, self.resources.enter_context(WorkFolder()), self.job.progress)
 
     @cached_property
     def _gate(self) -> ProgramGate:
@@ -73,7 +73,7 @@ class ProgramFamily(Family):
             return FileDestination(FloatModel(self.source.path), self.job)
         gated = self._samples.gated
         files = (*self._samples.calibration, *gated, *(gated.spare or ()))
-        self._folder = TwinFolder(self.graphs, self.job, [*self.job.inputs, *self._apart, *map(path_of, files)])
+        self._folder = ProgramFolder(self.graphs, self.job, [*self.job.inputs, *self._apart, *map(path_of, files)])
         return self._folder
 
     def counterpart(self, path: Path) -> QuantizedModel:
@@ -101,7 +101,7 @@ class ProgramFamily(Family):
         add_files_read(self._folder, self._gate.recordings)
         if not any(check.kind == PROGRAM and check.passed for check in measured.checks):
             return measured
-        proof, found = Replacement(self._folder, self.recorder, self._gate).prove(), measured.comparison
+        proof, found = FolderTrial(self._folder, self.recorder, self._gate).prove(), measured.comparison
         found = replace(found, tasks=(*found.tasks, *proof.tasks), warnings=(*proof.notes, *found.warnings))
         return Measured(found, [*measured.checks, *proof.checks])
 

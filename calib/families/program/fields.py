@@ -174,7 +174,7 @@ def _matched(before: list[Any], after: list[Any]) -> list[tuple[Any, Any]]:
     """The nearest first, since two entries with about the same score may change places."""
     if max(len(before), len(after)) > _MOST_MATCHED:
         return list(zip(before, after, strict=False))
-    ours, theirs = ([_Gist(entry) for entry in side] for side in (before, after))
+    ours, theirs = ([_ListItem(entry) for entry in side] for side in (before, after))
     gaps = sorted(
         (moved + one.reworded(other), abs(first - second), first, second)
         for first, one in enumerate(ours)
@@ -188,7 +188,7 @@ def _matched(before: list[Any], after: list[Any]) -> list[tuple[Any, Any]]:
     return [(before[first], after[second]) for first, second in sorted(pairs.items())]
 
 
-class _Gist:
+class _ListItem:
     """An entry's numbers and its words."""
 
     def __init__(self, entry: Any) -> None:
@@ -196,7 +196,7 @@ class _Gist:
         self._numbers = np.nan_to_num(np.array([leaf for leaf in leaves if _is_number(leaf)], float))
         self._text = " ".join(str(leaf) for leaf in leaves if _is_plain(leaf) and not _is_number(leaf))
 
-    def moved(self, other: "_Gist") -> float:
+    def moved(self, other: "_ListItem") -> float:
         """One or two numbers, such as a score, do not say which thing an entry is about. Nor do lists of them."""
         if len(self._numbers) != len(other._numbers):
             return _FARTHEST
@@ -204,7 +204,7 @@ class _Gist:
         share = float(2 * np.abs(self._numbers - other._numbers).sum() / size) if size else 0.0
         return share if len(self._numbers) > 2 else share * _FARTHEST / 2
 
-    def reworded(self, other: "_Gist") -> float:
+    def reworded(self, other: "_ListItem") -> float:
         if self._text == other._text:
             return 0.0
         return _FARTHEST + 1 - difflib.SequenceMatcher(None, self._text, other._text).quick_ratio()

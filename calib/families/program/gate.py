@@ -17,7 +17,7 @@ from calib.families.family import Measured
 from calib.families.program.answers import Answer, Media
 from calib.families.program.calls import answers_of, repeated, start_up_graphs, tells_files_apart
 from calib.families.program.fields import ANSWER, Field, Splitter
-from calib.families.program.judged import Judged, own, qualified
+from calib.families.program.findings import Findings, qualified, settings_for
 from calib.families.program.recording import Recorder, Recording
 from calib.families.program.replay import Footprint, Replayed, ranked_together, replay
 from calib.families.program.timing import MOST_FILES, Timing, Turn, time_program
@@ -37,7 +37,7 @@ from calib.runtime.machine import usable_cores
 
 PROGRAM = "program"
 """The kind of the check that it runs with the quantized graphs, and the name of the task that holds its speed."""
-# Each costs the program's start-up.
+# Of the files that a batching program is given one at a time, since each costs its start-up.
 _MOST_ONE_BY_ONE = 32
 _NOT_TRACED = "The layers' errors were not measured, because a program needs --layers for that."
 
@@ -104,7 +104,7 @@ class ProgramGate:
         passes, paths, calibrated = self._passes, self._recorder.graphs.paths, self.calibrated
         sizes = {name: (model_files(paths[name]), model_files(path)) for name, path in quantized.items()}
         swaps = {name: path for name, path in quantized.items() if not _are_same(*sizes[name])}
-        found, replayed, start_up = Judged(), dict[str, Replayed](), set[str]()
+        found, replayed, start_up = Findings(), dict[str, Replayed](), set[str]()
         turn = None
         for draw, more in enumerate(self._files.draws()):
             if draw:
@@ -139,17 +139,23 @@ class ProgramGate:
         return [*self.calibrated, *self._passes.floats, *self._passes.quantized]
 
     def run_again(self, recorder: Recorder) -> tuple[Recording, list[str]]:
-        """After `measure`, on a few files. With the steady fields in which it differs from the quantized run."""
+        """Run a few files after `measure`. Also gives the fields that differ from the quantized run, chance aside."""
         passes, asked = self._passes, self._thresholds.outputs
         recording = recorder.rerun(passes.repeated[0].files, "Running it on the new folder", {})
         before, again = answers_of(passes.floats[:1], len(recording.files)), answers_of(passes.repeated)
         fields = Splitter(before).fields
         changed = varying(fields(answers_of(passes.quantized, len(before)), answers_of([recording])))
-        left_out = {*varying(fields(before, again)), *(name for name, one in own(asked, changed).items() if one.ignore)}
+        left_out = {
+            *varying(fields(before, again)),
+            *(name for name, one in settings_for(asked, changed).items() if one.ignore),
+        }
         return recording, [name for name in changed if name not in left_out]
 
-    def _rerun(self, swaps: Mapping[str, Path]) -> Judged | None:
-        """What went wrong with the quantized graphs. The second float run comes last, to show what time changes."""
+    def _rerun(self, swaps: Mapping[str, Path]) -> Findings | None:
+        """Run the latest files with the quantized graphs, and give what went wrong, if anything.
+
+        The float program is repeated only afterwards, so that a field that follows the clock is seen to vary.
+        """
         passes, problem = self._passes, None
         files = passes.floats[-1].files
         try:
@@ -168,7 +174,7 @@ class ProgramGate:
         return problem
 
     def _start_up(self) -> set[str]:
-        """A graph that only the first file needs looks the same, until the program starts on another."""
+        """The graphs that run only at start-up. Starting on another file tells them from one that the first needs."""
         passes, calibrated = self._passes, [one for one in self.calibrated if one is not self.first]
         runs = [run for one in (*passes.by_file, *calibrated) for run in one.runs]
         late = {call.graph for run in runs for call in run.calls if not call.is_early}
@@ -176,16 +182,16 @@ class ProgramGate:
             calibrated = [self._recorder.repeat(self.first.files[-1:], "Running it on another file")]
         return start_up_graphs([*passes.by_file, *calibrated])
 
-    def _judge(self, replayed: Mapping[str, Replayed]) -> Judged:
+    def _judge(self, replayed: Mapping[str, Replayed]) -> Findings:
         passes = self._passes
         before, after, again = map(answers_of, (passes.floats, passes.quantized, passes.repeated))
         splitter = Splitter(before)
         unsteady = varying(splitter.fields(before[: len(again)], again))
         fields = {name: one for name, one in splitter.fields(before, after).items() if name not in unsteady}
         answers = self._judge_answers(fields, list(replayed.values()))
-        whole = sum((one.judged for one in replayed.values()), answers)
+        whole = sum((one.findings for one in replayed.values()), answers)
         runs = finding(PROGRAM, None, True, "it runs with the quantized graphs")
-        checks = (runs, *whole.checks, *self._unshown(whole, answers, replayed, bool(unsteady)))
+        checks = (runs, *whole.checks, *self._unmeasured(whole, answers, replayed, bool(unsteady)))
         notes = [f"Two float runs differ in {some_of(unsteady)}, so the gate leaves that out."] * bool(unsteady)
         if len(before) > 1 and not varying(splitter.fields(before[:1] * len(before), before)):
             notes.append("The program gives the same answer for every file, so only the replayed calls say much.")
@@ -193,14 +199,14 @@ class ProgramGate:
             notes.append("Only replayed calls were judged, which miss errors that build up. Fix the program's seed.")
         return replace(whole, checks=checks, notes=(*notes, *whole.notes))
 
-    def _judge_answers(self, fields: Mapping[str, Field], replayed: Sequence[Replayed]) -> Judged:
+    def _judge_answers(self, fields: Mapping[str, Field], replayed: Sequence[Replayed]) -> Findings:
         decodes, is_backed = any(one.is_decoder for one in replayed), all(one.is_smooth for one in replayed)
         return AnswerJudge(self._passes.files, self._thresholds, self._options, decodes, is_backed).judge(fields)
 
-    def _unshown(
-        self, whole: Judged, answers: Judged, replayed: Mapping[str, Replayed], varies: bool
+    def _unmeasured(
+        self, whole: Findings, answers: Findings, replayed: Mapping[str, Replayed], varies: bool
     ) -> Iterator[Check]:
-        """What the user asked for, or any pass needs, and no part of the program has a figure for."""
+        """An undecided check for each figure that a pass needs, and that neither the answers nor a replay gave."""
         asked, count = self._thresholds, len(self._passes.files)
         is_left_out = varies or any(one.ignore for one in asked.outputs.values())
         if not answers.checks and not (is_left_out and replayed and all(one.is_smooth for one in replayed.values())):
@@ -234,7 +240,7 @@ class ProgramGate:
 
     def _comparison(
         self,
-        found: Judged,
+        found: Findings,
         replayed: Mapping[str, Replayed],
         files: Mapping[str, tuple[list[Path], list[Path]]],
         shown_path: Path,
@@ -256,7 +262,7 @@ class ProgramGate:
         load_ms = [1000 * sum(one[side] for one in loads) if len(loads) == len(files) else None for side in (0, 1)]
         layers = {one.name: one for one in recorded_layers(record.layers if record else (), {}, ())}
         layers |= {layer.name: layer for one in replayed.values() for layer in one.layers}
-        timing = _timing(before, after, start_up) if turn else Judged(notes=("No quantized run could be timed.",))
+        timing = _timing(before, after, start_up) if turn else Findings(notes=("No quantized run could be timed.",))
         return Comparison(
             float_model=summary_of(self._recorder.graphs.given, ours, 1000 * before.per_file, memory[0], load_ms[0]),
             quantized_model=summary_of(shown_path, theirs, 1000 * after.per_file, memory[1], load_ms[1]),
@@ -302,7 +308,7 @@ class ProgramGate:
 
 
 def _outputs(read: Callable[[], Answer]) -> dict[str, Answer]:
-    """As a metric sees an answer."""
+    """An answer's fields, as a metric is given them."""
     fields = answer if isinstance(answer := read(), dict) else {ANSWER: answer}
     return {name: value.values if isinstance(value, Media) else value for name, value in fields.items()}
 
@@ -312,14 +318,14 @@ def _are_same(ours: Sequence[Path], theirs: Sequence[Path]) -> bool:
     return len(ours) == len(theirs) and all(one.samefile(other) or is_copy(other, one) for one, other in pairs)
 
 
-def failure(kind: str, cause: str, error_output: str) -> Judged:
+def failure(kind: str, cause: str, error_output: str) -> Findings:
     """The error output may hold the user's data, so it goes where reports that are shared leave it out."""
     examples = (Example("The end of its error output", "", error_output),) * bool(error_output)
     task = TaskResult(PROGRAM, (ANSWER,), "it gave none to compare", (), examples)
-    return Judged((finding(kind, None, False, cause),), (task,))
+    return Findings((finding(kind, None, False, cause),), (task,))
 
 
-def _timing(before: Timing, after: Timing, start_up: set[str]) -> Judged:
+def _timing(before: Timing, after: Timing, start_up: set[str]) -> Findings:
     graphs = sorted(before.shares, key=lambda graph: -before.shares[graph])
     shares = [(graph, 100 * before.shares[graph], 100 * after.shares.get(graph, 0)) for graph in graphs]
     figures = [TaskFigure("With start-up", before.whole / after.whole, "x faster")]
@@ -329,4 +335,4 @@ def _timing(before: Timing, after: Timing, start_up: set[str]) -> Judged:
     note = f"Share of a file's time, in float and then quantized: {', '.join(parts)}."
     note += f" With start-up, {counted(before.files, 'file')} took {before.whole:.1f} s and then {after.whole:.1f} s."
     note += f" Only at start-up: {some_of(sorted(start_up))}." * bool(start_up)
-    return Judged(tasks=(TaskResult(PROGRAM, ("time",), "it was timed as it ran", tuple(figures)),), notes=(note,))
+    return Findings(tasks=(TaskResult(PROGRAM, ("time",), "it was timed as it ran", tuple(figures)),), notes=(note,))

@@ -18,7 +18,7 @@ from calib.output.folder import FolderDestination
 from calib.report.report import Report
 
 
-class TwinFolder(FolderDestination):
+class ProgramFolder(FolderDestination):
     """It starts with the graphs and what known loaders read. Names are relative to the float folder."""
 
     def __init__(self, graphs: ProgramGraphs, job: Job, private: Iterable[Path]) -> None:

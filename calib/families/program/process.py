@@ -33,7 +33,7 @@ class Hang(Exception):
     """Its message says how."""
 
 
-class Workplace:
+class WorkFolder:
     """A temporary folder to run programs from. A small process clears up if calib is killed."""
 
     def __init__(self) -> None:

@@ -21,7 +21,7 @@ from calib.data.source import counted
 from calib.errors import InputError, ProgramError
 from calib.families.program import hook
 from calib.families.program.answers import Answer, from_files, from_text, from_value
-from calib.families.program.process import STDERR, Hang, Workplace
+from calib.families.program.process import STDERR, Hang, WorkFolder
 
 ProgramSource = Sequence[str | os.PathLike[str]] | Callable[[list[Path]], Iterable[Any]]
 FILES, FILE, OUT = "{files}", "{file}", "{out}"
@@ -53,7 +53,7 @@ class Program(Protocol):
     def runs(self, files: Sequence[Path]) -> Iterator[Sequence[Path]]:
         """The files of each run."""
 
-    def run(self, files: Sequence[Path], folder: Path, workplace: Workplace) -> Result:
+    def run(self, files: Sequence[Path], folder: Path, work_folder: WorkFolder) -> Result:
         """`folder` has the hook's settings."""
 
     def pointed_at(self, folder: Path, in_place_of: Path) -> "Program | None":
@@ -119,7 +119,7 @@ class Command:
         words = (self.words[0], *map(moved, self.words[1:]))
         return replace(self, words=words) if words != self.words else None
 
-    def run(self, files: Sequence[Path], folder: Path, workplace: Workplace) -> Result:
+    def run(self, files: Sequence[Path], folder: Path, work_folder: WorkFolder) -> Result:
         shutil.copyfile(hook.__file__, folder / "sitecustomize.py")
         (written := folder / "written").mkdir()
         marks = {FILE: str(files[0]), OUT: str(written / "answer" if self._has(FILE) else written)}
@@ -135,7 +135,7 @@ class Command:
             return ProgramError(self.name, cause, fix, _tail(folder / STDERR))
 
         try:
-            code = workplace.run(words, env, folder, self.timeout, self.timeout * (len(files) + 1))
+            code = work_folder.run(words, env, folder, self.timeout, self.timeout * (len(files) + 1))
         except OSError as error:
             raise InputError(self.words[0], f"it cannot be started ({error.strerror})", _TRY_IT) from error
         except Hang as hang:
@@ -224,7 +224,7 @@ class Function:
     def pointed_at(self, folder: Path, in_place_of: Path) -> None:
         return None
 
-    def run(self, files: Sequence[Path], folder: Path, workplace: Workplace) -> Result:
+    def run(self, files: Sequence[Path], folder: Path, work_folder: WorkFolder) -> Result:
         values: list[Any] = []
         fix = "Make it take a list of paths, and yield one answer for each."
         watch = hook.Watch(folder, values.__len__, is_temporary=True)

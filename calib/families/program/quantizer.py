@@ -16,8 +16,8 @@ from calib.data.dataset import Dataset
 from calib.decoding.interface import has_cache
 from calib.errors import InputError, suggest
 from calib.families.program.calls import calls_of, in_rows
-from calib.families.program.judged import qualified
-from calib.families.program.leftovers import store_in_float16
+from calib.families.program.findings import qualified
+from calib.families.program.float16 import store_in_float16
 from calib.families.program.prices import ProgramPlanner, Share
 from calib.families.program.recording import Recording
 from calib.families.program.request import graph_request, reference_for

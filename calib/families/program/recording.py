@@ -16,7 +16,7 @@ from calib.families.program.answers import Answer
 from calib.families.program.files import path_of
 from calib.families.program.graphs import ProgramGraphs
 from calib.families.program.hook import EVENTS, SETTINGS
-from calib.families.program.process import Workplace
+from calib.families.program.process import WorkFolder
 from calib.families.program.program import Program
 from calib.progress import Progress
 
@@ -32,7 +32,7 @@ class RecordedCall:
     digest: str
     """Of its feed. Empty if that could not be read."""
     file: int
-    """The one whose answer came next."""
+    """The place of the file whose answer came next."""
     is_early: bool
     """Whether its run had given no answer yet."""
     start: float
@@ -65,7 +65,7 @@ class Recording:
     runs: list[ProgramRun] = field(default_factory=list)
     opened: set[str] = field(default_factory=set)
     foreign: set[str] = field(default_factory=set)
-    """The models that it opened elsewhere."""
+    """The models that it opened outside the given folder."""
     outputs: dict[str, set[str]] = field(default_factory=dict)
     """Those that it asked each graph for."""
     unrecorded: dict[str, str] = field(default_factory=dict)
@@ -126,7 +126,7 @@ def read_feed(file: Path) -> Feed:
 class Recorder:
     program: Program
     graphs: ProgramGraphs
-    workplace: Workplace
+    work_folder: WorkFolder
     progress: Progress
     reused: set[str] = field(default_factory=set)
     """The graphs for which a slow call at start-up may be answered from an earlier run."""
@@ -147,7 +147,7 @@ class Recorder:
     def _pass(
         self, files: Sequence[Sample], stage: str, swaps: Mapping[str, Path], *, keeps_feeds: bool, one_by_one: bool
     ) -> Recording:
-        recording = Recording(files, self.graphs, self.workplace.new_folder(), self.program.starts_for_each_file)
+        recording = Recording(files, self.graphs, self.work_folder.new_folder(), self.program.starts_for_each_file)
         paths = [*map(path_of, files)]
         settings = {
             "root": os.path.abspath(self.graphs.given),  # noqa: PTH100 (as the hook spells paths)
@@ -156,17 +156,17 @@ class Recorder:
             "calls": str(recording.folder) if keeps_feeds else None,
             "most_bytes": MOST_BYTES,
             "most_calls": MOST_CALLS,
-            "results": str(self.workplace.results),
+            "results": str(self.work_folder.results),
             "reused": sorted(self.reused),
             "slow": SLOW_SECONDS,
         }
         for some in ([path] for path in paths) if one_by_one else self.program.runs(paths):
             self.progress(stage, done := len(recording.answers), len(files))
-            folder = self.workplace.new_folder()
+            folder = self.work_folder.new_folder()
             (folder / SETTINGS).write_text(json.dumps(settings), encoding="utf-8")
             (folder / EVENTS).touch()
             start = time.perf_counter()
-            result = self.program.run(some, folder, self.workplace)
+            result = self.program.run(some, folder, self.work_folder)
             recording.add_run(
                 folder / EVENTS, range(done, done + len(some)), result.file_at, time.perf_counter() - start
             )
@@ -175,7 +175,7 @@ class Recorder:
         return recording
 
     def reuse(self, start_up: set[str]) -> None:
-        """Unless the start-up is part of each file's time."""
+        """From now on, spare these graphs' slow calls, unless the start-up is part of each file's time."""
         if not self.program.starts_for_each_file:
             self.reused.update(start_up)
 

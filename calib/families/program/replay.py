@@ -20,7 +20,7 @@ from calib.compare.weights import count_weights
 from calib.data.dataset import Sample
 from calib.decoding.interface import has_cache
 from calib.families.program.calls import calls_of, in_rows
-from calib.families.program.judged import Judged, of_graph, qualified, without_strays
+from calib.families.program.findings import Findings, of_graph, qualified, without_foreign_limits
 from calib.families.program.recording import Recording
 from calib.families.program.request import LOGITS, graph_request, reference_for
 from calib.graph.files import load_model
@@ -48,7 +48,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Replayed:
-    judged: Judged
+    findings: Findings
     is_smooth: bool
     is_decoder: bool
     footprint: Footprint
@@ -79,16 +79,16 @@ def replay(
 ) -> Replayed:
     """`record` has the layers of all graphs, if calib quantized them."""
     path, options, machine = recordings[0].graphs.paths[graph], job.compare_options, job.machine
-    calls = calls_of(recordings, graph, by_file=not at_start_up, called="start-up" * at_start_up)
+    calls = calls_of(recordings, graph, by_file=not at_start_up, title="start-up" * at_start_up)
     before, after = load_model(path), load_model(quantized)
     ports, footprint = match_interfaces(before.graph, after.graph, quantized), Footprint.of(graph, before, after)
     # The user's limits on agreement and on labels are for the program's answers.
     thresholds = replace(job.thresholds, min_agreement=None, max_drop=None)
     request, is_decoder = graph_request(graph, before, recordings, thresholds, options), has_cache(before.graph)
     if request is None:
-        return Replayed(Judged(), False, is_decoder, footprint)
+        return Replayed(Findings(), False, is_decoder, footprint)
     if not calls:
-        return Replayed(Judged((_unreplayed(graph, recordings),)), False, is_decoder, footprint)
+        return Replayed(Findings((_unreplayed(graph, recordings),)), False, is_decoder, footprint)
     kind = _NextToken if is_decoder else Runner
     reference = reference_for(kind(path, path, machine.provider), before)
     candidate = reference.matched(kind(quantized, quantized, machine.provider, ports), after)
@@ -107,7 +107,7 @@ def replay(
 
     found = measure_accuracy(request, reference, candidate, calls, machine, told, shares_ranges=True)
     objective, assessment = found.objective, found.assessment
-    checks = without_strays(objective.checks(assessment), {*request.thresholds.limits, "kl"})
+    checks = without_foreign_limits(objective.checks(assessment), {*request.thresholds.limits, "kl"})
     checks = tuple(map(_as_exact, checks)) if at_start_up and is_whole else checks
     if found.batches and found.batches.failures:
         checks += (finding("batches", None, False, "; ".join(found.batches.failures)),)
@@ -123,10 +123,10 @@ def replay(
     reference.close()
     candidate.close()
     gated = {name for task in assessment.tasks for name in task.outputs}
-    judged = Judged(checks, assessment.tasks, tuple(one for one in assessment.outputs if one.name in gated))
+    findings = Findings(checks, assessment.tasks, tuple(one for one in assessment.outputs if one.name in gated))
     is_smooth = any(task.is_smooth for task in objective.tasks)
     load_seconds, note = (reference.runner.load_seconds, candidate.load_seconds), note and f"{graph}: {note}"
-    return Replayed(of_graph(judged, graph), is_smooth, is_decoder, footprint, kernels, layers, note, load_seconds)
+    return Replayed(of_graph(findings, graph), is_smooth, is_decoder, footprint, kernels, layers, note, load_seconds)
 
 
 def _own_layers(record: QuantizationRecord, prefix: str) -> tuple[LayerRecord, ...]:

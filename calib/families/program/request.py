@@ -9,7 +9,7 @@ import onnx_ir as ir
 from calib.compare.reference import Reference
 from calib.compare.runner import Runner
 from calib.decoding.interface import has_cache
-from calib.families.program.judged import own, own_limits
+from calib.families.program.findings import own_limits, settings_for
 from calib.families.program.recording import Recording
 from calib.graph.walk import name_of
 from calib.objective.expected import Expected
@@ -55,11 +55,11 @@ def graph_request(
     path, outputs = recordings[0].graphs.paths[graph], [name_of(value) for value in model.graph.outputs]
     asked = {name for recording in recordings for name in recording.outputs.get(graph, ())}
     plain = Request.of(path, model, Thresholds(), CompareOptions(), (name for name in outputs if name not in asked))
-    settings = {**plain.thresholds.outputs, **own(thresholds.outputs, outputs, graph)}
+    settings = {**plain.thresholds.outputs, **settings_for(thresholds.outputs, outputs, graph)}
     if all(name in settings and settings[name].ignore for name in outputs):
         return None
     thresholds = replace(thresholds, outputs=settings, limits=own_limits(thresholds, graph))
-    tasks = own({name: task for name, task in options.tasks.items() if ":" in name}, outputs, graph)
+    tasks = settings_for({name: task for name, task in options.tasks.items() if ":" in name}, outputs, graph)
     return replace(
         GraphRequest(**vars(plain)),
         thresholds=replace(thresholds, baseline=None, min_speedup=None, max_size=None, max_memory=None),

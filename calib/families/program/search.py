@@ -23,7 +23,7 @@ from calib.search.trials import Trials
 # From a price that moves no layer to one that moves all.
 _turning_point = partial(turning_point, low=1e-9, high=1e9)
 # Half the error's amplitude. A larger step would leave more weights in float than the answers need.
-_CLOSER = 0.25
+_NOISE_STEP = 0.25
 # Of the program's time in float, or of a graph's bytes. Users hardly notice it.
 _CHEAP = 0.03
 # A smaller error is lost in the samples' own noise. No weight takes fewer bits.
@@ -47,7 +47,7 @@ class GraphSearch(Search):
             return super().polish(choices, other_noise)
 
     def saving(self, choices: Choices) -> float:
-        """As a share of the program's time. A planner that covers prices no time, and so has the graph's own."""
+        """As a share of the program's time. A planner that aims for coverage knows only the graph's own time."""
         return (1 - self.trials.time_share(choices)) * (self._share.time if self._planner.solver.covers else 1)
 
     def measure(self) -> None:
@@ -55,32 +55,32 @@ class GraphSearch(Search):
             self.trials.probe(self.trials.fastest_trials())
 
     def at_price(self, price: float) -> Choices:
-        """Or at the highest price whose plan is still useful."""
+        """The best choices at this price of error, or at the highest one that still quantizes a useful share."""
         return self._priced(min(price, self._highest_price))
 
     @cached_property
     def _highest_price(self) -> float:
         return _turning_point(lambda price: not self.trials.is_useful(self._priced(price)))[0]
 
-    def closer(self, choices: Choices | None, noise: float, *, cheaply: bool) -> Choices | None:
+    def more_accurate(self, choices: Choices | None, noise: float, *, cheaply: bool) -> Choices | None:
         """Choices with a quarter of this noise, or with the least that is cheap. None if they gain nothing."""
         trials, known = self.trials, choices or self._planner.fastest
         self.measure()
-        most = _CLOSER * noise * trials.predicted_noise(known) / (trials.judge(known).noise or 1)
+        most = _NOISE_STEP * noise * trials.predicted_noise(known) / (trials.judge(known).noise or 1)
 
-        def is_dear(price: float) -> bool:
+        def is_costly(price: float) -> bool:
             other = self._priced(price)
             return max(self.saving(known) - self.saving(other), trials.size(other) / trials.size(known) - 1) > _CHEAP
 
         def is_enough(price: float) -> bool:
             return trials.predicted_noise(self._priced(price)) <= most
 
-        found = self.at_price(_turning_point(is_dear)[0] if cheaply else _turning_point(is_enough)[1])
+        found = self.at_price(_turning_point(is_costly)[0] if cheaply else _turning_point(is_enough)[1])
         with threadpool_limits(1):
             return found if trials.judge(found).noise < noise else None
 
     def within(self, choices: Choices, limit: str, most: int) -> tuple[Choices, int]:
-        """With the bytes that they take. `limit` is max_size or max_memory."""
+        """Choices that fit into `most` bytes, and the bytes that they take. `limit` is max_size or max_memory."""
         trials, evaluator = self.trials, self.trials.evaluator
         limits: dict[str, Any] = {"max_size": None, "max_memory": None, limit: most}
         evaluator.objective = replace(evaluator.objective, thresholds=replace(evaluator.objective.thresholds, **limits))

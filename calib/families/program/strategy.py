@@ -17,13 +17,13 @@ from weakref import WeakKeyDictionary
 
 from calib.data.dataset import Dataset
 from calib.errors import InputError, some_of
+from calib.families.program.calibration import CalibrationPass
+from calib.families.program.findings import qualified
 from calib.families.program.gate import ProgramGate
-from calib.families.program.judged import qualified
 from calib.families.program.plans import save_plans, unpack_plans
 from calib.families.program.prices import Share, shares
 from calib.families.program.quantizer import QuantizedGraph, RecordedGraph, check_names
 from calib.families.program.recording import Recorder, Recording
-from calib.families.program.rehearsal import Rehearsal
 from calib.families.program.search import fast_enough, small_enough
 from calib.files import total_size
 from calib.graph.files import load_model, model_files, save_model, weight_bytes
@@ -37,7 +37,8 @@ from calib.strategies.samples import Samples
 from calib.strategies.strategy import Planned
 
 logger = logging.getLogger(__name__)
-# Each halves the error's amplitude, at any cost. After three, little is left that 8 bits can give.
+# Rounds of asking for more accuracy. Each halves the error's amplitude, whatever it costs.
+# After three, little is left that 8 bits can give.
 _ROUNDS = 3
 
 _BUDGETS: dict[str, Callable[[Path], int]] = {
@@ -60,7 +61,7 @@ class ProgramStrategy:
     def search(self, samples: Samples) -> Planned:
         job, recording = self._job, self._record(samples)
         check_names(job.options, recording)
-        parts = shares(recording, self._rehearsal.start_up)
+        parts = shares(recording, self._calibration.start_up)
         for name, share in parts.items():
             logger.info("%s has %.0f%% of the time and %.0f%% of the bytes", name, 100 * share.time, 100 * share.size)
             try:
@@ -83,7 +84,7 @@ class ProgramStrategy:
     def follow(self, plan: Path, samples: Samples | None) -> Planned:
         assert samples is not None
         plans, recording = (
-            unpack_plans(plan, self._recorder.workplace.new_folder()),
+            unpack_plans(plan, self._recorder.work_folder.new_folder()),
             self._record(samples),
         )
         for name, (own, has_float16) in plans.items():
@@ -105,12 +106,12 @@ class ProgramStrategy:
         raise InputError("collect", "a program's graphs are quantized while it runs", "Use `calib run`.")
 
     def _record(self, samples: Samples) -> Recording:
-        self._rehearsal = Rehearsal(self._recorder, self._job, samples, self._gate.first)
-        self._gate.calibrated = [self._rehearsal.recording]
-        return self._rehearsal.recording
+        self._calibration = CalibrationPass(self._recorder, self._job, samples, self._gate.first)
+        self._gate.calibrated = [self._calibration.recording]
+        return self._calibration.recording
 
     def _fit(self) -> None:
-        """To --max-memory, and then to --max-size. The graphs that cannot be moved take their part first."""
+        """Shrink to --max-memory, and then to --max-size. The graphs that cannot be moved take their part first."""
         for limit, bytes_of in _BUDGETS.items():
             if (most := getattr(self._job.thresholds, limit)) is not None:
                 paths = {name: self._recorder.graphs.paths[name] for name in self._kept} | self._written(self._graphs)
@@ -125,7 +126,7 @@ class ProgramStrategy:
         searches = {name: graph.search for name, graph in self._graphs.items() if graph.search and graph.choices}
 
         def timed(choices: Mapping[str, Choices]) -> float:
-            return self._rehearsal.speedup(self._written(self._moved(self._graphs, choices)))
+            return self._calibration.speedup(self._written(self._moved(self._graphs, choices)))
 
         if found := searches and fast_enough(searches, speedup, timed):
             self._graphs = self._moved(self._graphs, found)
@@ -141,14 +142,17 @@ class ProgramStrategy:
                 self._graphs = self._moved(self._graphs, {name: choices})
 
     def _refine(self) -> None:
-        """A graph's own outputs do not show what the program makes of their errors, or how these build up."""
+        """Run the program, and ask more of the graphs that make its answers miss a limit.
+
+        A graph's own outputs do not show what the program makes of their errors, or how these build up.
+        """
         graphs = self._graphs
         if not any(graph.search for graph in graphs.values()) or not self._misses(graphs):
             return
         alone = [name for name, graph in graphs.items() if len(graphs) == 1 or self._misses({name: graph})]
         for cheaply in (True, *[False] * _ROUNDS):
             suspects = ((name, graph) for name, graph in graphs.items() if name in alone or not alone)
-            found = {n: g.search.closer(g.choices, g.noise, cheaply=cheaply) for n, g in suspects if g.search}
+            found = {n: g.search.more_accurate(g.choices, g.noise, cheaply=cheaply) for n, g in suspects if g.search}
             closer = {name: choices for name, choices in found.items() if choices}
             if closer and not self._misses(graphs := self._moved(graphs, closer)):
                 changed = [name for name in graphs if graphs[name] is not self._graphs[name]]
@@ -165,14 +169,14 @@ class ProgramStrategy:
         return {**graphs, **new}
 
     def _misses(self, graphs: Mapping[str, QuantizedGraph]) -> bool:
-        missed = self._rehearsal.missed(self._written(graphs))
+        missed = self._calibration.missed(self._written(graphs))
         shown = "; ".join(f"{check.name}: {check.detail}" for check in missed) or "nothing"
         logger.info("With %s quantized, the answers miss %s", ", ".join(graphs), shown)
         return bool(missed)
 
     def _written(self, graphs: Mapping[str, QuantizedGraph]) -> dict[str, Path]:
         for graph in (graph for graph in graphs.values() if graph not in self._trial_files):
-            self._trial_files[graph] = self._recorder.workplace.new_folder() / "trial.onnx"
+            self._trial_files[graph] = self._recorder.work_folder.new_folder() / "trial.onnx"
             save_model(graph.model, self._trial_files[graph], external=False)
         return {name: self._trial_files[graph] for name, graph in graphs.items()}
 

@@ -12,7 +12,7 @@ from calib.data.dataset import Label, Sample
 from calib.errors import import_extra
 from calib.families.program.answers import Media
 from calib.families.program.fields import Field, Pairs
-from calib.families.program.judged import Judged, own, without_strays
+from calib.families.program.findings import Findings, settings_for, without_foreign_limits
 from calib.objective.check import LEAST_SAMPLES, Check, Claim, Limit, count_limit, finding, with_limits
 from calib.objective.checks import label_claims
 from calib.objective.expected import Array, Expected, energy
@@ -82,22 +82,22 @@ class AnswerJudge:
     is_backed: bool
     """Whether the graphs' own outputs give smooth figures beside the counts."""
 
-    def judge(self, fields: Mapping[str, Field]) -> Judged:
-        limits = own(self.thresholds.outputs, fields)
+    def judge(self, fields: Mapping[str, Field]) -> Findings:
+        limits = settings_for(self.thresholds.outputs, fields)
         gated = {name: one for name, one in fields.items() if not limits.get(name, OutputThresholds()).ignore}
-        labelled, parts = self._labelled(gated), list[Judged]()
+        labelled, parts = self._labelled(gated), list[Findings]()
         has_words = any(not _is_blank(one) for f in gated.values() for own in f.words.values() for one, _ in own)
         for name, field in sorted(gated.items(), key=lambda item: (item[0] != labelled, not item[1].words)):
             asked = limits.get(name, OutputThresholds())
             if asked.min_agreement is None and not has_words and not _are_scores(name, field.numbers):
                 asked = replace(asked, min_agreement=self.thresholds.min_agreement)
             labels = [file.label if name == labelled else None for file in self.files]
-            if _says_something(field.words, [pair for pairs in field.words.values() for pair in pairs]):
+            if _is_evidence(field.words, [pair for pairs in field.words.values() for pair in pairs]):
                 parts.append(self._words(name, field.words, asked, labels))
-            if _says_something(field.numbers, [[*map(_values, p)] for ps in field.numbers.values() for p in ps]):
+            if _is_evidence(field.numbers, [[*map(_values, p)] for ps in field.numbers.values() for p in ps]):
                 parts.append(self._numbers(name, field.numbers, asked, labels))
         parts += [self._entries(name, field.entries) for name, field in gated.items() if _has_entries(name, field)]
-        return sum(parts, Judged())
+        return sum(parts, Findings())
 
     def _labelled(self, fields: Mapping[str, Field]) -> str | None:
         """The field that the labels are for: the one that has most of their words, or else the first of numbers."""
@@ -112,7 +112,7 @@ class AnswerJudge:
         has_numbers = numeric and not any(isinstance(file.label, str) for file in self.files)
         return numeric[0] if has_numbers and best is not None and not shared(best) else best
 
-    def _words(self, name: str, pairs: Pairs, asked: OutputThresholds, labels: Sequence[Label]) -> Judged:
+    def _words(self, name: str, pairs: Pairs, asked: OutputThresholds, labels: Sequence[Label]) -> Findings:
         texts = [
             Texts(self.files[at].name, _text(own, 0), _text(own, 1), None if labels[at] is None else str(labels[at]))
             for at, own in pairs.items()
@@ -136,17 +136,17 @@ class AnswerJudge:
             claims[0] = Claim(Limit("agreement", AGREEMENT, least), name, found.get(AGREEMENT) or _kept(figures[0]))
         if POINTS_LOST in found:
             claims += label_claims("score drop", name, found, self.thresholds.max_drop, "the labels hold no words")
-        return Judged(self._checks(claims), (TaskResult(task, (name,), reason, tuple(figures), tuple(examples)),))
+        return Findings(self._checks(claims), (TaskResult(task, (name,), reason, tuple(figures), tuple(examples)),))
 
-    def _entries(self, name: str, pairs: Pairs) -> Judged:
+    def _entries(self, name: str, pairs: Pairs) -> Findings:
         lost, sizes = np.array([np.sum(own, axis=0) for own in pairs.values()]).T
         figure = estimate(ENTRIES, KEPT, lost, sizes, unseen=1, most=1)
         task = TaskResult("shortlist", (name,), "it is a list", (figure,))
-        return Judged(self._checks([Claim(_ENTRIES_LIMIT, name, figure)]), (task,))
+        return Findings(self._checks([Claim(_ENTRIES_LIMIT, name, figure)]), (task,))
 
-    def _numbers(self, name: str, pairs: Pairs, asked: OutputThresholds, labels: Sequence[Label]) -> Judged:
+    def _numbers(self, name: str, pairs: Pairs, asked: OutputThresholds, labels: Sequence[Label]) -> Findings:
         arrays, task, reason = _arrays(pairs)
-        task = own(self.options.tasks, [name]).get(name, task)
+        task = settings_for(self.options.tasks, [name]).get(name, task)
         is_plain = task is None and asked == OutputThresholds() and all(label is None for label in labels)
         if is_plain and _are_scores(name, pairs):
             return self._scores(name, arrays)
@@ -169,26 +169,26 @@ class AnswerJudge:
         tasks = (
             replace(one, reason=reason) if reason and name not in self.options.tasks else one for one in found.tasks
         )
-        checks = without_strays(objective.checks(found), {*thresholds.limits, "kl"})
-        return Judged(checks, tuple(tasks), found.outputs)
+        checks = without_foreign_limits(objective.checks(found), {*thresholds.limits, "kl"})
+        return Findings(checks, tuple(tasks), found.outputs)
 
-    def _scores(self, name: str, arrays: Mapping[int, tuple[Array, Array]]) -> Judged:
+    def _scores(self, name: str, arrays: Mapping[int, tuple[Array, Array]]) -> Findings:
         """Scores that are all near 1 have no spread to hold an error against."""
         sums = [(np.abs(after - before).sum(), before.sum()) for before, after in arrays.values()]
         figure = estimate(SCORE_SHIFT, SHARE, *np.array(sums).T)
         invalid = [self.files[at].name for at, (_, after) in arrays.items() if not np.isfinite(after).all()]
         valid = finding("validity", name, not invalid, f"NaN or infinity for {invalid[0]}" if invalid else "no NaN")
         task = TaskResult("regression", (name,), "it is a score from 0 to 1", (figure,))
-        return Judged((valid, *self._checks([Claim(_SCORE_LIMIT, name, figure)])), (task,))
+        return Findings((valid, *self._checks([Claim(_SCORE_LIMIT, name, figure)])), (task,))
 
     def _checks(self, claims: Sequence[Claim]) -> tuple[Check, ...]:
         if not self.is_backed:
             claims = [replace(claim, limit=replace(claim.limit, is_backed=False)) for claim in claims]
         limits = self.thresholds.limits
-        return without_strays((claim.check() for claim in with_limits(claims, limits)), limits)
+        return without_foreign_limits((claim.check() for claim in with_limits(claims, limits)), limits)
 
 
-def _says_something(pairs: Pairs, values: Sequence[Sequence[Any]]) -> bool:
+def _is_evidence(pairs: Pairs, values: Sequence[Sequence[Any]]) -> bool:
     """A field that is rare or blank is no evidence, so it counts only if it changed."""
     filled = [own for own in pairs.values() if any(np.size(one) and not _is_blank(one) for one, _ in own)]
     return len(filled) >= LEAST_SAMPLES or not all(np.array_equal(before, after) for before, after in values)

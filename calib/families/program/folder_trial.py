@@ -10,15 +10,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from calib.errors import ProgramError, some_of
+from calib.families.program.findings import Findings
 from calib.families.program.gate import ProgramGate, failure
-from calib.families.program.judged import Judged
-from calib.families.program.output import TwinFolder
+from calib.families.program.output import ProgramFolder
 from calib.families.program.recording import Recorder, Recording
 from calib.objective.check import finding
 
 FOLDER = "new folder"
 """The kind of the check."""
-# Each costs the program's start-up. One needed file among a thousand takes about twenty.
+# Each trial costs the program's start-up. One needed file among a thousand takes about twenty.
 _MOST_TRIALS = 100
 
 
@@ -29,16 +29,16 @@ class _Outcome:
     recording: Recording | None = None
 
 
-def add_files_read(folder: TwinFolder, recordings: Iterable[Recording]) -> None:
+def add_files_read(folder: ProgramFolder, recordings: Iterable[Recording]) -> None:
     """A hidden file, such as .env, has to prove that it is needed."""
     folder.add(name for name in folder.files_read(recordings) if not any(one[0] == "." for one in name.parts))
 
 
-class Replacement:
-    def __init__(self, folder: TwinFolder, recorder: Recorder, gate: ProgramGate) -> None:
+class FolderTrial:
+    def __init__(self, folder: ProgramFolder, recorder: Recorder, gate: ProgramGate) -> None:
         self._folder, self._recorder, self._gate, self._trials = folder, recorder, gate, 0
 
-    def prove(self) -> Judged:
+    def prove(self) -> Findings:
         """After the gate has run the quantized graphs. It adds the files that turn out to be needed."""
         folder, notes = self._folder, list[str]()
         if self._recorder.program.pointed_at(folder.path, folder.root) is None:
@@ -55,16 +55,18 @@ class Replacement:
             return failure(FOLDER, f"when it is given the new folder, {outcome.problem}{hint}", outcome.error_output)
         if outcome.recording.foreign - self._gate.first.foreign or folder.files_read([outcome.recording]):
             return self._unproven("The program reads the float folder even when its command names the new one")
-        return Judged((finding(FOLDER, None, True, "it gives the same answers from the new folder"),), notes=(*notes,))
+        return Findings(
+            (finding(FOLDER, None, True, "it gives the same answers from the new folder"),), notes=(*notes,)
+        )
 
-    def _unproven(self, cause: str) -> Judged:
+    def _unproven(self, cause: str) -> Findings:
         if not (rest := list(self._folder.left_out())):
-            return Judged()
+            return Findings()
         note = (
             f"Try the program on the new folder before you ship it. {cause}. A native library may read a file unseen,"
             f" so copy any of these that it needs: {_listed(rest)}."
         )
-        return Judged(notes=(note,))
+        return Findings(notes=(note,))
 
     def _needed(self, suspects: Sequence[Path], given: Sequence[Path], folders: Sequence[Path]) -> list[Path]:
         """The files among `suspects` that it cannot do without, where it works with them and those `given`."""
@@ -82,7 +84,7 @@ class Replacement:
     def _try(self, extra: Sequence[Path], folders: Sequence[Path] = ()) -> _Outcome:
         """On a stand-in of links, so that what the program writes there is not published. `folders` are made empty."""
         recorder, root, self._trials = self._recorder, self._folder.root, self._trials + 1
-        place = recorder.workplace.new_folder() / self._folder.path.resolve().name
+        place = recorder.work_folder.new_folder() / self._folder.path.resolve().name
         for name in folders:
             (place / name).mkdir(parents=True, exist_ok=True)
         for name, target in ({name: root / name for name in extra} | self._folder.written).items():

@@ -19,7 +19,7 @@ from calib.strategies.samples import Samples
 _FILES = 16
 
 
-class Rehearsal:
+class CalibrationPass:
     def __init__(self, recorder: Recorder, job: Job, samples: Samples, gated: Recording) -> None:
         """`gated` is the float pass over the gate's files, which serves if those are the calibration files too."""
         self.recording = gated
