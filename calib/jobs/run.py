@@ -38,7 +38,7 @@ def run(family: Family, reports: ReportFiles) -> Report:
         written = destination.write(planned, outputs)
         if job.save_plan is not None:
             planned.save(destination.draft_of(job.save_plan))
-        candidates, offered = planned.candidates, OfferedPlans(destination.path, job, outputs)
+        offered = OfferedPlans(planned, destination.path, job, outputs)
         del planned, strategy  # they hold the float weights
         report = verify(
             family,
@@ -48,7 +48,7 @@ def run(family: Family, reports: ReportFiles) -> Report:
             measured_on=samples.measured_on,
             settings=settings,
             warnings=[*samples.mistakes, *samples.calibration.warnings],
-            save_candidate=(lambda index: offered.save(candidates[index])) if candidates else None,
+            with_plans=offered.named_in,
         )
         offered.remove_stale()
         report = destination.describe(report)

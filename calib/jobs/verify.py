@@ -16,7 +16,7 @@ from calib.gate.verdict import run_gate
 from calib.output.destination import QuantizedModel
 from calib.profile.file import load_profile
 from calib.record import QuantizationRecord
-from calib.report.advice import with_advice, with_saved_plans
+from calib.report.advice import with_advice
 from calib.report.json_file import plain_data
 from calib.report.report import Report
 from calib.runtime.machine import Machine
@@ -32,9 +32,9 @@ def verify(
     measured_on: str = "evaluation",
     settings: Mapping[str, object],
     warnings: Sequence[str] = (),
-    save_candidate: Callable[[int], str | None] | None = None,
+    with_plans: Callable[[Report], Report] = lambda report: report,
 ) -> Report:
-    """`save_candidate` writes the plan of one of the record's candidates, and gives its path if it could."""
+    """`with_plans` saves the plans that advice may offer, and names them in the report."""
     measured, job = family.measure(quantized, samples, record), family.job
     comparison, thresholds = measured.comparison, job.thresholds
     baseline = read_baseline(Path(thresholds.baseline)) if thresholds.baseline else None
@@ -60,7 +60,7 @@ def verify(
         settings=plain_data(settings),
         environment=environment(job.machine),
     )
-    return with_advice(with_saved_plans(report, save_candidate) if save_candidate else report)
+    return with_advice(with_plans(report))
 
 
 def _with_reasons(comparison: Comparison, record: QuantizationRecord) -> Comparison:

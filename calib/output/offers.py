@@ -8,25 +8,39 @@ import glob
 import hashlib
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from calib.errors import InputError
 from calib.files import Outputs, is_plain_file
 from calib.job import Job, plan_files
 from calib.output.destination import foreign_rounding
-from calib.strategies.strategy import SavePlan
+from calib.report import forecast
+from calib.report.advice import with_saved_plans
+from calib.report.report import Report
+from calib.strategies.strategy import Miss, Planned, SavePlan
 
 _DIGITS = 8
 _BLANK = "0" * _DIGITS
 
 
 class OfferedPlans:
-    def __init__(self, output: Path, job: Job, outputs: Outputs) -> None:
+    def __init__(self, planned: Planned, output: Path, job: Job, outputs: Outputs) -> None:
+        self._candidates, self._retry = planned.candidates, planned.retry
         self._output = output if output.name not in ("", "..") else output.resolve()
         self._job, self._outputs, self._saved = job, outputs, list[Path]()
 
-    def save(self, save_plan: SavePlan) -> str | None:
-        """Its path, or None if that cannot be written or is the user's. The run is worth more than the offer."""
+    def named_in(self, report: Report) -> Report:
+        """With the candidates that are worth offering, each saved."""
+        candidates, record = self._candidates, report.quantization
+        if self._retry and record and (miss := _miss(report)):
+            with suppress(InputError, OSError):  # the run is worth more than the offer
+                record, candidates = self._retry(record, miss)
+        report = replace(report, quantization=record)
+        return with_saved_plans(report, lambda index: self._save(candidates[index])) if candidates else report
+
+    def _save(self, save_plan: SavePlan) -> str | None:
+        """Its path, or None if that cannot be written or is the user's."""
         try:
             blank = self._outputs.file(self._path(_BLANK))
         except InputError:
@@ -58,6 +72,15 @@ class OfferedPlans:
 
     def _path(self, tag: str) -> Path:
         return self._output.with_name(f"{self._output.name}{_mark(tag).decode()}")
+
+
+def _miss(report: Report) -> Miss | None:
+    """None if no other plan could change the verdict."""
+    is_rough = any(not check.passed for check in forecast.accuracy_checks(report))
+    costs = {check.kind: check for check in report.failures if check.kind in forecast.COSTS}
+    need, slow = forecast.tightest(report) if is_rough else None, costs.get("speed-up")
+    factor = slow.limit / slow.measured if slow and slow.limit and slow.measured else None
+    return Miss(need and need[1] + forecast.margin_db(need[0]), factor) if need or costs else None
 
 
 def _mark(tag: str) -> bytes:

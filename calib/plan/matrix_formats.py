@@ -21,6 +21,7 @@ ROWS = Format(8, None)
 _MIXED_BLOCKS = (64, USUAL_BLOCK)
 # At 8 bits, smaller blocks gain next to nothing.
 _WIDE_BLOCK = 128
+NO_HALF_KERNEL = "only products in blocks have a float16 kernel, and the integer sums of a whole row overflow float16"
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,15 @@ def _menu(matrix: Matrix, asked: LayerSettings, options: Options, target: Target
         return Menu(named, reason="a stack of experts, which becomes float again at load")
     if needs_blocks and not whole.block:
         return Menu(None, reason=f"it needs blocks, and {matrix.shape[1]} inputs do not divide into any")
+    if options.float_type == FLOAT16.name and needs_blocks and (named.expanded or options.standard_ops):
+        given = "--standard-ops" if options.standard_ops else f"{asked.weights} weights"
+        cause = f"{NO_HALF_KERNEL}. There are no blocks at run time with {given}"
+        raise InputError("--float-type", cause, "Leave it out, or use int8 or int4 weights with no --standard-ops.")
     if named.expanded and (needs_blocks or (options.block_size and not asked.ruled("weights"))):
-        cause = f"{asked.weights} becomes plain int8 at load, and WebGPU, float16 and --block-size need blocks"
+        cause = f"{asked.weights} becomes plain int8 at load, and WebGPU and --block-size need blocks"
         raise InputError("--weights", cause, "Choose int4 or int8.")
     if named.scales_blocks and options.standard_ops:
-        cause = "only ONNX Runtime's own MatMulNBits multiplies blocks, which int4, WebGPU and float16 need"
+        cause = "only ONNX Runtime's own MatMulNBits multiplies blocks, which int4, WebGPU and --block-size need"
         raise InputError("--standard-ops", cause, "Leave it out, or use --weights int4-expanded.")
     if asked.ruled("weights"):
         return Menu(named, reason="as a rule asks")

@@ -15,18 +15,20 @@ from calib.archive import write_archive
 from calib.collect.hessian_file import read_origin
 from calib.collect.statistics import Origin
 from calib.errors import InputError
+from calib.files import sha256
 from calib.graph.matrices import Matrix, by_source
 from calib.numerics.rotation import Rotation, choose_rotation
 from calib.numerics.rounding import Format, Rounded, round_matrix
 from calib.numerics.weights import EXPANDED, INT4, INT8, GridSpec
 from calib.options import BLOCK_SIZES
 from calib.plan.file import rounding_file, rounding_path
-from calib.plan.matrix_formats import format_named, name_of_format
+from calib.plan.matrix_formats import NO_HALF_KERNEL, format_named, name_of_format
 from calib.stored import StoredFile
 from calib.targets.table import marked_target
 from calib.targets.target import METADATA_KEY, Target
 
 FORMAT, VERSION = "calib-language-plan", 2
+_DIGEST = "rounding_sha256"
 _WEIGHTS = [*(named.name for named in (INT8, INT4, *EXPANDED)), "float"]
 _PARTS: dict[str, type[np.generic]] = {"codes": np.int8, "scales": np.float32, "picks": np.uint8}
 
@@ -44,7 +46,7 @@ class MatrixPlan:
     rotations: Mapping[str, Rotation] = field(default_factory=dict)
     """By the source. One that is not here is multiplied as it is."""
     in_half: frozenset[str] = frozenset()
-    """The matrices that are multiplied in float16, if they have blocks."""
+    """The matrices that are multiplied in float16. All have blocks."""
     standard_ops: bool = False
     notes: tuple[str, ...] = ()
 
@@ -82,10 +84,6 @@ def is_matrix_plan(path: Path) -> bool:
 def save_plan(plan: MatrixPlan, path: Path) -> None:
     """The choices as JSON, and the rounded weights beside it."""
     rounded, rotations = plan.rounded, plan.rotations
-    layers = ",\n".join(f"    {json.dumps(name)}: {json.dumps(_entry(plan, name))}" for name in plan.reasons)
-    whole = {"model": plan.origin.stored(), "target": plan.target.name, "standard_ops": plan.standard_ops}
-    header = json.dumps({"format": FORMAT, "version": VERSION, **whole}, indent=2)
-    path.write_text(f'{header[:-2]},\n  "layers": {{\n{layers}\n  }}\n}}\n', encoding="utf-8")
     contents = _Contents(plan.origin.sha256, plan.formats, list(rotations))
 
     def arrays() -> Iterator[tuple[str, NDArray[Any]]]:
@@ -95,12 +93,22 @@ def save_plan(plan: MatrixPlan, path: Path) -> None:
         yield from ((f"gains_{index}", rotation.gains) for index, rotation in enumerate(rotations.values()))
 
     write_archive(rounding_path(path), arrays(), level=1)
+    layers = ",\n".join(f"    {json.dumps(name)}: {json.dumps(_entry(plan, name))}" for name in plan.reasons)
+    whole = {"model": plan.origin.stored(), "target": plan.target.name, "standard_ops": plan.standard_ops}
+    header = json.dumps(
+        {"format": FORMAT, "version": VERSION, **whole, _DIGEST: sha256([rounding_path(path)])}, indent=2
+    )
+    path.write_text(f'{header[:-2]},\n  "layers": {{\n{layers}\n  }}\n}}\n', encoding="utf-8")
 
 
 def load_plan(path: Path, matrices: list[Matrix], check_origin: Callable[[Origin], None]) -> MatrixPlan:
     """A layer whose format was edited is rounded anew, with no data to compensate by."""
-    plan, layers = _read_choices(path, matrices, check_origin)
-    stored, edited = _with_weights(plan, rounding_file(path), matrices), []
+    file = StoredFile(path, "a plan for a language model", "Write it again with --save-plan.", lenient=True)
+    document, beside = file.document(FORMAT, VERSION), rounding_file(path)
+    plan, layers = _read_choices(file, document, matrices, check_origin)
+    stored, edited = _with_weights(plan, beside, matrices), []
+    if _DIGEST in document and document[_DIGEST] != sha256([beside.path]):
+        raise InputError(beside.path, f"it was not saved with {path.name}", beside.fix)
     rounded, rotations, spec = {}, dict(stored.rotations), GridSpec(pair_limit=plan.target.pair_limit)
     for source, group in by_source(matrices).items():
         if group[0].product and not any(matrix.name in stored.rounded for matrix in group):
@@ -110,6 +118,9 @@ def load_plan(path: Path, matrices: list[Matrix], check_origin: Callable[[Origin
         if (entry := layers[matrix.name]).weights == "float":
             continue
         form, known = format_named(matrix, entry.weights, entry.block_size), stored.rounded.get(matrix.name)
+        if matrix.name in plan.in_half and not (matrix.product and form.scales_blocks):
+            fix = 'Give it int4 or int8 weights with a "block_size", or remove this key.'
+            raise file.invalid(f"layers.{matrix.name}.float_type", f"it cannot be float16: {NO_HALF_KERNEL}", fix)
         if known is None or known.format != form or not _is_safe(known, spec, matrix):
             rotation = rotations.get(matrix.source)
             known = round_matrix(matrix.rows(), form, None, rotation.of_weights if rotation else np.asarray, spec)
@@ -136,11 +147,9 @@ def _entry(plan: MatrixPlan, name: str) -> dict[str, object]:
 
 
 def _read_choices(
-    path: Path, matrices: list[Matrix], check_origin: Callable[[Origin], None]
+    file: StoredFile, document: dict[str, Any], matrices: list[Matrix], check_origin: Callable[[Origin], None]
 ) -> tuple[MatrixPlan, dict[str, _MatrixEntry]]:
-    file = StoredFile(path, "a plan for a language model", "Write it again with --save-plan.", lenient=True)
-    document = file.document(FORMAT, VERSION)
-    file.check_keys(document, ("format", "version", "model", "target", "standard_ops", "layers"))
+    file.check_keys(document, ("format", "version", "model", "target", "standard_ops", _DIGEST, "layers"))
     check_origin(origin := read_origin(file, document.get("model")))
     entries, names = file.check(document.get("layers"), dict[str, Any], "layers"), [m.name for m in matrices]
     file.check_keys(entries, names, "layers")
@@ -156,7 +165,9 @@ def _read_choices(
     if (target := marked_target({METADATA_KEY: file.check(document.get("target", "cpu"), str, "target")})) is None:
         raise file.invalid("target", f"there is no target {document['target']!r}")
     reasons = {name: entry.reason for name, entry in layers.items()}
-    in_half = frozenset(name for name, entry in layers.items() if entry.float_type == "float16")
+    in_half = frozenset(
+        name for name, entry in layers.items() if entry.float_type == "float16" and entry.weights != "float"
+    )
     standard_ops = file.check(document.get("standard_ops", False), bool, "standard_ops")
     return MatrixPlan(origin, target, reasons, in_half=in_half, standard_ops=standard_ops), layers
 

@@ -69,9 +69,10 @@ class GreedyFit:
         # What the matrices may take, once the rest of the model has had its share.
         self._room = np.full(4, math.inf)
         self._room[:2] = self.limits - (self.measured(self._with_blank_weights(self.usual)) - self._usual_costs[:2])
+        self._beside = time_beside(graph, rates)
+        self._float_step = in_float[_STEP] + self._beside
         if limits.min_speedup:
-            beside = time_beside(graph, rates)
-            step = (in_float[_STEP] + beside) / limits.min_speedup - beside
+            step = self._float_step / limits.min_speedup - self._beside
             # Accuracy is not given up for a speed that is out of reach.
             self._room[_STEP] = step if step >= self._least(_STEP) else math.inf
         if any(self._least(cost) > self._room[cost] for cost in (_BYTES, _MEMORY)):
@@ -101,6 +102,14 @@ class GreedyFit:
     def divergence(self, formats: Formats, sensitivity: MatrixSensitivity) -> float:
         """As `choose` foretells it."""
         return sum(sensitivity.of(name) * _error(form) for name, form in formats.items())
+
+    def foretold_costs(self, formats: Formats) -> tuple[int, float]:
+        """The matrices' bytes, and the time of a decoding step over the float model's."""
+        costs = np.sum([matrix_cost(one, formats.get(one.name), self.server.rates) for one in self.graph.matrices], 0)
+        return int(costs[_BYTES]), float((costs[_STEP] + self._beside) / self._float_step)
+
+    def under(self, job: Job) -> "GreedyFit":
+        return GreedyFit(self.graph, self.empty.origin, job, self._size_of)
 
     def measured(self, plan: MatrixPlan) -> NDArray[np.int64]:
         """The size and the memory of the whole model, each only if it has a limit."""

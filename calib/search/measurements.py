@@ -35,7 +35,8 @@ class Measurements:
     def hessians(self) -> SourceHessians:
         return collect_hessians(self.runs, self.cache, self.machine, self.progress)
 
-    def sensitivity(self, matrices: list[Matrix]) -> MatrixSensitivity:
+    def sensitivity(self, matrices: list[Matrix], *, if_known: bool = False) -> MatrixSensitivity:
+        """With `if_known`, nothing is measured. Unless the cache has them all, they are then taken to matter alike."""
         runs = self.runs
         if runs.logits is None or not matrices:
             return MatrixSensitivity(1, {})
@@ -43,6 +44,8 @@ class Measurements:
         kept = {matrix.name: found[0] for matrix in matrices if (found := files[matrix.name].load(1, np.float32))}
         # Matrices with one source share a rotation, so a group is measured whole.
         sources = {matrix.source for matrix in matrices if matrix.name not in kept}
+        if sources and if_known:
+            return MatrixSensitivity(1, {})
         if missing := [matrix for matrix in runs.graph.matrices if matrix.source in sources]:
             measured = measure_sensitivities(self._probed, runs.probes, self.hessians, missing, self.machine)
             for done, (name, *pair) in enumerate(measured, 1):

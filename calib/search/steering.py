@@ -1,7 +1,8 @@
 """From a greedy fit to a plan that meets a limit on its KL divergence."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 
 from calib.collect.hessian_file import MatrixSensitivity
 from calib.collect.hessians import SourceHessians
@@ -11,6 +12,7 @@ from calib.job import Job
 from calib.numerics.weights import FLOAT16, GridSpec
 from calib.objective.intervals import decibels
 from calib.objective.tasks.task import AIM_DB
+from calib.objective.thresholds import Thresholds
 from calib.plan.matrix_plan import MatrixPlan
 from calib.search.greedy import Formats, GreedyFit
 from calib.search.measurements import Measurements
@@ -25,9 +27,21 @@ _SHARE_OF_LIMIT = 0.7
 _CORRECTIONS, _CORRECTED_SHARE = 2, 0.9
 
 
-def first_plan(
-    fit: GreedyFit, hessians: SourceHessians, measure: Callable[[list[Matrix]], MatrixSensitivity]
-) -> MatrixPlan:
+_Measure = Callable[[list[Matrix]], MatrixSensitivity]
+
+
+@dataclass(frozen=True)
+class TriedPlan:
+    plan: MatrixPlan
+    divergence: float
+    """On the probes."""
+
+    @property
+    def fidelity_db(self) -> float:
+        return decibels(_DIVERGENCE_AT_0_DB, self.divergence)
+
+
+def first_plan(fit: GreedyFit, hessians: SourceHessians, measure: _Measure) -> MatrixPlan:
     """As foretold. Sensitivities take long to `measure`, so that is done only if there is a choice to make."""
     if (aim := _aim(fit.job)) is None and not fit.must_mix:
         return _encoded(fit, fit.usual, hessians, MatrixSensitivity(1, {}))
@@ -37,29 +51,68 @@ def first_plan(
 
 def steered(fit: GreedyFit, measured: Measurements) -> MatrixPlan:
     """A plan that has a limit on its divergence is run, and chosen again if the foretold one was too low."""
-    plan = first_plan(fit, measured.hessians, measured.sensitivity)
+    plan = _in_half(fit, measured, first_plan(fit, measured.hessians, measured.sensitivity))
     if (limit := _aim(fit.job)) is None:
         if fit.job.thresholds.max_kl is None:
-            return _finished(fit, measured, plan)
+            return plan
         limit = _SHARE_OF_LIMIT * fit.job.thresholds.max_kl
-    divergence = measured.divergence(plan)
+    tried = TriedPlan(plan, measured.divergence(plan))
+    for closer in _corrections(fit, measured, tried, limit, measured.sensitivity):
+        tried = closer
+    note = f"On a little of the calibration text, its KL divergence is {tried.divergence:.2g}"
+    return tried.plan.noting(f"{note}: a fidelity of {tried.fidelity_db:.1f} dB.")
+
+
+def alternatives(
+    fit: GreedyFit, measured: Measurements, gain_db: float | None, speed_factor: float | None
+) -> Iterator[TriedPlan]:
+    """The plan that `steered` gives, and then others that are so much more accurate, or so many times as fast.
+
+    Only --effort max measures sensitivities for these, since that can take several times as long as the run did.
+    """
+    job, measure = fit.job, partial(measured.sensitivity, if_known=fit.job.options.effort != "max")
+    plan = steered(fit, measured)
+    yield (written := TriedPlan(plan, measured.divergence(plan)))
+    if gain_db is not None:
+        limit = written.divergence * 10 ** (-gain_db / 10)
+        fits = [fit]
+        if job.thresholds.cost_flags:  # whoever must give up a limit on size still wants the smallest that passes
+            wants = "size" if job.thresholds.cost_flags != ("--min-speedup",) else None
+            options = replace(job.options, optimize=job.options.optimize or wants)
+            fits.append(fit.under(replace(job, options=options, thresholds=Thresholds())))
+        for one in fits:
+            for tried in _corrections(one, measured, written, limit, measure):
+                yield tried
+                if tried.divergence <= limit:
+                    return
+    elif speed_factor is not None:
+        speedup = speed_factor / fit.foretold_costs(plan.formats)[1]
+        faster = fit.under(replace(job, thresholds=replace(job.thresholds, min_speedup=speedup)))
+        sensitivity = measure(faster.undecided)
+        if faster.must_mix and (formats := faster.choose(sensitivity, _aim(job))) != plan.formats:
+            yield _tried(faster, measured, formats, sensitivity)
+
+
+def _corrections(
+    fit: GreedyFit, measured: Measurements, tried: TriedPlan, limit: float, measure: _Measure
+) -> Iterator[TriedPlan]:
+    """Each is chosen by how far the divergence of the one before was from the foretold one."""
     for _ in range(_CORRECTIONS):
-        if divergence <= limit or not fit.undecided:
-            break
-        sensitivity = measured.sensitivity(fit.undecided)
-        foretold = fit.divergence(plan.formats, sensitivity)
-        if (closer := fit.choose(sensitivity, foretold * _CORRECTED_SHARE * limit / divergence)) == plan.formats:
-            break
-        plan = _encoded(fit, closer, measured.hessians, sensitivity)
-        divergence = measured.divergence(plan)
-    fidelity = decibels(_DIVERGENCE_AT_0_DB, divergence)
-    note = (
-        f"On a little of the calibration text, its KL divergence is {divergence:.2g}: a fidelity of {fidelity:.1f} dB."
-    )
-    return _finished(fit, measured, plan.noting(note))
+        if tried.divergence <= limit or not fit.undecided:
+            return
+        sensitivity, formats = measure(fit.undecided), tried.plan.formats
+        aim = fit.divergence(formats, sensitivity) * _CORRECTED_SHARE * limit / tried.divergence
+        if (closer := fit.choose(sensitivity, aim)) == formats:
+            return
+        yield (tried := _tried(fit, measured, closer, sensitivity))
 
 
-def _finished(fit: GreedyFit, measured: Measurements, plan: MatrixPlan) -> MatrixPlan:
+def _tried(fit: GreedyFit, measured: Measurements, formats: Formats, sensitivity: MatrixSensitivity) -> TriedPlan:
+    plan = _in_half(fit, measured, _encoded(fit, formats, measured.hessians, sensitivity))
+    return TriedPlan(plan, measured.divergence(plan))
+
+
+def _in_half(fit: GreedyFit, measured: Measurements, plan: MatrixPlan) -> MatrixPlan:
     if fit.job.options.float_type != FLOAT16.name:
         return plan
     in_half = measured.fitting_half(plan)

@@ -11,10 +11,14 @@ from calib.numerics.schemes import DYNAMIC_SCHEME
 from calib.plan.matrix_formats import name_of_format
 from calib.plan.matrix_plan import MatrixPlan, save_plan
 from calib.plan.model import Form, LayerPlan
-from calib.record import LayerRecord, QuantizationRecord
+from calib.record import CandidateRecord, LayerRecord, QuantizationRecord
 from calib.rewrite.matrices import with_matrices
+from calib.search.greedy import GreedyFit
+from calib.search.steering import TriedPlan
 from calib.strategies.samples import Samples
 from calib.strategies.strategy import Planned
+
+_METHOD = "gptq"
 
 
 def planned(graph: MatrixGraph, plan: MatrixPlan, used: int, samples: Samples | None = None) -> Planned:
@@ -24,21 +28,28 @@ def planned(graph: MatrixGraph, plan: MatrixPlan, used: int, samples: Samples | 
         name, number = matrix.name, formats.get(matrix.name)
         block = number.block if number and number.scales_blocks else None
         layers[name] = LayerPlan(
-            form_of(matrix, number), DYNAMIC_SCHEME, name_of_format(number), block, reason=plan.reasons[name]
+            _form(matrix, number), DYNAMIC_SCHEME, name_of_format(number), block, reason=plan.reasons[name]
         )
         words = str(number or ""), "multiplied in float16" * (name in plan.in_half), plan.reasons[name]
         records.append(
             LayerRecord(name, matrix.nodes[0].op_type, layers[name].form.value, "; ".join(filter(None, words)))
         )
     notes = (*plan.notes, *plan.target.warnings, _shares(plan, graph.matrices))
-    record = QuantizationRecord(tuple(records), (), used, used, {}, (), "gptq", None, notes)
+    record = QuantizationRecord(tuple(records), (), used, used, {}, (), _METHOD, None, notes)
     gated = samples.thinned(range(used), range(used, len(samples.calibration))).gated if samples else None
     return Planned(
         lambda: {graph.path: with_matrices(graph, plan)}, partial(save_plan, plan), layers, notes, record, gated
     )
 
 
-def form_of(matrix: Matrix, number: Format | None) -> Form:
+def candidate_record(fit: GreedyFit, tried: TriedPlan, *, chosen: bool) -> CandidateRecord:
+    formats = tried.plan.formats
+    forms = Counter(_form(matrix, formats.get(matrix.name)).value for matrix in fit.graph.matrices)
+    size, time_share = fit.foretold_costs(formats)
+    return CandidateRecord(tried.fidelity_db, time_share, size, dict(forms.most_common()), _METHOD, chosen)
+
+
+def _form(matrix: Matrix, number: Format | None) -> Form:
     """The nearest of the forms that the layers of other models have."""
     if number is None:
         return Form.FLOAT

@@ -1,7 +1,9 @@
 """The strategy for a model that is too large to run for each candidate: Hessians stage by stage, and a greedy fit."""
 
+import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -17,18 +19,20 @@ from calib.data.dataset import Dataset, Feed, Sample
 from calib.errors import InputError
 from calib.files import sha256
 from calib.graph.matrices import MatrixGraph
-from calib.job import Job, because
+from calib.job import Job, because, plan_files
 from calib.numerics.weights import FLOAT16
-from calib.plan.matrix_plan import load_plan
+from calib.plan.matrix_plan import load_plan, save_plan
 from calib.plan.server import Server
+from calib.progress import silent
+from calib.record import CandidateRecord, QuantizationRecord
 from calib.scratch import Scratch
 from calib.search.greedy import GreedyFit, SizeOf
 from calib.search.measurements import Measurements
-from calib.search.steering import first_plan, steered
+from calib.search.steering import alternatives, first_plan, steered
 from calib.strategies.float_model import FloatModel, check_origin
-from calib.strategies.matrix_record import planned
+from calib.strategies.matrix_record import candidate_record, planned
 from calib.strategies.samples import Samples
-from calib.strategies.strategy import Planned
+from calib.strategies.strategy import Miss, Planned, SavePlan
 from calib.targets.table import TARGETS
 
 REFUSALS = {
@@ -40,6 +44,8 @@ REFUSALS = {
 # By effort: the rows that Hessians are summed over, of which 8 bits need only half, and those that are probed.
 _SUMMED_ROWS = {"fast": 4096, "default": 16384, "max": 65536}
 _PROBED_ROWS = {"fast": 192, "default": 384, "max": 1536}
+_RETRYING = "Trying other plans"
+_OUT_OF_REACH = "No mix of the formats that the options leave open was clearly accurate enough on the calibration text."
 
 
 @dataclass(frozen=True)
@@ -54,21 +60,32 @@ class Runnable:
 
 
 class Stagewise:
-    def __init__(self, source: FloatModel, prepare: Callable[[], Runnable], job: Job, size_of: SizeOf) -> None:
+    """With `resources` that last as long as the job, it keeps its Hessians there, to try other plans after the gate."""
+
+    def __init__(
+        self,
+        source: FloatModel,
+        prepare: Callable[[], Runnable],
+        job: Job,
+        size_of: SizeOf,
+        resources: ExitStack | None = None,
+    ) -> None:
         _check_honoured(job)
         self._source, self._prepare, self._job, self._size_of = source, prepare, job, size_of
+        self._resources = resources
 
     def search(self, samples: Samples) -> Planned:
         job, runnable, options = self._job, self._prepare(), self._job.options
         fit = GreedyFit(runnable.graph, self._origin, job, self._size_of)
         is_narrow = fit.must_mix or options.optimize == "size" or any(form.bits < 8 for form in fit.usual.values())
         chosen = self._first(samples.calibration, runnable, _SUMMED_ROWS[options.effort] // (1 if is_narrow else 2))
-        cache = Cache.open(options.cache)
         # The threads are ours, and one BLAS thread gives the same sums on any number of cores.
-        with Scratch(job.output and job.output.parent) as scratch, threadpool_limits(1):
-            cache = cache if cache.folder else Cache(scratch)
-            plan = steered(fit, self._measurements(runnable, chosen, _PROBED_ROWS[options.effort], cache))
-        return planned(runnable.graph, plan.noting(*fit.server.notes), len(chosen), samples)
+        with ExitStack() as own, threadpool_limits(1):
+            scratch = (self._resources or own).enter_context(Scratch(job.output and job.output.parent))
+            cache = Cache.open(options.cache) if options.cache else Cache(scratch)
+            plan = steered(fit, self._measurements(runnable, chosen, _PROBED_ROWS[options.effort], cache, job))
+        retry = partial(self._retry, chosen, cache, scratch) if self._resources and options.effort != "fast" else None
+        return replace(planned(runnable.graph, plan.noting(*fit.server.notes), len(chosen), samples), retry=retry)
 
     def follow(self, plan: Path, samples: Samples | None) -> Planned:
         graph, check = self._prepare().graph, partial(check_origin, own=self._origin, path=plan)
@@ -101,11 +118,30 @@ class Stagewise:
             raise InputError("--shard", f"the data has only {len(chosen):,} passages", "Use fewer shards.")
         chosen = chosen[index::count]
         with checkpoint(Path(f"{output}.checkpoint"), resume=self._job.resume) as cache, threadpool_limits(1):
-            measured = self._measurements(runnable, chosen, _PROBED_ROWS["default"] // count, cache)
+            measured = self._measurements(runnable, chosen, _PROBED_ROWS["default"] // count, cache, self._job)
             sensitivity = measured.sensitivity([matrix for matrix in graph.matrices if not matrix.picker])
             found = MatrixStatistics(self._origin, digests(chosen), graph.widths, measured.hessians, sensitivity)
             save_statistics(found, output)
             return summarize(found)
+
+    def _retry(
+        self, samples: list[Sample], cache: Cache, scratch: Path, record: QuantizationRecord, miss: Miss
+    ) -> tuple[QuantizationRecord, list[SavePlan]]:
+        """The float model is prepared again, since the gate needed its memory. Each plan waits on disk."""
+        candidates, savers = list[CandidateRecord](), list[SavePlan]()
+        self._job.progress(_RETRYING, 0, None)
+        job, runnable = replace(self._job, progress=silent), self._prepare()
+        fit = GreedyFit(runnable.graph, self._origin, job, self._size_of)
+        measured = self._measurements(runnable, samples, _PROBED_ROWS[job.options.effort], cache, job)
+        with threadpool_limits(1):
+            for index, tried in enumerate(alternatives(fit, measured, miss.gain_db, miss.speed_factor)):
+                save_plan(tried.plan, path := scratch / f"{index}.json")
+                savers.append(partial(_copy_plan, path))
+                candidates.append(candidate_record(fit, tried, chosen=not index))
+                self._job.progress(_RETRYING, index + 1, None)
+        gain = max(one.fidelity_db for one in candidates) - candidates[0].fidelity_db
+        failure = _OUT_OF_REACH if miss.gain_db is not None and gain < miss.gain_db else None
+        return replace(record, candidates=tuple(candidates), failure=failure), savers
 
     @cached_property
     def _origin(self) -> Origin:
@@ -118,10 +154,17 @@ class Stagewise:
             : count_holding(rows, (runnable.rows(one.feed) for one in every)) if limit is None else limit or None
         ]
 
-    def _measurements(self, runnable: Runnable, samples: list[Sample], probed_rows: int, cache: Cache) -> Measurements:
-        job, feeds = self._job, [sample.feed for sample in samples]
+    def _measurements(
+        self, runnable: Runnable, samples: list[Sample], probed_rows: int, cache: Cache, job: Job
+    ) -> Measurements:
+        feeds = [sample.feed for sample in samples]
         cache = cache.under(self._origin.sha256, feeds, job.machine.provider)
         return Measurements(runnable.runs(feeds, probed_rows), cache, job.machine, job.progress)
+
+
+def _copy_plan(kept: Path, path: Path) -> None:
+    for source, copy in zip(plan_files(kept), plan_files(path), strict=True):
+        shutil.copyfile(source, copy)
 
 
 def _check_honoured(job: Job) -> None:

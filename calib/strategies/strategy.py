@@ -17,6 +17,19 @@ SavePlan = Callable[[Path], None]
 
 
 @dataclass(frozen=True)
+class Miss:
+    """What a model lacked at the gate."""
+
+    gain_db: float | None
+    """How much less error it should have. None if it is accurate enough."""
+    speed_factor: float | None
+    """How many times as fast it should be. None if it is fast enough."""
+
+
+Retry = Callable[[QuantizationRecord, Miss], tuple[QuantizationRecord, Sequence[SavePlan]]]
+
+
+@dataclass(frozen=True)
 class Planned:
     build: Callable[[], Mapping[Path, ir.Model]]
     """From the plan alone, so that a saved plan gives the same bytes. By the float graph that each replaces."""
@@ -31,6 +44,8 @@ class Planned:
     """The graph to read encodings from."""
     candidates: Sequence[SavePlan] = ()
     """For each of the record's, what saves its plan. These outlive the rest, so they must hold no float weights."""
+    retry: Retry | None = None
+    """Where candidates cost too much for every run: it gives the record with some, once the gate has failed."""
 
 
 class Strategy(Protocol):

@@ -195,11 +195,11 @@ def test_each_limit_binds(model, text, tmp_path):
     assert "perplexity rise" in failed
 
 
-def test_following_the_first_next_step_passes(model, text, tmp_path):
+def test_the_option_that_holds_accuracy_back_is_named(model, text, tmp_path):
     limits = Thresholds(max_kl=0.002)
     narrow = calib.run(model, text, tmp_path / "out", options=Options(weights="int4"), thresholds=limits)
 
-    assert not narrow.passed and "--weights" in narrow.next_steps[0].without
+    assert not narrow.passed and any("--weights" in step.without for step in narrow.next_steps)
     assert calib.run(model, text, tmp_path / "out", thresholds=limits).passed
 
 

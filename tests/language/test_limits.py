@@ -1,16 +1,20 @@
 """What limits, targets and caches make of a tiny decoder."""
 
 import json
+import re
 from collections import Counter
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 import calib
 from calib import InputError, Options, Thresholds
 from calib.collect import hessians
+from calib.compare import sequences
+from calib.compare.serving import Latency
 from calib.data.dataset import Dataset, Sample
 from calib.families.table import open_family
 from calib.graph.files import load_model
@@ -97,11 +101,16 @@ def test_a_profile_decides_between_blocks_and_expansion(root, tmp_path):
     assert shares[0] < 0.2 and shares[1] > 0.5
 
 
-def test_a_speed_takes_blocks_only_if_they_can_reach_it(root, tmp_path):
-    document, profile = json.loads(SHIPPED_PROFILES["x86-avx2"].read_text()), tmp_path / "profile.json"
+def with_fast_blocks(folder):
+    document, profile = json.loads(SHIPPED_PROFILES["x86-avx2"].read_text()), folder / "profile.json"
     for kernel, rate in {"float_linear": 4000, "integer_linear": 2000, "blocked_linear": 1000}.items():
         document["threads"]["1"][kernel] = {"per_weight": rate}
     profile.write_text(json.dumps(document))
+    return profile
+
+
+def test_a_speed_takes_blocks_only_if_they_can_reach_it(root, tmp_path):
+    profile = with_fast_blocks(tmp_path)
 
     reports = [run(root, tmp_path / f"{x}", Thresholds(min_speedup=x), profile=profile) for x in (1.5, 3, 5)]
 
@@ -184,6 +193,73 @@ def test_float16_takes_the_products_whose_numbers_fit(tmp_path):
     assert [layer.name for layer in report.quantization.layers if "float16" not in layer.reason] == ["loud"]
     assert report.passed and error(tmp_path, tmp_path / "out") < 0.2
     assert_the_plan_builds_it_again(tmp_path, tmp_path / "out")
+
+
+def test_float16_gives_8_bits_the_blocks_that_its_kernel_takes(root, tmp_path):
+    report = run(root, tmp_path / "out", float_type="float16")
+
+    assert all("8 bits in blocks" in one.reason and "float16" in one.reason for one in report.quantization.layers)
+    assert report.passed and error(root, tmp_path / "out") < 0.05
+    plan = tmp_path / "out.json"
+    plan.write_text(plan.read_text().replace('"block_size": 128', '"block_size": null'))
+    with pytest.raises(InputError, match=r"0/down\.float_type, it cannot be float16"):
+        calib.quantize(root / "model", output=tmp_path / "edited", plan=plan)
+
+
+@pytest.mark.parametrize("options", [{"weights": "int5"}, {"standard_ops": True}], ids=str)
+def test_float16_is_refused_for_whole_rows_which_have_no_such_kernel(options, root, tmp_path):
+    with pytest.raises(InputError, match=r"--float-type: only products in blocks have a float16 kernel"):
+        run(root, tmp_path / "out", float_type="float16", **options)
+
+    on_cpu = (one for one in get_all_opkernel_def() if one.provider == "CPUExecutionProvider")
+    types = [one.type_constraints["T3"] for one in on_cpu if one.op_name == "MatMulIntegerToFloat"]
+    assert types and all(one == ["tensor(float)"] for one in types)
+
+
+@pytest.mark.parametrize(
+    ("options", "limits", "given_up"),
+    [({"aim": 15, "optimize": "size"}, {}, ()), ({}, {"max_size": 66_000}, ("--max-size",))],
+    ids=["too low an aim", "too small a size"],
+)
+def test_a_failed_gate_offers_a_saved_plan_that_passes(options, limits, given_up, root, tmp_path):
+    failed = run(root, tmp_path / "out", Thresholds(max_kl=0.004, **limits), **options)
+
+    written, *others = failed.quantization.candidates
+    offered = next(one for one in others if one.plan)
+    step = next(step for step in failed.next_steps if step.flags == ("--plan", offered.plan))
+    after = calib.run(
+        root / "model", root / "text.txt", tmp_path / "out", plan=offered.plan, thresholds=Thresholds(max_kl=0.004)
+    )
+
+    assert not failed.passed and after.passed and written.chosen and step.without == ("--aim", *given_up)
+    before, now = (next(one.measured for one in report.checks if one.kind == "kl") for report in (failed, after))
+    assert 10 * np.log10(before / now) == pytest.approx(offered.fidelity_db - written.fidelity_db, abs=2.5)
+    size = float(re.search(r"about ([\d.]+) kB", step.text)[1])
+    assert after.comparison.quantized_model.bytes == pytest.approx(1000 * size, rel=0.05)
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_looser_limit_is_offered_with_the_plan_of_the_written_model(root, tmp_path):
+    failed = run(root, tmp_path / "out", Thresholds(max_kl=0.002), weights="int4")
+
+    flag, plan, *looser = failed.next_steps[0].flags
+    again = calib.quantize(root / "model", output=tmp_path / "again", plan=plan)
+
+    assert (flag, looser[0]) == ("--plan", "--max-kl") and "No mix" in failed.quantization.failure
+    assert (again.path / "model.onnx").read_bytes() == (tmp_path / "out/model.onnx").read_bytes()
+    run(root, tmp_path / "other", weights="int4", exclude="1/o")
+    (tmp_path / "other.json.rounding").replace(f"{plan}.rounding")
+    with pytest.raises(InputError, match="it was not saved with"):
+        calib.quantize(root / "model", output=tmp_path / "mixed", plan=plan)
+
+
+def test_a_missed_speed_is_tried_again_with_more_blocks(root, tmp_path, monkeypatch):
+    monkeypatch.setattr(sequences, "time_workload", lambda *_: Latency(1.0, 1.2, False, (1.0, 1.0)))
+
+    failed = run(root, tmp_path / "out", Thresholds(min_speedup=1.5), profile=with_fast_blocks(tmp_path))
+
+    written, faster = failed.quantization.candidates
+    assert faster.time_share <= written.time_share * 1.2 / 1.5 and faster.forms["weights"] > 0
 
 
 def test_a_decoder_is_fitted_on_recorded_calls_too(root):

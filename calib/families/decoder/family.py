@@ -72,7 +72,9 @@ class DecoderFamily(Family):
         return self._evaluation(data, limit) if gated else self._reader.dataset(shuffled(self._reader.read(data)))
 
     def strategy(self) -> Strategy:
-        return Stagewise(self._model, self.prepared, self.job, lambda models: self.destination().size_of(models))
+        return Stagewise(
+            self._model, self.prepared, self.job, lambda models: self.destination().size_of(models), self.resources
+        )
 
     def prepared(self) -> Runnable:
         decoder = checked(prepare_decoder(self._folder, self._model.path, self._model.take()))
