@@ -23,10 +23,12 @@ def write_archive(file: Path | IO[bytes], arrays: Iterable[tuple[str, NDArray[An
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), member.getvalue(), zipfile.ZIP_DEFLATED, level)
 
 
-def read_archive(file: IO[bytes], types: Mapping[str, type[np.generic]]) -> dict[str, NDArray[Any]]:
-    """The named arrays, each in its type."""
+def read_archive(file: IO[bytes], types: Mapping[str, type[np.generic]] | None) -> dict[str, NDArray[Any]]:
+    """The named arrays, each in its type. With None, all as they are."""
     try:
         with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            if types is None:
+                return dict(archive)
             return {name: archive[name].astype(dtype, casting="safe", copy=False) for name, dtype in types.items()}
     except Exception as error:  # zipfile, its codecs and NumPy's header parser fail in too many ways to list
         raise DamagedArchive(str(error)[:160] or type(error).__name__) from error

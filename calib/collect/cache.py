@@ -73,10 +73,12 @@ class Cache:
             self.save(found := measure())
         return found
 
-    def load(self, count: int, dtype: type[np.generic]) -> Sequence[NDArray[Any]] | None:
+    def load(self, count: int = 0, dtype: type[np.generic] | None = None) -> Sequence[NDArray[Any]] | None:
+        """So many arrays of that type, or with no type all that were saved."""
         if self.folder is not None:
             with suppress(OSError, DamagedArchive), (self.folder / f"{self.key}.npz").open("rb") as file:
-                return list(read_archive(file, dict.fromkeys(map(str, range(count)), dtype)).values())
+                types = None if dtype is None else dict.fromkeys(map(str, range(count)), dtype)
+                return list(read_archive(file, types).values())
         return None
 
     def save(self, arrays: Sequence[NDArray[Any]]) -> None:

@@ -4,6 +4,7 @@ A matrix's Hessian is the sum, over all the rows that it multiplies, of the prod
 """
 
 import math
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -25,6 +26,8 @@ from calib.runtime.stages import Stage, Values, stages_of
 _SOURCES_PER_STAGE = 4
 # A first token can be a thousand times the size of the others. A row counts for this many times their median at most.
 _LOUDEST_ROW = 8
+# The tensors between two stages can take a gigabyte, so they are saved no more often than this.
+_PLACE_SECONDS = 10.0
 
 Reading = list[Values]
 """Calls that are run one after another. Between two stages, it holds the tensors that each still needs."""
@@ -59,8 +62,13 @@ def count_holding(rows: int, counts: Iterable[int]) -> int:
     return int(np.searchsorted(np.cumsum(list(counts)), rows)) + 1
 
 
-def collect_hessians(runs: Runs, cache: Cache, machine: Machine, progress: Progress) -> SourceHessians:
-    """Those that the cache lacks are added to it. It needs a folder, since together they can outweigh the model."""
+def collect_hessians(
+    runs: Runs, cache: Cache, machine: Machine, progress: Progress, *, resumable: bool = False
+) -> SourceHessians:
+    """Those that the cache lacks are added to it. It needs a folder, since together they can outweigh the model.
+
+    A `resumable` pass also keeps its place there, so that the next need not run the finished stages again.
+    """
     files = {source: cache.under("hessian", source) for source in runs.graph.widths}
 
     def read(source: str) -> Floats:
@@ -69,7 +77,9 @@ def collect_hessians(runs: Runs, cache: Cache, machine: Machine, progress: Progr
         return square_of(kept[0])
 
     if missing := {source for source, file in files.items() if file.load(1, np.float32) is None}:
-        for done, (source, hessian) in enumerate(_summed(runs, missing, machine), 1):
+        for done, (source, hessian) in enumerate(
+            _summed(runs, missing, cache.under("place") if resumable else Cache(), machine), 1
+        ):
             if not np.isfinite(hessian).all():
                 cause = f"{source} holds NaN or infinity on these samples"
                 raise InputError(runs.graph.path, cause, "Export it in float32.")
@@ -80,12 +90,15 @@ def collect_hessians(runs: Runs, cache: Cache, machine: Machine, progress: Progr
     return SourceHessians(runs.rows, read)
 
 
-def _summed(runs: Runs, wanted: set[str], machine: Machine) -> Iterator[tuple[str, Floats]]:
+def _summed(runs: Runs, wanted: set[str], place: Cache, machine: Machine) -> Iterator[tuple[str, Floats]]:
     """The graph is cut behind all sources, so that each sum is the same whichever are wanted."""
-    readings = list(runs.readings)
-    for name in sorted(wanted & readings[0][0].keys()):  # no stage makes an input
-        yield name, reduce(np.add, (_hessian([live[name] for live in reading]) for reading in readings))
+    (passed, readings), saved_at = _resumed(runs, wanted, place), time.monotonic()
+    for name in sorted(wanted & runs.readings[0][0].keys()):  # no stage makes an input
+        yield name, reduce(np.add, (_hessian([live[name] for live in reading]) for reading in runs.readings))
     for stage in stages_of(_up_to_last_source(runs.graph), runs.graph.widths, _SOURCES_PER_STAGE, machine.provider):
+        if stage.hooks and passed.issuperset(stage.hooks):
+            continue
+        passed.update(stage.hooks)
         job = partial(_read, stage, wanted, stage.carried - {*runs.state.values()}, runs.state)
         totals: dict[str, Floats] = {}
         try:
@@ -98,6 +111,19 @@ def _summed(runs: Runs, wanted: set[str], machine: Machine) -> Iterator[tuple[st
             raise InputError(runs.graph.path, f"it fails on the samples ({refusal})", fix) from refusal
         del stage, job
         yield from totals.items()
+        if time.monotonic() - saved_at >= _PLACE_SECONDS:
+            made = sorted(readings[0][0].keys() - runs.readings[0][0].keys())
+            arrays = (live[name] for reading in readings for live in reading for name in made)
+            place.save([np.array(sorted(passed)), np.array(made), *arrays])
+            saved_at = time.monotonic()
+
+
+def _resumed(runs: Runs, wanted: set[str], place: Cache) -> tuple[set[str], list[Reading]]:
+    """The sources that an earlier pass is past, and the readings as it left them. It is no use past a wanted one."""
+    if (kept := place.load()) is None or not wanted.isdisjoint(passed := {*kept[0].tolist()}):
+        return set(), list(runs.readings)
+    made, arrays = kept[1].tolist(), iter(kept[2:])
+    return passed, [[feed | {name: next(arrays) for name in made} for feed in reading] for reading in runs.readings]
 
 
 def _up_to_last_source(graph: MatrixGraph) -> ir.Model:

@@ -30,10 +30,11 @@ class Measurements:
     """It has a folder, and is named for the model, the samples and the provider."""
     machine: Machine
     progress: Progress
+    resumable: bool = False
 
     @cached_property
     def hessians(self) -> SourceHessians:
-        return collect_hessians(self.runs, self.cache, self.machine, self.progress)
+        return collect_hessians(self.runs, self.cache, self.machine, self.progress, resumable=self.resumable)
 
     def sensitivity(self, matrices: list[Matrix], *, if_known: bool = False) -> MatrixSensitivity:
         """With `if_known`, nothing is measured. Unless the cache has them all, they are then taken to matter alike."""

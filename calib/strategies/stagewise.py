@@ -119,6 +119,7 @@ class Stagewise:
         chosen = chosen[index::count]
         with checkpoint(Path(f"{output}.checkpoint"), resume=self._job.resume) as cache, threadpool_limits(1):
             measured = self._measurements(runnable, chosen, _PROBED_ROWS["default"] // count, cache, self._job)
+            measured = replace(measured, resumable=True)
             sensitivity = measured.sensitivity([matrix for matrix in graph.matrices if not matrix.picker])
             found = MatrixStatistics(self._origin, digests(chosen), graph.widths, measured.hessians, sensitivity)
             save_statistics(found, output)

@@ -308,6 +308,26 @@ def test_a_collection_resumes_to_the_same_file(stage, root, tmp_path):
     assert totals[stage] <= {"Collecting": 9 - 4}.get(stage, 13 - 3)
 
 
+@pytest.mark.parametrize("is_damaged", [False, True], ids=["whole", "a lost Hessian"])
+def test_a_resumed_collection_runs_no_finished_stage_again(is_damaged, root, tmp_path, monkeypatch):
+    output, ran, read = tmp_path / "model.stats", set(), hessians._read
+    monkeypatch.setattr(hessians, "_PLACE_SECONDS", 0)
+
+    def interrupt(name, done, total):
+        if done == 5 and name == "Collecting":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        calib.collect_statistics(root / "model", root / "text.txt", output, progress=interrupt)
+    for file in tmp_path.glob("*.checkpoint/*") if is_damaged else ():
+        if len(np.load(file)) == 1:
+            file.write_bytes(b"PK")
+    monkeypatch.setattr(hessians, "_read", lambda stage, *rest: ran.update(stage.hooks) or read(stage, *rest))
+    calib.collect_statistics(root / "model", root / "text.txt", output, resume=True)
+
+    assert output.read_bytes() == (root / "model.stats").read_bytes() and len(ran) == (9 if is_damaged else 9 - 4)
+
+
 def test_a_folder_of_the_users_is_not_taken_for_a_checkpoint(root, tmp_path):
     (tmp_path / "model.stats.checkpoint").mkdir()
     (tmp_path / "model.stats.checkpoint/notes.txt").write_text("mine")
