@@ -46,6 +46,9 @@ class MatrixSensitivity:
         return self.divergences.get(name, 0.0) / self.rows if self.divergences else _USUAL_DIVERGENCE
 
 
+UNMEASURED = MatrixSensitivity(1, {})
+
+
 @dataclass(frozen=True)
 class MatrixStatistics:
     origin: Origin

@@ -67,7 +67,7 @@ def prepare_decoder(folder: ModelFolder, path: Path, loaded: ir.Model, *, is_rec
 
 
 def checked(decoder: PreparedDecoder) -> PreparedDecoder:
-    """Run it, and simplify it by what the runs show. Let go of the loaded model first: this holds another copy."""
+    """Run it, and simplify it by what the runs show. Drop the loaded model first, to save memory."""
     model, interface = decoder.model, decoder.interface
     sizes, editor = size_values(model.graph), Editor(model)
     ends = {name_of(m.product): operand(m.product, 0) for m in decoder.matrices if m.product}
@@ -95,22 +95,13 @@ def checked(decoder: PreparedDecoder) -> PreparedDecoder:
 
 
 def _read_small_constants(model: ir.Model) -> None:
-    """Each would otherwise keep all of the file that it came from in memory, or mapped."""
-
-    def read(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if tensor.nbytes > _SMALL_BYTES and (tensor.dtype.is_floating_point() or isinstance(tensor, ir.ExternalTensor)):
-            return tensor
-        copy = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
-        if isinstance(tensor, ir.ExternalTensor):
-            tensor.release()
-        return copy
-
-    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
-        value.const_value = None if value.const_value is None else read(value.const_value)
-    for node in model.graph.all_nodes():
-        for name, found in list(node.attributes.items()):
-            if found.type == ir.AttributeType.TENSOR:
-                node.attributes[name] = ir.AttrTensor(name, read(found.value))
+    """Copy them out of the model's file, since each would keep all of it in memory, or mapped."""
+    for tensor, put in list(stored_tensors(model)):
+        is_external = isinstance(tensor, ir.ExternalTensor)
+        if tensor.nbytes <= _SMALL_BYTES or not (is_external or tensor.dtype.is_floating_point()):
+            put(ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name))
+            if isinstance(tensor, ir.ExternalTensor):
+                tensor.release()
 
 
 def _move_weights_to_disk(model: ir.Model) -> Scratch | None:

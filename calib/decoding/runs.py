@@ -16,7 +16,7 @@ from calib.graph.walk import attribute, constant, input_of, op_of, operand
 from calib.prepare.normalize import forget_inner_shapes
 
 _DECODING_STEPS = 2
-# Most of a decoder's calls hold one token, and a sum over a few dozen takes hardly longer.
+# Most of a decoder's calls hold one token. A Hessian of a few dozen tokens costs hardly more than that of one.
 _CALLS_AT_ONCE = 32
 # Several short passages tell more than one long one, and attention still has some text to look back on.
 _PROBE_TOKENS = 192
@@ -54,7 +54,7 @@ def recorded_runs(decoder: PreparedDecoder, calls: Sequence[Feed], probed_tokens
 
 
 def _reading(interface: Interface, text: Tokens) -> Reading:
-    """A step's caches stay blank until their layer has read the tokens before it: till then only their size is read."""
+    """A prompt, and then decoding steps. A step gets blank caches of the right size, which each stage then fills."""
     steps = _DECODING_STEPS if interface.caches else 0
     ends = range(len(text) - steps, len(text) + 1)
     return [

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from calib.collect import hessian_file
 from calib.collect.collector import gather
 from calib.collect.file import load_statistics
 from calib.collect.statistics import Statistics
+from calib.collect.summary import Summary, summarize
 from calib.data.dataset import Dataset
 from calib.data.open import DataSource
 from calib.data.options import DataOptions
@@ -60,6 +62,13 @@ class FixedCounts:
     values: int
 
 
+def file_summary(file: Path) -> Summary:
+    """Of either kind of statistics."""
+    if hessian_file.holds_hessians(file):
+        return hessian_file.summarize(hessian_file.load_statistics(file))
+    return summarize(load_statistics(file))
+
+
 def statistics_of(
     file: Path,
     is_model: bool,
@@ -72,6 +81,8 @@ def statistics_of(
     """From a statistics file, or from a pass of a model over `data`. `table` is a file that is going to be written."""
     if not is_model:
         check_outputs(given_paths(table), [file])
+        if hessian_file.holds_hessians(file):
+            raise InputError(file, "a language model's statistics hold no histograms", "Leave out --tensor and --csv.")
         return load_statistics(file)
     family = open_family(file, Job(data=data, data_options=options))
     check_outputs(given_paths(table), [*family.files, *given_paths(data)])

@@ -4,9 +4,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from calib.collect.summary import Summary
 from calib.data.options import DataOptions
-from calib.errors import InputError
 from calib.folders.layout import quantized_graph
 from calib.hub_name import hub_name
 from calib.job import Job
@@ -30,14 +28,3 @@ def graph_file(model: Path) -> Path:
     if not model.is_dir():
         return model
     return quantized_graph(model)[1]
-
-
-def language_summary(file: Path, *, wants_tensors: bool) -> Summary | None:
-    """None for the statistics of any other model."""
-    from calib.collect import hessian_file  # it needs a compiler, which is slow to import
-
-    if not hessian_file.holds_hessians(file):
-        return None
-    if wants_tensors:
-        raise InputError(file, "a language model's statistics hold no histograms", "Leave out --tensor and --csv.")
-    return hessian_file.summarize(hessian_file.load_statistics(file))

@@ -39,9 +39,9 @@ _BYTES, _MEMORY, _STEP, _REQUEST, _DIVERGENCE = range(5)
 _TIME_PRICE = 0.05
 # With an aim, accuracy beyond it is still kept where that is nearly free: the same 0.01 for a fiftieth more time.
 _AIMED_DIVERGENCE_PRICE = 0.1
-# A limit's price starts too low to move anything, and can rise a billion times.
+# A limit's price starts too low to change any choice. All its rises together multiply it by about a billion.
 _FIRST_PRICE, _PRICE_RISE, _MOST_RISES = 1e-4, 1.1, 220
-# A model with more than this share of its float size would be the float model by another name.
+# Above this share of its float size, a model would hardly be quantized.
 _MOST_OF_FLOAT = 0.5
 
 
@@ -121,7 +121,7 @@ class GreedyFit:
         return np.array([self._size_of({self.graph.path: model}) if has_size else 0, memory])
 
     def _cheapest(self, tables: Mapping[str, Costs], room: Costs) -> dict[str, int]:
-        # The fit fills one limit to the last byte, which no price can.
+        # One limit on bytes is filled exactly, by the greedy fit. The others are met by raising their prices.
         filled = _MEMORY if np.isfinite(self.limits).tolist() == [False, True] else _BYTES
         prices = np.where(np.isfinite(room), _FIRST_PRICE, 0)
         prices[filled], prices[_BYTES if self._wants_size else _REQUEST] = 0, _TIME_PRICE

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from calib.collect.cache import Cache
-from calib.collect.hessian_file import MatrixSensitivity
+from calib.collect.hessian_file import UNMEASURED, MatrixSensitivity
 from calib.collect.hessians import Runs, SourceHessians, collect_hessians
 from calib.graph.edit import Editor
 from calib.graph.matrices import Matrix, MatrixGraph
@@ -40,13 +40,13 @@ class Measurements:
         """With `if_known`, nothing is measured. Unless the cache has them all, they are then taken to matter alike."""
         runs = self.runs
         if runs.logits is None or not matrices:
-            return MatrixSensitivity(1, {})
+            return UNMEASURED
         files = {matrix.name: self.cache.under(len(runs.probes), matrix.name) for matrix in runs.graph.matrices}
         kept = {matrix.name: found[0] for matrix in matrices if (found := files[matrix.name].load(1, np.float32))}
         # Matrices with one source share a rotation, so a group is measured whole.
         sources = {matrix.source for matrix in matrices if matrix.name not in kept}
         if sources and if_known:
-            return MatrixSensitivity(1, {})
+            return UNMEASURED
         if missing := [matrix for matrix in runs.graph.matrices if matrix.source in sources]:
             measured = measure_sensitivities(self._probed, runs.probes, self.hessians, missing, self.machine)
             for done, (name, *pair) in enumerate(measured, 1):

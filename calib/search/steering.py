@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from calib.collect.hessian_file import MatrixSensitivity
+from calib.collect.hessian_file import UNMEASURED, MatrixSensitivity
 from calib.collect.hessians import SourceHessians
 from calib.encode.matrices import encode_matrices
 from calib.graph.matrices import Matrix
@@ -44,7 +44,7 @@ class TriedPlan:
 def first_plan(fit: GreedyFit, hessians: SourceHessians, measure: _Measure) -> MatrixPlan:
     """As foretold. Sensitivities take long to `measure`, so that is done only if there is a choice to make."""
     if (aim := _aim(fit.job)) is None and not fit.must_mix:
-        return _encoded(fit, fit.usual, hessians, MatrixSensitivity(1, {}))
+        return _encoded(fit, fit.usual, hessians, UNMEASURED)
     sensitivity = measure(fit.undecided)
     return _encoded(fit, fit.choose(sensitivity, aim), hessians, sensitivity)
 

@@ -233,6 +233,8 @@ def test_the_statistics_of_shards_merge_and_fit_a_size(model, text, tmp_path):
     result = calib.quantize(model, tmp_path / "merged.stats", tmp_path / "out", max_size=80_000)
 
     assert summary.samples == expected.samples == 20
+    shown, refused = (CliRunner().invoke(cli, ["inspect", str(whole), *flags]) for flags in ([], ["--tensor", "x"]))
+    assert "20 samples" in shown.output and "no histograms" in refused.output
     assert np.allclose(list(summary.ranges.values()), list(expected.ranges.values()), rtol=1e-4)
     assert result.bytes == (tmp_path / "out/model.onnx").stat().st_size <= 80_000
     assert len({layer.weights for layer in result.layers.values()}) > 1

@@ -3,7 +3,6 @@
 import shlex
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import ClassVar
 
 from calib.compare.serving import check_takes_batch, stacked
@@ -17,7 +16,6 @@ from calib.decoding.runs import text_runs
 from calib.families.decoder.gate import compare_decoders
 from calib.families.family import Family, Measured, Source, check_runs_here
 from calib.files import total_size
-from calib.folders.layout import quantized_graph
 from calib.gate.preflight import check_gate
 from calib.job import Job, Refusals, because
 from calib.objective.check import LEAST_SAMPLES
@@ -82,10 +80,6 @@ class DecoderFamily(Family):
 
     def destination(self) -> FolderDestination:
         return FolderDestination(self._folder, {self._model.path: self.files}, self.job)
-
-    def counterpart(self, path: Path) -> QuantizedModel:
-        folder, graph = quantized_graph(path)
-        return QuantizedModel({self._model.path: graph}, graph, folder)
 
     def preflight(self, gated: Dataset) -> None:
         check_gate(gated, self.job.thresholds, self.job.compare_options)

@@ -61,7 +61,7 @@ def inspect(
     timeout: float | None,
 ) -> None:
     """Show what a model needs and holds, or what a statistics file saw."""
-    from calib.jobs.inspect_any import graph_file, language_summary
+    from calib.jobs.inspect_any import graph_file
 
     console, is_model, ctx = make_console(), not zipfile.is_zipfile(file), click.get_current_context()
     if program:
@@ -90,12 +90,11 @@ def inspect(
             )
         return show_model(console, file, data, data_options)
 
-    from calib.collect.summary import summarize
     from calib.jobs import inspect as job
 
     file = graph_file(file)
-    if not is_model and (summary := language_summary(file, wants_tensors=bool(tensor or table or is_exact))):
-        return statistics_view.show_statistics(console, summary)
+    if not (tensor or table or is_exact):
+        return statistics_view.show_statistics(console, job.file_summary(file))
     if is_exact:
         if not is_model or tensor is None or bins is None or offset is None or width is None:
             raise click.UsageError("Exact counts need a model, --data, --tensor, --bins, --offset and --range.")
@@ -110,6 +109,4 @@ def inspect(
         console.print(plain(f"Wrote {table}."), soft_wrap=True)
     if tensor and not is_exact:
         statistics_view.show_tensor(console, job.view_tensor(statistics, tensor, scheme, bins))
-    elif not table:
-        statistics_view.show_statistics(console, summarize(statistics))
     return None
