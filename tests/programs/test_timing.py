@@ -63,3 +63,18 @@ def test_turns_that_never_agree_pass_no_speed_that_only_some_show(compare_under)
 
     assert report.comparison.machine_was_busy
     assert [check.kind for check in report.failures] == ["speed-up"]
+
+
+def test_a_cache_that_spares_the_timed_passes_proves_no_speed(app, tmp_path):
+    known = {}
+
+    def cached(files):
+        session = app.session()
+        for key in ((session._model_path, file) for file in files):
+            known[key] = known[key] if key in known else app.embed(key[1], session)
+            yield known[key]
+
+    theirs, limits = app.noisy(tmp_path / "theirs", 0.003), calib.Thresholds(min_speedup=0.5)
+    report = calib.compare_files(app.models, theirs, app.data, program=cached, thresholds=limits)
+
+    assert (report.outcome, [check.kind for check in report.failures]) == ("undecided", ["timing"])

@@ -39,6 +39,7 @@ PROGRAM = "program"
 """The kind of the check that it runs with the quantized graphs, and the name of the task that holds its speed."""
 # Of the files that a batching program is given one at a time, since each costs its start-up.
 _MOST_ONE_BY_ONE = 32
+_NOT_TIMED = "the program failed, or ran no graph when it was given its first files again, as with a cache"
 _NOT_TRACED = "The layers' errors were not measured, because a program needs --layers for that."
 
 
@@ -130,6 +131,8 @@ class ProgramGate:
         is_whole = len(passes.quantized) == len(passes.floats)
         metric = self._metric(passes.floats, passes.quantized) if self._options.metric and is_whole else None
         checks = [*found.checks, *(check_metric(metric, self._thresholds) if metric else ())]
+        if turn is None and self._thresholds.min_speedup is not None:
+            checks.append(uncomputable("timing", None, None, _NOT_TIMED))
         comparison = self._comparison(found, replayed, sizes, shown_path, start_up, turn, record)
         warnings = (*comparison.warnings, *self._graph_notes(quantized, swaps, is_own=record is not None))
         return Measured(replace(comparison, metric=metric, warnings=warnings), checks)
@@ -262,7 +265,7 @@ class ProgramGate:
         load_ms = [1000 * sum(one[side] for one in loads) if len(loads) == len(files) else None for side in (0, 1)]
         layers = {one.name: one for one in recorded_layers(record.layers if record else (), {}, ())}
         layers |= {layer.name: layer for one in replayed.values() for layer in one.layers}
-        timing = _timing(before, after, start_up) if turn else Findings(notes=("No quantized run could be timed.",))
+        timing = _timing(before, after, start_up) if turn else Findings(notes=(f"The speed is unknown: {_NOT_TIMED}.",))
         return Comparison(
             float_model=summary_of(self._recorder.graphs.given, ours, 1000 * before.per_file, memory[0], load_ms[0]),
             quantized_model=summary_of(shown_path, theirs, 1000 * after.per_file, memory[1], load_ms[1]),
@@ -284,11 +287,11 @@ class ProgramGate:
             timed_threads=max((count or usable_cores() for count in passes.floats[0].threads), default=1),
         )
 
-    def _timed(self, swaps: Mapping[str, Path], start_up: set[str]) -> Turn:
-        """The gate's own passes are minutes apart, so they serve only to bear out a turn."""
+    def _timed(self, swaps: Mapping[str, Path], start_up: set[str]) -> Turn | None:
+        """None if a pass ran no graph. The gate's own passes are minutes apart, so they only bear out a turn."""
         passes, is_gated = self._passes, self._thresholds.min_speedup is not None
         apart = Turn(Timing.of(self.first, start_up), Timing.of(passes.quantized[0], start_up))
-        return time_program(
+        turn = time_program(
             self._recorder,
             self.first.files[: MOST_FILES if is_gated else apart.before.enough_files],
             swaps,
@@ -296,6 +299,7 @@ class ProgramGate:
             just_run=passes.repeated[0],
             may_stop_early=lambda turn: not is_gated and turn.agrees(apart.speedup),
         )
+        return turn if turn.before.shares and turn.after.shares else None
 
     def _graph_notes(self, quantized: Mapping[str, Path], swaps: Mapping[str, Path], *, is_own: bool) -> Iterator[str]:
         if is_own:
