@@ -41,6 +41,8 @@ class Source:
     folder: ModelFolder | None
     """Where `path` is a model folder, or a graph that is to be taken with its folder's configs."""
     threads: int = 1
+    is_compared: bool = False
+    """Whether it is only held against a given model, so that a graph's file may stand for its folder."""
 
     @cached_property
     def graph(self) -> FloatModel:
