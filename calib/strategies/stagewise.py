@@ -41,8 +41,10 @@ REFUSALS = {
     **because("its inputs are tokens, and its attention needs floats", "io", "integer_only"),
     **because("its Hessians are sums over all tokens, so there are no batches", "batch_size"),
 }
-# By effort: the rows that Hessians are summed over, of which 8 bits need only half, and those that are probed.
+# By effort: the rows that Hessians are summed over, and those that are probed. 8 bits leave little error to
+# compensate: twice their default gave no lower a divergence on held-back text.
 _SUMMED_ROWS = {"fast": 4096, "default": 16384, "max": 65536}
+_SUMMED_ROWS_AT_8_BITS = {"fast": 2048, "default": 4096, "max": 32768}
 _PROBED_ROWS = {"fast": 192, "default": 384, "max": 1536}
 _RETRYING = "Trying other plans"
 _OUT_OF_REACH = "No mix of the formats that the options leave open was clearly accurate enough on the calibration text."
@@ -77,8 +79,11 @@ class Stagewise:
     def search(self, samples: Samples) -> Planned:
         job, runnable, options = self._job, self._prepare(), self._job.options
         fit = GreedyFit(runnable.graph, self._origin, job, self._size_of)
-        is_narrow = fit.must_mix or options.optimize == "size" or any(form.bits < 8 for form in fit.usual.values())
-        chosen = self._first(samples.calibration, runnable, _SUMMED_ROWS[options.effort] // (1 if is_narrow else 2))
+        may_narrow = fit.must_mix or options.optimize == "size" or options.aim is not None
+        rows = (
+            _SUMMED_ROWS if may_narrow or any(form.bits < 8 for form in fit.usual.values()) else _SUMMED_ROWS_AT_8_BITS
+        )
+        chosen = self._first(samples.calibration, runnable, rows[options.effort])
         # The threads are ours, and one BLAS thread gives the same sums on any number of cores.
         with ExitStack() as own, threadpool_limits(1):
             scratch = (self._resources or own).enter_context(Scratch(job.output and job.output.parent))
