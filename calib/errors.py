@@ -3,6 +3,7 @@
 import difflib
 import importlib
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from types import ModuleType
 
 
@@ -19,6 +20,11 @@ class InputError(ValueError):
 
 def unreadable(path: object, error: OSError, fix: str) -> InputError:
     return InputError(path, f"cannot be read ({error.strerror})", fix)
+
+
+def check_exists(path: Path, fix: str = "Check the path.") -> None:
+    if not path.exists():
+        raise InputError(path, "no such file or folder", fix)
 
 
 def flag_of(field_name: str) -> str:

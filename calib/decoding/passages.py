@@ -15,7 +15,7 @@ from calib.data.dataset import Dataset, Sample
 from calib.data.options import DataOptions
 from calib.data.readers.folders import natural
 from calib.data.source import counted, read_text
-from calib.errors import InputError
+from calib.errors import InputError, check_exists
 from calib.folders.chat import ChatTemplate, messages_of
 from calib.folders.layout import ModelFolder
 from calib.folders.tokenizer import Tokenizer, Tokens
@@ -187,8 +187,7 @@ def shuffled(passages: list[Passage]) -> list[Passage]:
 
 
 def _files(root: Path) -> list[Path]:
-    if not root.exists():
-        raise InputError(root, "no such file or folder", "Check the path.")
+    check_exists(root)
     found = root.rglob("*") if root.is_dir() else [root]
     files = [
         file

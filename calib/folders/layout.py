@@ -8,7 +8,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from calib.errors import InputError, unreadable
+from calib.errors import InputError, check_exists, unreadable
 
 GENAI_CONFIG, CONFIG, WEB_GRAPHS = "genai_config.json", "config.json", "onnx"
 # What quantizers and optimizers add to a graph's name.
@@ -86,8 +86,7 @@ def open_folder(root: Path) -> ModelFolder:
 
 
 def folder_of(graph: Path) -> ModelFolder:
-    if not graph.exists():
-        raise InputError(graph, "no such file or folder", "Check the path.")
+    check_exists(graph)
     is_web = graph.parent.name == WEB_GRAPHS and not (graph.parent / CONFIG).exists()
     return open_folder(graph.parent.parent if is_web else graph.parent)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from calib.errors import InputError
+from calib.errors import InputError, check_exists
 from calib.families.family import Family
 from calib.families.table import open_family
 from calib.graph.files import save_model
@@ -55,8 +55,8 @@ def family_of(model: ModelSource, job: Job, against: Given | None = None) -> Ite
 
 def check_before_download(model: ModelSource, job: Job) -> None:
     if hub_name(model) and not job.data_options.loader:
-        for path in (path for path in given_paths(job.data, job.evaluation) if not path.exists()):
-            raise InputError(path, "no such file or folder", "Check the path.")
+        for path in given_paths(job.data, job.evaluation):
+            check_exists(path)
 
 
 @contextmanager

@@ -1,14 +1,12 @@
 """Flags that say how to quantize."""
 
 import functools
-from dataclasses import fields
 from typing import Any
 
 import click
 
-from calib.errors import flag_of
 from calib.options import CHOICES, Options, Rule
-from calib_cli.flags import PATH, Command, Flag, choice, with_flags
+from calib_cli.flags import PATH, Command, choice, pop_fields, with_flags
 from calib_cli.serving_flags import SERVING_FLAGS
 
 
@@ -22,11 +20,6 @@ def _ranges(ctx: click.Context, param: click.Parameter, words: tuple[str, ...]) 
             raise click.BadParameter(f"{word!r} is not TENSOR=MIN:MAX, such as input=-1:1.") from None
         ranges[name] = low, high
     return ranges
-
-
-def _long_choice(name: str, help: str, default: str | None = None) -> Flag:
-    kind = click.Choice(CHOICES[name], case_sensitive=False)
-    return click.option(flag_of(name), type=kind, default=default, show_default=default is not None, help=help)
 
 
 _FLAGS = (
@@ -51,7 +44,7 @@ _FLAGS = (
         metavar="FORMAT",
         help="int8; int4, in blocks; float16; or int2, int3, int4-expanded and int5 to int7, which load as int8.",
     ),
-    _long_choice("float_type", "The format of all that is not integer. [default: float32, or that of the weights]"),
+    choice("float_type", "The format of all that is not integer. [default: float32, or that of the weights]"),
     click.option("--integer-only", is_flag=True, help="For qnn: quantize every node, for chips with no float16."),
     click.option(
         "--standard-ops", is_flag=True, help="Write none of ONNX Runtime's own ops, even where they are faster."
@@ -60,7 +53,7 @@ _FLAGS = (
     click.option("--per-tensor", is_flag=True, help="One scale for a weight, not one for each channel."),
     click.option("--range", "ranges", multiple=True, callback=_ranges, metavar="TENSOR=MIN:MAX", help="Set a range."),
     choice("io", "Whether the model takes and returns floats or integers.", "float"),
-    _long_choice("file_names", "For a model folder: keep its file names, or use those of transformers.js.", "same"),
+    choice("file_names", "For a model folder: keep its file names, or use those of transformers.js.", "same"),
     *SERVING_FLAGS,
     click.option("--portable", is_flag=True, help="Keep weights safe without VNNI, even if the profile has it."),
     click.option("--plan", type=PATH, metavar="FILE", help="Build the model from this plan."),
@@ -76,9 +69,7 @@ def plan_flags(command: Command) -> Command:
     def gathered(*args: Any, **kwargs: Any) -> Any:
         meta = click.get_current_context().meta
         rules = tuple(Rule.from_table(table, meta["calib.config"]) for table in meta.get("calib.rules", ()))
-        given = {item.name: kwargs.pop(item.name) for item in fields(Options) if item.name in kwargs}
-        if kwargs["export_encodings"] is None:
-            del kwargs["export_encodings"]
-        return command(*args, options=Options(**given, rules=rules), **kwargs)
+        options = Options(**pop_fields(Options, kwargs), rules=rules)
+        return command(*args, options=options, **kwargs)
 
     return with_flags(_FLAGS, gathered)

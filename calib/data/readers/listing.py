@@ -9,7 +9,7 @@ from calib.data.readers.folders import natural as natural
 from calib.data.readers.folders import walk
 from calib.data.readers.reader import Listing, ListReader, Rank, Reader
 from calib.data.source import ReadRequest, SampleSource, counted, suffix
-from calib.errors import InputError
+from calib.errors import InputError, check_exists
 
 READERS = (
     arrays.READER,
@@ -45,8 +45,7 @@ def parts_of(path: Path) -> tuple[str, str | None] | None:
 
 
 def list_files(path: Path, request: ReadRequest, settings: Iterable[Path]) -> tuple[Reader | ListReader, Listing]:
-    if not path.exists():
-        raise InputError(path, "no such file or folder", "Check the path.")
+    check_exists(path)
     folder, names = (path, _samples_in(path, settings)) if path.is_dir() else (path.parent, [path.name])
     taken = _share_out(folder, names, request) if path.is_dir() or path.is_file() else {}
     reader = _choose(taken, request)

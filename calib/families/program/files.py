@@ -15,7 +15,7 @@ from calib.data.options import DataOptions
 from calib.data.readers.folders import walk
 from calib.data.sampling import choose, left_out
 from calib.data.source import ReadRequest, counted, read_text
-from calib.errors import InputError, unreadable
+from calib.errors import InputError, check_exists, unreadable
 from calib.files import sha256
 
 _PATH = "path"
@@ -66,8 +66,7 @@ def _listed(data: object, others: Iterable[Path]) -> list[tuple[str, Path]]:
             raise InputError("data", "a program takes files", "Give their folder, or a list of their paths.")
         return [(str(item), Path(str(item)).absolute()) for item in given]
     root, apart = Path(data).absolute(), {path.resolve() for path in others}
-    if not root.exists():
-        raise InputError(data, "no such file or folder", "Check the path.")
+    check_exists(Path(data))
     files = [(name, root / name) for name in sorted(walk(root))] if root.is_dir() else [(root.name, root)]
     if files := [(name, path) for name, path in files if apart.isdisjoint([path.resolve(), *path.resolve().parents])]:
         return files

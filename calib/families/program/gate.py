@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from calib.compare.layers.forms import recorded_layers
-from calib.compare.opened import summary_of
+from calib.compare.opened import OpenedModels, summary_of
 from calib.compare.results import Comparison, WeightCount
 from calib.compare.timing import kernel_uses
 from calib.data.dataset import Dataset, Sample
@@ -19,7 +19,7 @@ from calib.families.program.calls import answers_of, repeated, start_up_graphs, 
 from calib.families.program.fields import ANSWER, Field, Splitter
 from calib.families.program.findings import Findings, qualified, settings_for
 from calib.families.program.recording import Recorder, Recording
-from calib.families.program.replay import Footprint, Replayed, ranked_together, replay
+from calib.families.program.replay import Replayed, ranked_together, replay
 from calib.families.program.timing import MOST_FILES, Timing, Turn, time_program
 from calib.families.program.verdict import CHARACTER_LIMIT, AnswerJudge, varying
 from calib.folders.earlier import is_copy
@@ -103,8 +103,8 @@ class ProgramGate:
     def measure(self, quantized: Mapping[str, Path], shown_path: Path, record: QuantizationRecord | None) -> Measured:
         """`quantized` are the graphs to open in the float ones' places."""
         passes, paths, calibrated = self._passes, self._recorder.graphs.paths, self.calibrated
-        sizes = {name: (model_files(paths[name]), model_files(path)) for name, path in quantized.items()}
-        swaps = {name: path for name, path in quantized.items() if not _are_same(*sizes[name])}
+        pairs = {name: (paths[name], path) for name, path in quantized.items()}
+        swaps = {name: path for name, path in quantized.items() if not _are_same(*map(model_files, pairs[name]))}
         found, replayed, start_up = Findings(), dict[str, Replayed](), set[str]()
         turn = None
         for draw, more in enumerate(self._files.draws()):
@@ -133,7 +133,7 @@ class ProgramGate:
         checks = [*found.checks, *(check_metric(metric, self._thresholds) if metric else ())]
         if turn is None and self._thresholds.min_speedup is not None:
             checks.append(uncomputable("timing", None, None, _NOT_TIMED))
-        comparison = self._comparison(found, replayed, sizes, shown_path, start_up, turn, record)
+        comparison = self._comparison(found, replayed, pairs, shown_path, start_up, turn, record)
         warnings = (*comparison.warnings, *self._graph_notes(quantized, swaps, is_own=record is not None))
         return Measured(replace(comparison, metric=metric, warnings=warnings), checks)
 
@@ -245,7 +245,7 @@ class ProgramGate:
         self,
         found: Findings,
         replayed: Mapping[str, Replayed],
-        files: Mapping[str, tuple[list[Path], list[Path]]],
+        files: Mapping[str, tuple[Path, Path]],
         shown_path: Path,
         start_up: set[str],
         turn: Turn | None,
@@ -253,14 +253,10 @@ class ProgramGate:
     ) -> Comparison:
         passes = self._passes
         before, after = (turn.before, turn.after) if turn else (Timing.of(self.first, start_up),) * 2
-        ours, theirs = ([*dict.fromkeys(file for pair in files.values() for file in pair[at])] for at in (0, 1))
-        footprints = [
-            replayed[name].footprint if name in replayed else Footprint.of(name, *(load_model(one[0]) for one in sides))
-            for name, sides in files.items()
-        ]
-        counts = [one.weights for one in footprints]
-        in_float = sorted((held for count in counts for held in count.in_float), key=lambda held: -held.count)
-        memory = [sum(one.memory[side] for one in footprints) for side in (0, 1)]
+        opened = {name: replayed[name].opened if name in replayed else _opened(*two) for name, two in files.items()}
+        sides = [one.before for one in opened.values()], [one.after for one in opened.values()]
+        ours, theirs = ([*dict.fromkeys(file for one in side for file in one.files)] for side in sides)
+        memory = [sum(one.memory for one in side) for side in sides]
         loads = [one.load_seconds for one in replayed.values() if one.load_seconds]
         load_ms = [1000 * sum(one[side] for one in loads) if len(loads) == len(files) else None for side in (0, 1)]
         layers = {one.name: one for one in recorded_layers(record.layers if record else (), {}, ())}
@@ -281,7 +277,7 @@ class ProgramGate:
             layers_note=" ".join(filter(None, (one.layers_note for one in replayed.values()))) or _NOT_TRACED,
             warnings=(*found.notes, *timing.notes),
             tasks=(*found.tasks, *timing.tasks),
-            weights=WeightCount(sum(count.total for count in counts), tuple(in_float)) if counts else None,
+            weights=_weights(opened),
             machine_was_busy=bool(turn and turn.was_busy),
             timed_work="file",
             timed_threads=max((count or usable_cores() for count in passes.floats[0].threads), default=1),
@@ -309,6 +305,17 @@ class ProgramGate:
             yield f"The same in both folders, so nothing quantized was measured in them: {some_of(same)}."
         if idle := [name for name in self._recorder.graphs.paths if name not in called]:
             yield f"The program never ran {some_of(idle)}, so the verdict says nothing of that."
+
+
+def _opened(ours: Path, theirs: Path) -> OpenedModels:
+    return OpenedModels.of(ours, {ours: load_model(ours)}, theirs, {theirs: load_model(theirs)})
+
+
+def _weights(opened: Mapping[str, OpenedModels]) -> WeightCount | None:
+    counts = {graph: one.weights for graph, one in opened.items() if one.weights}
+    held = (replace(one, node=qualified(graph, one.node)) for graph, own in counts.items() for one in own.in_float)
+    in_float = tuple(sorted(held, key=lambda one: -one.count))
+    return WeightCount(sum(count.total for count in counts.values()), in_float) if counts else None
 
 
 def _outputs(read: Callable[[], Answer]) -> dict[str, Answer]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from calib.errors import InputError
+from calib.errors import InputError, check_exists
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,7 @@ class ProgramGraphs:
 
     @classmethod
     def under(cls, model: Path) -> "ProgramGraphs":
-        if not model.exists():
-            raise InputError(model, "no such file or folder", "Give the folder that the program opens its graphs in.")
+        check_exists(model, "Give the folder that the program opens its graphs in.")
         if not model.is_dir():
             return cls(model, {model.name: model})
         graphs = (file for file in _visible_files(model) if file.suffix.lower() == ".onnx")
@@ -28,8 +27,7 @@ class ProgramGraphs:
 
     def counterparts(self, quantized: Path, needed: Iterable[str] = ()) -> dict[str, Path]:
         """Each graph's twin of the same name, where there is one."""
-        if not quantized.exists():
-            raise InputError(quantized, "no such file or folder", "Check the path.")
+        check_exists(quantized)
         if quantized.is_dir() != self.given.is_dir():
             raise InputError(quantized, f"it is not of the same kind as {self.given}", "Give two folders or two files.")
         twins = {name: quantized / name if quantized.is_dir() else quantized for name in self.paths}

@@ -6,17 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
 from calib.compare.accuracy import measure_accuracy
 from calib.compare.interface import match_interfaces
 from calib.compare.layers.analysis import analyse_layers
 from calib.compare.layers.draw import GatedSamples
 from calib.compare.layers.forms import RecordedLayers
-from calib.compare.results import LayerComparison, WeightCount
+from calib.compare.opened import OpenedModels
+from calib.compare.results import LayerComparison
 from calib.compare.runner import Runner
 from calib.compare.timing import KernelRun, profile_kernels
-from calib.compare.weights import count_weights
 from calib.data.dataset import Sample
 from calib.decoding.interface import has_cache
 from calib.families.program.calls import calls_of, in_rows
@@ -24,7 +22,6 @@ from calib.families.program.findings import Findings, of_graph, qualified, witho
 from calib.families.program.recording import Recording
 from calib.families.program.request import LOGITS, graph_request, reference_for
 from calib.graph.files import load_model
-from calib.graph.held import held_bytes
 from calib.job import Job
 from calib.objective.check import LEAST_SAMPLES, Check, Outcome, finding, uncomputable
 from calib.record import LayerRecord, QuantizationRecord
@@ -34,24 +31,11 @@ _TRACED_CALLS = 16
 
 
 @dataclass(frozen=True)
-class Footprint:
-    weights: WeightCount
-    memory: tuple[int, int]
-    """In float, and quantized."""
-
-    @classmethod
-    def of(cls, graph: str, before: ir.Model, after: ir.Model) -> "Footprint":
-        count = count_weights(before, after)
-        in_float = tuple(replace(one, node=qualified(graph, one.node)) for one in count.in_float)
-        return cls(replace(count, in_float=in_float), (held_bytes(before), held_bytes(after)))
-
-
-@dataclass(frozen=True)
 class Replayed:
     findings: Findings
     is_smooth: bool
     is_decoder: bool
-    footprint: Footprint
+    opened: OpenedModels
     kernels: Sequence[KernelRun] = ()
     layers: Sequence[LayerComparison] = ()
     layers_note: str = ""
@@ -81,14 +65,15 @@ def replay(
     path, options, machine = recordings[0].graphs.paths[graph], job.compare_options, job.machine
     calls = calls_of(recordings, graph, by_file=not at_start_up, title="start-up" * at_start_up)
     before, after = load_model(path), load_model(quantized)
-    ports, footprint = match_interfaces(before.graph, after.graph, quantized), Footprint.of(graph, before, after)
+    ports = match_interfaces(before.graph, after.graph, quantized)
+    opened = OpenedModels.of(path, {path: before}, quantized, {quantized: after})
     # The user's limits on agreement and on labels are for the program's answers.
     thresholds = replace(job.thresholds, min_agreement=None, max_drop=None)
     request, is_decoder = graph_request(graph, before, recordings, thresholds, options), has_cache(before.graph)
     if request is None:
-        return Replayed(Findings(), False, is_decoder, footprint)
+        return Replayed(Findings(), False, is_decoder, opened)
     if not calls:
-        return Replayed(Findings((_unreplayed(graph, recordings),)), False, is_decoder, footprint)
+        return Replayed(Findings((_unreplayed(graph, recordings),)), False, is_decoder, opened)
     kind = _NextToken if is_decoder else Runner
     reference = reference_for(kind(path, path, machine.provider), before)
     candidate = reference.matched(kind(quantized, quantized, machine.provider, ports), after)
@@ -126,7 +111,7 @@ def replay(
     findings = Findings(checks, assessment.tasks, tuple(one for one in assessment.outputs if one.name in gated))
     is_smooth = any(task.is_smooth for task in objective.tasks)
     load_seconds, note = (reference.runner.load_seconds, candidate.load_seconds), note and f"{graph}: {note}"
-    return Replayed(of_graph(findings, graph), is_smooth, is_decoder, footprint, kernels, layers, note, load_seconds)
+    return Replayed(of_graph(findings, graph), is_smooth, is_decoder, opened, kernels, layers, note, load_seconds)
 
 
 def _own_layers(record: QuantizationRecord, prefix: str) -> tuple[LayerRecord, ...]:
