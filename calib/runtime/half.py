@@ -8,7 +8,7 @@ from onnx_ir.passes.common import InlinePass, NameFixPass
 
 from calib.graph.edit import Editor, tidy
 from calib.graph.types import infer_types, tensor_type
-from calib.graph.walk import all_values, attribute, graph_of, subgraphs
+from calib.graph.walk import all_values, attribute, graph_of, stored, subgraphs
 from calib.runtime.session import Session
 
 _HALF = ir.DataType.FLOAT16
@@ -17,8 +17,10 @@ _CONVERTING = ("Cast", "QuantizeLinear", "EyeLike", "RandomNormalLike", "RandomU
 
 
 def has_half(model: ir.Model) -> bool:
+    """Whether anything is computed in float16. Constants may only be stored in it."""
     casts = (node for node in model.graph.all_nodes() if node.op_type == "Cast")
-    return any(attribute(node, "to") == _HALF for node in casts) or _HALF in map(tensor_type, all_values(model))
+    computed = (value for value in all_values(model) if stored(value) is None)
+    return any(attribute(node, "to") == _HALF for node in casts) or _HALF in map(tensor_type, computed)
 
 
 class HalfSimulation:

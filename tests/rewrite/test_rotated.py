@@ -34,6 +34,7 @@ def test_it_loses_less_than_a_range_for_each_row_where_a_few_values_are_loud(tmp
     rotated.assert_sound(plain.sqnr() + 4)
     assert rotated.forms == {"p": "rotated"}
     assert rotated.kernels["DynamicQuantizeMatMul"] == 1
+    assert not any("float16" in warning for warning in rotated.report.warnings)
     assert {node.domain for node in rotated.model.graph.node} == {""}
 
 
