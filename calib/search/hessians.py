@@ -24,8 +24,9 @@ from calib.runtime.workers import map_threads
 # Bands of 32 channels of a 3x3 filter serve 8 bits, whose errors are small beside the activations'. They keep the cost
 # linear in a layer's size. Fewer bits gain from all the correlations, and those need more rows.
 _BAND = 288
-# The rows that are sampled for a layer: this many, or so many for each column of a band if that is more.
-_ROWS_WANTED, _ROWS_PER_COLUMN = 4096, 4
+# The rows that are sampled for a layer, for bands and for whole Hessians. The latter still gain a decibel from 5 to 12
+# rows for each column.
+_ROWS_FOR_BANDS, _ROWS_FOR_WHOLE = 4096, 16384
 # Whole Hessians that would take more than this are cut into wide bands.
 _MOST_BYTES = 1 << 30
 # With fewer rows than this for each column of a band, the rounding would fit the samples and nothing else.
@@ -59,7 +60,7 @@ def measure_hessians(
         alike.setdefault(layer if layer.kind is Kind.CONV else layer.inputs[0], []).append(layer)
     columns = {group[0]: group[0].input_channels * taps(group[0]) for group in alike.values()}
     widths = _widest_affordable(columns) if whole else {layer: _band_of(layer) for layer in columns}
-    most = {layer: -(-max(_ROWS_WANTED, _ROWS_PER_COLUMN * width) // len(samples)) for layer, width in widths.items()}
+    most = -(-(_ROWS_FOR_WHOLE if whole else _ROWS_FOR_BANDS) // len(samples))
     tallies = {layer: _Tally(width) for layer, width in widths.items()}
     reads = {one: np.zeros(one.weights[0].shape[0], np.float32) for one in layers if whole and one.kind is Kind.TABLE}
     readers: dict[str, list[Layer]] = {}
@@ -67,15 +68,17 @@ def measure_hessians(
         readers.setdefault(name_of(operand(layer.node, 1 if layer in reads else 0)), []).append(layer)
     staged = StagedModel(topology.model, readers, provider=machine.provider, may_cross=topology.may_cross)
 
-    def rows_of(sample: Sample) -> dict[Layer, Any]:
+    def rows_of(numbered: tuple[int, Sample]) -> dict[Layer, Any]:
+        # Each sample gives other positions. Some, such as a class token's, are like no other.
+        seed, sample = numbered
         hooked = ((name, values[name]) for stage, values in staged.steps(sample.feed) for name in stage.hooks)
         return {
-            layer: np.array(array) if layer in reads else _input_rows(layer, array, most[layer])
+            layer: np.array(array) if layer in reads else _input_rows(layer, array, most, seed)
             for name, array in chain(sample.feed.items(), hooked)
             for layer in readers.get(name, ())
         }
 
-    for rows in map_threads(rows_of, samples, machine.threads):
+    for rows in map_threads(rows_of, enumerate(samples), machine.threads):
         for layer, inputs in rows.items():
             if layer in reads:
                 np.add.at(reads[layer], inputs.ravel(), 1)
@@ -127,11 +130,11 @@ class _Tally:
         self._waiting = []
 
 
-def _input_rows(layer: Layer, values: Floats, most: int) -> Floats:
+def _input_rows(layer: Layer, values: Floats, most: int, seed: int) -> Floats:
     """Some of the vectors that the layer multiplies its weights with."""
     if layer.kind is Kind.LINEAR or not values.size:
         rows = values.reshape(-1, layer.input_channels * taps(layer))
-        return rows[_some(len(rows), most)]
+        return rows[_some(len(rows), most, seed)]
     kernel = np.array(layer.weights[0].shape[2:])
     reach = (kernel - 1) * np.array(attribute(layer.node, "dilations", 1))
     # Strides only thin the patches out, and where exactly the padding lies hardly changes how they correlate.
@@ -141,10 +144,10 @@ def _input_rows(layer: Layer, values: Floats, most: int) -> Floats:
     spatial = tuple(range(2, values.ndim))
     patches: Any = np.lib.stride_tricks.sliding_window_view(values, tuple((reach + 1).tolist()), spatial)
     places = (len(values), *patches.shape[2 : values.ndim])
-    item, *position = np.unravel_index(_some(int(np.prod(places)), most), places)
+    item, *position = np.unravel_index(_some(int(np.prod(places)), most, seed), places)
     steps = (slice(None, None, max(1, size // max(1, count - 1))) for size, count in zip(reach, kernel, strict=True))
     return conv_columns(patches[..., *steps][item, :, *position])
 
 
-def _some(count: int, most: int) -> np.typing.NDArray[np.int64]:
-    return np.sort(np.random.default_rng(count).choice(count, min(count, most), replace=False))
+def _some(count: int, most: int, seed: int) -> np.typing.NDArray[np.int64]:
+    return np.sort(np.random.default_rng(seed).choice(count, min(count, most), replace=False))
