@@ -116,7 +116,7 @@ class Evaluator:
 
     def judge_rival(self, plan: Plan, most_early_noise: float) -> Verdict | None:
         """None as soon as the first quarter of the samples shows more noise than that."""
-        batches = self.batches if any(layer.form.shares_ranges for layer in plan.layers.values()) else self.singles
+        batches = self._batches_for(plan)
         expected = [one for batch in batches for one in batch.members]
         results, threads = zip(expected, self._run(plan, batches), strict=True), self.machine.threads
         pairs = list(islice(results, max(len(expected) // 4, _LEAST_EARLY_SAMPLES)))
@@ -134,6 +134,15 @@ class Evaluator:
             is_near = lack < _NEAR_DB and self.loss.is_default and self._missed(pairs)[1]
         worst, _ = max(zip(expected, errors, strict=True), key=lambda pair: self.loss.worst([pair[1]]))
         return Verdict(noise, missed, early_noise, is_likely, worst.sample.name, is_near)
+
+    def noise_on(self, plan: Plan, sample: str) -> float:
+        """On one sample, in the batch that it is judged in."""
+        batch = next(one for one in self._batches_for(plan) if sample in (each.sample.name for each in one.members))
+        results = zip(batch.members, self._run(plan, [batch]), strict=True)
+        return self.loss.worst([self.loss.errors(*pair) for pair in results if pair[0].sample.name == sample])
+
+    def _batches_for(self, plan: Plan) -> Sequence[Batch]:
+        return self.batches if any(layer.form.shares_ranges for layer in plan.layers.values()) else self.singles
 
     def _missed(self, pairs: Sequence[tuple[Expected, Outputs]]) -> tuple[str | None, bool]:
         if self.given_aim is not None:

@@ -13,6 +13,7 @@ from calib.plan.solver import Choices
 from calib.record import CandidateRecord
 from calib.search.budgets import within_budgets
 from calib.search.limits import most_accurate_at_speed
+from calib.search.overlooked import correct_overlooked
 from calib.search.trials import Trials
 
 # A change must win by more than the samples' own noise.
@@ -23,6 +24,8 @@ _WORTH_PROBING = 10 ** (-2 / 10)
 _LEAST_STATIC_SHARE = 0.25
 # Plans whose times and sizes differ by less than this share are as good as each other.
 _SAME_COST = 0.01
+# Looking for an overlooked layer takes as long as a candidate or two, so a user must be able to notice the gain.
+_WORTH_A_CLOSER_LOOK = 0.03
 # From a price that moves no layer to one that moves all; and the ratio within which two prices give one plan.
 _PRICES, _SAME_PRICE = (1e-3, 1e9), 1.05
 # This far past the default aim, under one answer in a hundred changes, and more accuracy buys nothing.
@@ -138,7 +141,7 @@ class Search:
         trials, met, missed = self._trials, None, [self._planner.fastest]
         low, high = _PRICES
         latest: Choices | None = missed[0]
-        last_run = len(trials.verdicts) + trials.effort.bisections
+        last_run, may_correct = len(trials.verdicts) + trials.effort.bisections, True
         while high / low > _SAME_PRICE and (len(trials.verdicts) < last_run or met is None):
             price = self._promising_price(low, high, latest)
             choices = self._cheapest(price)
@@ -154,6 +157,11 @@ class Search:
                 missed.append(choices)
             else:
                 high, met = price, choices
+            if met and may_correct and self._extra_cost(met, missed[-1]) > _WORTH_A_CLOSER_LOOK:
+                may_correct = False
+                if correct_overlooked(trials, missed[-1], met):
+                    low, latest = _PRICES[0], missed[-1]
+                    continue
             if met and self._is_near_enough(met, missed[-1]):
                 break
         return met, missed
@@ -162,8 +170,12 @@ class Search:
         """Whether no plan between the two could be clearly better and still meet the aim."""
         trials = self._trials
         is_at_aim = trials.judge(met).noise >= 10 ** (-trials.evaluator.loss.aim_db / 10) * _CLEAR_WIN**2
-        extra = trials.time_share(met) - trials.time_share(missed), trials.size(met) / trials.size(missed) - 1
-        return is_at_aim or max(extra) < _SAME_COST
+        return is_at_aim or self._extra_cost(met, missed) < _SAME_COST
+
+    def _extra_cost(self, met: Choices, missed: Choices) -> float:
+        """As a share of the float model's time, or of the smaller size."""
+        trials = self._trials
+        return max(trials.time_share(met) - trials.time_share(missed), trials.size(met) / trials.size(missed) - 1)
 
     def _promising_price(self, low: float, high: float, latest: Choices | None) -> float:
         """The lowest at which the layers' losses add up to the aim, once they are scaled to fit the latest run."""

@@ -1,12 +1,16 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import calib
+from calib.data.dataset import Dataset, Sample
+from calib.graph.topology import Topology
 from calib.search import trials
 from calib.search.evaluator import Evaluator
-from graphs import filters, matrix, mlp, noise, normal, outputs, parse, quantized, residual_cnn, unseen
+from calib.search.sensitivity import Sensitivities
+from graphs import ONE_THREAD, filters, matrix, mlp, noise, normal, outputs, parse, quantized, residual_cnn, unseen
 
 LOOSE = {"margin shift": 100, "estimated drop": 100}
 
@@ -44,6 +48,34 @@ def test_only_the_layer_at_fault_gives_way(tmp_path, fragile, effort):
     assert result.forms == {"a": "static", "b": "weights", "c": "static"}
     assert "it adds more error than it is worth" in result.reasons["b"]
     result.assert_sound(30)
+
+
+def test_a_layer_that_its_probe_flattered_is_found_and_gives_way_alone(tmp_path, fragile, monkeypatch):
+    measure = Sensitivities.measure
+
+    def flattering(*given):
+        return {trial: loss / (1e7 if trial[0].name == "b_node" else 1) for trial, loss in measure(*given).items()}
+
+    monkeypatch.setattr(Sensitivities, "measure", flattering)
+    found = quantized(tmp_path, *fragile, effort="max")
+    monkeypatch.setattr("calib.search.search.correct_overlooked", lambda *given: False)
+    overlooked = quantized(tmp_path, *fragile, effort="max", name="overlooked.onnx")
+
+    assert (found.forms["a"], found.forms["c"]) == ("static", "static")
+    assert found.report.passed
+    assert overlooked.forms != found.forms
+
+
+def test_rounding_is_fitted_on_other_positions_in_each_sample(rng, monkeypatch):
+    monkeypatch.setattr("calib.search.hessians._ROWS_FOR_BANDS", 256)
+    model = ir.from_proto(parse("g (float[64,64] x) => (float[64,8] y) { y = MatMul(x, w) }", w=matrix(rng, 64, 8)))
+    topology, sample = Topology(model), Sample("s", {"x": np.eye(64, dtype=np.float32)})
+
+    found = trials.measure_hessians(topology, topology.layers, Dataset(["s"] * 16, lambda _: sample), ONE_THREAD, False)
+
+    # Each position has a channel of its own, and a sample gives 16 of the 64.
+    energies = np.diagonal(found["y_node"][0])
+    assert np.count_nonzero(energies > energies.min()) > 40
 
 
 @pytest.mark.parametrize(("target", "is_spared"), [("cpu", True), ("arm", False)])
