@@ -111,6 +111,9 @@ class Claim:
             return check
         if check.passed and self.limit.is_backed:
             limit += sign * 100 * _SPARE_ANSWERS / count
+            if sign * (worst - self.limit.value) > 0:
+                reach = f"on {count:,} samples, the interval may reach {_shown(limit, figure.unit, 1)}"
+                check = replace(check, detail=f"{check.detail}; {reach}")
         if count >= LEAST_SAMPLES and sign * (worst - limit) <= 0:
             return check
         needed = self._samples_needed(limit, worst if check.passed else best)
