@@ -35,7 +35,7 @@ def with_matrices(graph: MatrixGraph, plan: MatrixPlan) -> ir.Model:
             writer.look_up(nodes[matrix.lookup.name], rounded, rotation)
         if matrix.product:
             in_half = matrix.name in plan.in_half
-            writer.multiply(nodes[matrix.name], rounded, rotation, graph.ranks[matrix.name], in_half=in_half)
+            writer.multiply(nodes[matrix.name], rounded, rotation, graph.ranks.get(matrix.name), in_half=in_half)
     if not plan.target.is_native:
         model.metadata_props[METADATA_KEY] = plan.target.name
     tidy(model)

@@ -45,9 +45,12 @@ class FloatModel:
         steps = prepared.simplified, prepared.keeps_doubles, prepared.unfused, prepared.trimmed
         return prepared, Origin(self.path.name, digest(), *steps)
 
+    def check_origin(self, origin: Origin, stored_in: Path) -> None:
+        check_origin(origin, Origin(self.path.name, sha256(self.files), True), stored_in)
+
     def prepared_as(self, origin: Origin, stored_in: Path) -> Prepared:
         """In the form that a statistics file or a plan was made for."""
-        check_origin(origin, Origin(self.path.name, sha256(self.files), True), stored_in)
+        self.check_origin(origin, stored_in)
         return prepare(
             self.path,
             self.graph,

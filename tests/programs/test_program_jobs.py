@@ -316,7 +316,7 @@ def test_a_decoder_that_takes_embeddings_is_quantized_as_a_language_model(app, t
     assert kernels(tmp_path / "out.onnx")["MatMulIntegerToFloat"] == len(report.quantization.layers)
 
 
-def test_products_with_a_few_loud_channels_are_rotated(app, tmp_path, rng):
+def test_a_graph_can_take_the_rotated_form(app, tmp_path, rng):
     gains = np.where(np.arange(128) < 2, 300, 1).astype(np.float32)
     text = "g (float[N,48] x) => (float[N,48] y) { a = MatMul(x, w1)\n b = Relu(a)\n y = MatMul(b, w2) }"
     save(parse(text, w1=matrix(rng, 48, 128) * gains, w2=matrix(rng, 128, 48) / gains[:, None]), tmp_path, "m.onnx")
@@ -326,12 +326,11 @@ def test_products_with_a_few_loud_channels_are_rotated(app, tmp_path, rng):
         return [own.embed(file, own.session("m.onnx")) for file in files]
 
     run = partial(calib.run, tmp_path / "m.onnx", app.data, program=program, machine=ONE_THREAD)
-    report = run(tmp_path / "out.onnx", save_plan=tmp_path / "plan.json")
+    report = run(tmp_path / "out.onnx", save_plan=tmp_path / "plan.json", options=calib.Options(activations="rotated"))
     run(tmp_path / "again.onnx", plan=tmp_path / "plan.json")
 
     assert report.passed
-    assert "it was rotated" in report.quantization.notes[0]
-    assert kernels(tmp_path / "out.onnx")["MatMulIntegerToFloat"] == 2
+    assert [(layer.form, layer.integer) for layer in report.comparison.layers] == [("rotated", True)] * 2
     assert (tmp_path / "again.onnx").read_bytes() == (tmp_path / "out.onnx").read_bytes()
 
 

@@ -1,7 +1,4 @@
-"""The weights that rotating a graph's matrices passes over, such as a vision encoder's first convolution.
-
-A tenth of the weights in float32 would make the graph a third larger.
-"""
+"""The `float16` of a stored program plan: the weights that a plan of matrices passes over are stored so."""
 
 import numpy as np
 import onnx_ir as ir

@@ -1,6 +1,5 @@
 """One of a program's graphs, quantized on its recorded calls by the stages that suit it."""
 
-import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -11,7 +10,7 @@ import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
 from calib.compare.reference import Reference
-from calib.compare.runner import Runner, detached
+from calib.compare.runner import Runner
 from calib.data.dataset import Dataset
 from calib.decoding.interface import has_cache
 from calib.errors import InputError, suggest
@@ -22,10 +21,9 @@ from calib.families.program.prices import ProgramPlanner, Share
 from calib.families.program.recording import Recording
 from calib.families.program.request import graph_request, reference_for
 from calib.families.program.search import GraphSearch
-from calib.graph.files import load_model, weight_bytes
-from calib.graph.walk import name_of, stored
+from calib.graph.files import load_model
+from calib.graph.walk import name_of
 from calib.job import Job, because
-from calib.objective.intervals import decibels
 from calib.objective.resolve import Request
 from calib.objective.thresholds import Thresholds
 from calib.options import Options
@@ -36,24 +34,16 @@ from calib.plan.planner import Planner
 from calib.plan.settings import Settings, matches
 from calib.plan.solver import Choices
 from calib.prepare.prepared import Prepared
-from calib.runtime.session import pack
-from calib.runtime.workers import map_threads
-from calib.search.evaluator import Evaluator
 from calib.search.search import Found
 from calib.search.trials import Trials
 from calib.strategies.float_model import FloatModel
-from calib.strategies.recorded import as_matrices
+from calib.strategies.recorded import as_decoder, follow_matrix_plan
 from calib.strategies.samples import Samples
 from calib.strategies.searched import Searched
 from calib.strategies.strategy import Planned
 
-logger = logging.getLogger(__name__)
 # With fewer calls than the search takes samples, each row of a call is a sample.
 _ENOUGH_CALLS = 16
-# At 8 bits, the rotation needs only each channel's size.
-_ROTATED_CALLS = 16
-# Of the float bytes, at most: a quarter for the matrices, and half for the rest.
-_ROTATED_SIZE = 0.28
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +53,6 @@ class QuantizedGraph:
     search: GraphSearch | None = None
     """None for a decoder, a given plan or --effort fast."""
     choices: Choices | None = None
-    """None too if it was rotated."""
     noise: float = 0.0
     has_float16: bool = False
     """Whether the weights that its plan passes over are stored so."""
@@ -95,20 +84,20 @@ class RecordedGraph(Searched):
         own = replace(job, options=_own_options(job.options, graph, source.graph), progress=progress)
         super().__init__(source, own, self._own_request)
         asked = job.thresholds.max_size, job.thresholds.max_memory
-        self._limits = [limit and int(limit * share.size) for limit in asked]
+        size, memory = (most and int(most * share.size) for most in asked)
+        self._limits = Thresholds(max_size=size, max_memory=memory)
         """Its share of these, for where it is quantized as a language model and cannot be moved later."""
         self._notes: list[str] = []
         self._has_rows = False
         self._search: GraphSearch | None = None
         self._choices: Choices | None = None
-        self._rotated: QuantizedGraph | None = None
 
     def quantized(self, files: Samples) -> QuantizedGraph:
         """As cheaply as this graph's own aim allows."""
         self.job.progress("Preparing the model", 0, None)
         if has_cache(self.source.graph.graph):
             try:
-                return QuantizedGraph(_built_once(self._as_matrices(self._calls, *self._limits)))
+                return QuantizedGraph(_built_once(self._as_decoder()))
             except InputError as error:
                 self._notes.append(f"it was not quantized as a language model. {error.subject}: {error.cause}.")
         if len(self._calls) < _ENOUGH_CALLS and (rows := in_rows(self._calls, self._reference())):
@@ -116,13 +105,12 @@ class RecordedGraph(Searched):
         gated = Dataset([""] * files.provable_on, lambda index: None)  # the search needs only their number
         planned = self.search(Samples(self._calls, gated, "evaluation", [], files.may_thin))
         self._record = planned.record
-        return self._rotated or self._result(planned, self._choices)
+        return self._result(planned, self._choices)
 
     def planned_as(self, plan: Path, *, has_float16: bool) -> QuantizedGraph:
         if is_matrix_plan(plan):
-            planned = as_matrices(self.source, next(iter(self._calls)).feed, Job()).follow(plan, None)
-            planned = _built_once(planned, has_float16=has_float16)
-            return QuantizedGraph(planned, has_float16=has_float16)
+            planned = follow_matrix_plan(self.source, plan)
+            return QuantizedGraph(_built_once(planned, has_float16=has_float16), has_float16=has_float16)
         samples = Samples(self._calls.spread(1), self._calls.subset([]), "evaluation", [])
         return self._result(self.follow(plan, samples), None)
 
@@ -165,44 +153,15 @@ class RecordedGraph(Searched):
 
     def choose(self, trials: Trials) -> Found:
         self._search = GraphSearch(trials, self._share)
-        fastest, evaluator = trials.planner.fastest, trials.evaluator
-        model, limits = trials.planner.topology.model, self._limits
-        has_room = all(limit is None or limit >= _ROTATED_SIZE * weight_bytes(model) for limit in limits)
-        may_rotate = has_room and _is_mostly_matrices(model)
-        # Other forms would only just reach the aim, and slow it down. A rotation keeps every product in integers.
-        if may_rotate and trials.judge(fastest).db < evaluator.loss.aim_db:
-            self._rotated = self._rotate(evaluator)
-        found = Found(trials.plan(fastest)) if self._rotated else self._search.run()
+        found = self._search.run()
         self._choices = found.choices
         return found
 
-    def _as_matrices(self, calls: Dataset, max_size: int | None = None, max_memory: int | None = None) -> Planned:
+    def _as_decoder(self) -> Planned:
         self.job.refuse(because("each token gets its range at run time", "export_encodings"))
-        limits = Thresholds(max_size=max_size, max_memory=max_memory)
-        job = Job(options=self.job.options, thresholds=limits, machine=self.job.machine, progress=self.job.progress)
-        strategy = as_matrices(self.source, next(iter(calls)).feed, job)
-        return strategy.search(Samples(calls, calls.subset([]), "evaluation", []))
-
-    def _rotate(self, evaluator: Evaluator) -> QuantizedGraph | None:
-        """None unless it meets the search's aim, on the calls that the search judges by."""
-        path, machine, judged = self.source.path, self.job.machine, {one.sample.name for one in evaluator.expected}
-        others = self._calls.subset(index for index, name in enumerate(self._calls.names) if name not in judged)
-        has_float16 = not (self.job.options.exclude or self.job.options.rules)  # what the user excludes stays exact
-        try:
-            planned = self._as_matrices((others or self._calls).spread(_ROTATED_CALLS))
-            planned = _built_once(planned, has_float16=has_float16)
-            runner = Runner(pack(planned.build()[path]), path, machine.provider)
-            outputs = map_threads(lambda one: detached(runner(one.sample)), evaluator.expected, machine.threads)
-            noise = evaluator.loss.worst(list(map(evaluator.loss.errors, evaluator.expected, outputs)))
-        except InputError as error:
-            logger.info("Its products cannot be rotated: %s", error.cause)
-            return None
-        logger.info("Rotated, with a scale for each token: fidelity %.1f dB", fidelity := decibels(1, noise))
-        if fidelity < evaluator.loss.aim_db or planned.record is None:
-            return None
-        note = f"a few loud channels spoil 8 bits, so it was rotated, for a fidelity of {fidelity:.0f} dB."
-        record = replace(planned.record, notes=(note, *planned.record.notes))
-        return QuantizedGraph(replace(planned, record=record), self._search, None, noise, has_float16)
+        own = self.job
+        job = Job(options=own.options, thresholds=self._limits, machine=own.machine, progress=own.progress)
+        return as_decoder(self.source, job).search(Samples(self._calls, self._calls.subset([]), "evaluation", []))
 
 
 def _built_once(planned: Planned, *, has_float16: bool = False) -> Planned:
@@ -210,11 +169,6 @@ def _built_once(planned: Planned, *, has_float16: bool = False) -> Planned:
         return {path: store_in_float16(model) if has_float16 else model for path, model in planned.build().items()}
 
     return replace(planned, build=cache(build))
-
-
-def _is_mostly_matrices(model: ir.Model) -> bool:
-    weights = (value for node in model.graph if node.op_type in ("MatMul", "Gemm") for value in node.inputs)
-    return 2 * sum(tensor.nbytes for value in weights if (tensor := stored(value)) is not None) > weight_bytes(model)
 
 
 def check_names(options: Options, recording: Recording) -> None:
