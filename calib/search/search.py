@@ -203,8 +203,10 @@ class Search:
             # The layers were measured on hard samples, so their losses may add up to more than the plan's.
             whole = max(noise, trials.predicted_noise(choices)) + other_noise
             better = self._cheapest(2 * _TIME_FOR_HALF_THE_NOISE / whole)
+            # Of many measured gains, the largest are partly luck, so it is run only if it promises twice a clear win.
             if (
-                not trials.is_useful(better)
+                trials.predicted_noise(choices) - trials.predicted_noise(better) < (1 - _CLEAR_WIN**2) * noise
+                or not trials.is_useful(better)
                 or (trials.judge(better).missed and not trials.judge(choices).missed)
                 or trials.judge(better).noise > noise * _CLEAR_WIN
             ):
