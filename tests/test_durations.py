@@ -1,10 +1,11 @@
 """Speech synthesis: the sound is judged at the float model's durations, and the durations beside it."""
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 import calib
-from graphs import ONE_THREAD, matrix, noise, outputs, parse, quantized
+from graphs import ONE_THREAD, matrix, noise, outputs, parse, quantized, save, save_feeds
 
 QUICK = {"options": calib.CompareOptions(layers="off"), "machine": ONE_THREAD}
 
@@ -83,3 +84,16 @@ def test_forcing_durations_hides_no_damage(rng, damage, check, tasks):
 
 def test_a_slight_change_of_pace_passes(rng):
     assert calib.compare_files(voice(), voice(slower=1.01), noise(rng, 64, 32), **QUICK).passed
+
+
+def test_a_program_has_its_durations_measured_too(tmp_path, rng):
+    path, data = save(voice(), tmp_path), save_feeds(noise(rng, 64, 32, count=24), tmp_path / "data")
+
+    def speak(files):
+        session = ort.InferenceSession(path)
+        return [session.run(None, dict(np.load(file)))[0] for file in files]
+
+    report = calib.run(path, data, tmp_path / "out.onnx", program=speak, machine=ONE_THREAD)
+
+    assert not any("decides the length" in layer.reason for layer in report.quantization.layers)
+    assert "durations" in {check.kind for check in report.checks if check.passed}

@@ -55,7 +55,7 @@ def compare_models(
         Runner(float_model, float_model, machine.provider, frugal=huge),
         Runner(quantized, shown_path, machine.provider, ports, frugal=huge),
     ]
-    reference = Reference.of(timed[0], before, may_force_durations=True)
+    reference = Reference.of(timed[0], before)
     candidate = reference.matched(timed[1], after)
     shipping = Shipping(after, candidate)
     del before, after

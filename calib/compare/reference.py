@@ -42,12 +42,12 @@ class Reference:
     """Whether other models are given the durations that this one predicts."""
 
     @classmethod
-    def of(cls, runner: Runner, model: ir.Model, *, may_force_durations: bool = False) -> "Reference":
+    def of(cls, runner: Runner, model: ir.Model) -> "Reference":
         """`runner` runs the file that `model` was read from."""
         specs = filter(None, map(tensor_spec, fed_inputs(model)))
         batched = tuple(spec.name for spec in specs if spec.shape != () and spec.fixed(0) is None)
         names, bypassed = tuple(map(name_of, random_nodes(model))), () if runner.frugal else _bypassed(model)
-        forces = may_force_durations and duration_rounding(model) is not None
+        forces = duration_rounding(model) is not None
         if names or forces:
             model = with_pinned_noise(runner.shown_path, model, names, with_durations=forces)
             runner = replace(runner, source=pack(model), is_pinned=True)

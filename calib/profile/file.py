@@ -1,4 +1,4 @@
-"""A profile, and its file. `docs/your-machine.md` describes it."""
+"""A profile, and its file. `docs/formats.md` describes it."""
 
 import json
 from collections.abc import Mapping

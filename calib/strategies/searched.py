@@ -142,7 +142,7 @@ class Searched:
         """The float model that candidates are held against, on these samples."""
         path, is_frugal = self.source.path, is_huge(self.source.files)
         runner = Runner(path, path, self.job.machine.provider, frugal=is_frugal)
-        return Reference.of(runner, self.source.graph, may_force_durations=True)
+        return Reference.of(runner, self.source.graph)
 
     def as_fed(self, samples: Dataset) -> Dataset:
         """From samples as the gate takes them, to samples as the prepared model does."""
