@@ -1,9 +1,10 @@
 """The usual search, on the encoder and the decoder joined into one graph."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -15,7 +16,7 @@ from calib.data.dataset import Dataset, Sample
 from calib.errors import InputError
 from calib.families.encoder_decoder.gate import text_workload
 from calib.families.encoder_decoder.generation import read_generation
-from calib.families.encoder_decoder.joined import ForcedTokens, Joined, force_tokens
+from calib.families.encoder_decoder.joined import SCORES, ForcedTokens, Joined, force_tokens
 from calib.families.encoder_decoder.loss import TextRequest
 from calib.families.encoder_decoder.model import Seq2SeqModel
 from calib.families.encoder_decoder.search import SystemEvaluator, SystemPlanner
@@ -48,6 +49,7 @@ class JoinedSearch(Searched):
             raise InputError("--standard-ops", cause, "Leave it out, or export with --no-post-process.")
         super().__init__(model.encoder, job, partial(TextRequest.for_text, job.thresholds))
         self._model, self._forced = model, Dataset([], lambda index: None)
+        self._written: dict[bytes, ForcedTokens] = {}
 
     def prepared_for(self, samples: Dataset) -> tuple[Prepared, Origin]:
         self._rewriter, origin = self._model.prepared()
@@ -68,13 +70,15 @@ class JoinedSearch(Searched):
         for done, _ in enumerate(map_threads(forced.read, range(len(forced)), self.job.machine.threads), 1):
             self.job.progress("Running the float model", done, len(forced))
         self._system.close()
-        return Reference(Runner(pack(prepared.model), prepared.path, self.job.machine.provider), (), ())
+        return Reference(
+            _Written(prepared.path, prepared.path, self.job.machine.provider, written=self._written), (), ()
+        )
 
     def as_fed(self, samples: Dataset) -> Dataset:
         places = {name: place for place, name in enumerate(self._forced.names)}
         if places.keys() >= set(samples.names):
             return self._forced.subset(places[name] for name in samples.names)
-        return teacher_forced(samples, self._system, self._rewriter.joined)
+        return teacher_forced(samples, self._system, self._rewriter.joined, self._written)
 
     def planner(self, settings: Settings, observed: ObservedTensors) -> Planner:
         return SystemPlanner(self._rewriter, settings, observed)
@@ -106,8 +110,18 @@ class JoinedSearch(Searched):
         return time_workload(workload, self.job.compare_options).speedup
 
 
-def teacher_forced(samples: Dataset, system: System, joined: Joined) -> Dataset:
-    """The samples as the joined model takes them. The float system writes each one's text once."""
+@dataclass
+class _Written(Runner):
+    """Stands in for the joined float model, whose scores the float system gave as it wrote each text."""
+
+    written: Mapping[bytes, ForcedTokens] = field(default_factory=dict)
+
+    def __call__(self, sample: Sample) -> dict[str, Any]:
+        return {SCORES: self.written[sample.sha256()].scores[None]}
+
+
+def teacher_forced(samples: Dataset, system: System, joined: Joined, texts: dict[bytes, ForcedTokens]) -> Dataset:
+    """The samples as the joined model takes them. The float system writes each text once, and `texts` gets it."""
 
     @cache
     def forced(index: int) -> ForcedTokens | None:
@@ -116,7 +130,10 @@ def teacher_forced(samples: Dataset, system: System, joined: Joined) -> Dataset:
 
     def read(index: int) -> Sample | None:
         sample, written = samples.read(index), forced(index)
-        return joined.sample(sample, written) if sample and written else None
+        if not (sample and written):
+            return None
+        texts[(fed := joined.sample(sample, written)).sha256()] = written
+        return fed
 
     first = next((index for index in range(len(samples)) if forced(index)), None)
     if first is None or (sample := samples.read(first)) is None or (written := forced(first)) is None:
