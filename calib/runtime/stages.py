@@ -14,7 +14,7 @@ import onnxruntime as ort
 from calib.graph.files import weight_bytes
 from calib.graph.walk import name_of, values_read
 from calib.runtime.machine import CPU_PROVIDER, Machine
-from calib.runtime.memory import LARGE_BYTES, with_shared_arena
+from calib.runtime.memory import LARGE_BYTES, release_memory, with_shared_arena
 from calib.runtime.session import PackedModel, Session, pack, session_options, unpack
 from calib.runtime.workers import map_threads
 
@@ -72,7 +72,8 @@ class StagedModel:
         may_cross: Callable[[ir.Value], bool] = lambda _: True,
     ) -> None:
         self.outputs = [name_of(value) for value in model.graph.outputs]
-        count = hooks_per_stage or (_FEW_HOOKS if weight_bytes(model) >= LARGE_BYTES else USUAL_HOOKS)
+        release_memory(size := weight_bytes(model))
+        count = hooks_per_stage or (_FEW_HOOKS if size >= LARGE_BYTES else USUAL_HOOKS)
         self.stages = list(_Cutter(model, set(hooks), provider, returns_hooks).stages(count, may_cross))
 
     def steps(self, live: Mapping[str, Any], start: int = 0) -> Iterator[tuple[Stage, Values]]:

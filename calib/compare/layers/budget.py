@@ -15,6 +15,8 @@ _HELD_BYTES = 2**27
 _STAGE_COST, _VALUE_COST = 2e6, 100
 # A share is the difference of two losses, and needs more samples than a rank does.
 _TRIED_FOR_EACH_TRACED = 3
+# On fewer, hardly any share stands out from chance, so a model that passed is spared the time and the memory.
+_LEAST_TRIED = 6
 # Where advice rests on it, it gets this many, if they take no more multiplications than this: a few seconds.
 _TRIED_FOR_ADVICE, _PRODUCTS_FOR_ADVICE = 24, 1e11
 
@@ -51,7 +53,10 @@ class TracingBudget:
         self._affordable = int(_PRODUCTS_FOR_ADVICE / total / (_TRACING_RUNS + depth.excluded))
 
     def samples_for_shares(self, *, steers_advice: bool) -> int:
-        return max(_TRIED_FOR_EACH_TRACED * self.samples, min(_TRIED_FOR_ADVICE, self._affordable) * steers_advice)
+        count = _TRIED_FOR_EACH_TRACED * self.samples
+        if steers_advice:
+            return max(count, min(_TRIED_FOR_ADVICE, self._affordable))
+        return count if count >= _LEAST_TRIED else 0
 
     def covers_all(self, samples: int) -> bool:
         return sum(self._onward) <= self._replay_runs(samples)
