@@ -24,7 +24,7 @@ from calib.profile.shipped import SHIPPED_PROFILES
 from calib.runtime.session import Session
 from calib.search import measurements
 from calib.strategies.float_model import FloatModel
-from calib.strategies.recorded import as_matrices
+from calib.strategies.recorded import as_decoder
 from calib.strategies.samples import Samples
 from decoders import WORDS, decoder, logits, write_folder, write_text
 from graphs import kernels
@@ -268,7 +268,7 @@ def test_a_decoder_is_fitted_on_recorded_calls_too(root):
     calls = [Sample("", interface.feed(row[None]) | interface.blank_caches()) for row in TOKENS]
     samples = Dataset([""] * len(calls), calls.__getitem__)
 
-    strategy = as_matrices(source, {}, Job(thresholds=Thresholds(max_size=78_000)))
+    strategy = as_decoder(source, Job(thresholds=Thresholds(max_size=78_000)))
     planned = strategy.search(Samples(samples, samples, "calibration", []))
 
     (model,) = planned.build().values()

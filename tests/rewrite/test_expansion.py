@@ -121,7 +121,7 @@ def test_a_plan_repeats_the_searched_scales_and_an_edit_rounds_anew(tmp_path, rn
     gains = np.exp(2 * normal(rng, 64))  # uneven enough for a rotation
     model = parse("g (float[N,64] x) => (float[N,48] y) { y = MatMul(x, w) }", w=matrix(rng, 64, 48) / gains[:, None])
     feeds, plan = [{"x": feed["x"] * gains} for feed in noise(rng, 16, 64)], tmp_path / "plan.json"
-    first = quantized(tmp_path, model, feeds, weights=weights, run_options={"save_plan": plan})
+    first = quantized(tmp_path, model, feeds, weights=weights, activations="dynamic", run_options={"save_plan": plan})
 
     again = calib.quantize(first.source, output=tmp_path / "again.onnx", plan=plan)
     plan.write_text(plan.read_text().replace(f'"weights": "{weights}"', '"weights": "int6"'))

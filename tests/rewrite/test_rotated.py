@@ -8,7 +8,7 @@ import pytest
 import calib
 from calib.numerics.compensation import banded_hessian
 from calib.numerics.rotation import Rotation
-from graphs import filters, matrix, noise, normal, parse, quantized
+from graphs import filters, matrix, noise, normal, outputs, parse, quantized
 
 
 def product(rng, channels=128):
@@ -102,3 +102,27 @@ def test_the_bands_of_a_rotated_hessian_are_those_of_rotated_inputs(rng):
     wanted = banded_hessian(rotation.of_inputs(inputs), 192)
 
     np.testing.assert_allclose(rotation.of_hessian(banded_hessian(inputs, 192)), wanted, atol=1e-3)
+
+
+@pytest.mark.parametrize("options", [{"float_type": "float16"}, {"target": "web"}, {"target": "arm"}], ids=str)
+def test_it_serves_other_targets_and_float_types(tmp_path, rng, options):
+    result = quantized(tmp_path, product(rng), spiky(rng), activations="rotated", **options)
+
+    assert result.forms == {"p": "rotated"}
+    assert result.report.passed
+    assert result.report.comparison.outputs[0].sqnr_db > 30
+
+
+def test_it_takes_rows_of_any_rank_and_none_at_all(tmp_path, rng):
+    text = """g (float[N,64] x) => (float[N,32] y, float[32] z) <int64[1] axes = {0}> {
+        y = Gemm<transB=1>(x, w1)
+        total = ReduceSum<keepdims=0>(x, axes)
+        z = MatMul(total, w2)
+    }"""
+    model = parse(text, w1=matrix(rng, 32, 64), w2=matrix(rng, 64, 32))
+
+    result = quantized(tmp_path, model, noise(rng, 8, 64), activations="rotated")
+
+    assert set(result.forms.values()) == {"rotated"}
+    result.assert_sound(35)
+    assert [one.shape for one in outputs(result.path, [{"x": normal(rng, 0, 64)}])] == [(0,), (32,)]
