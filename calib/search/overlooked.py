@@ -16,7 +16,8 @@ _LEAST_SHARE = 0.4
 
 def correct_overlooked(trials: Trials, missed: Choices, met: Choices) -> bool:
     """Raise the sensitivity of the one layer that mostly parts these plans, if there is one and it was too low."""
-    if (found := _culprit(trials, missed, met)) is None:
+    # A plan that has the fidelity, and misses only a check, does not show that any loss was misjudged.
+    if trials.judge(missed).db >= trials.evaluator.loss.aim_db or (found := _culprit(trials, missed, met)) is None:
         return False
     layer, share = found
     loss = share * (trials.judge(missed).noise - trials.judge(met).noise)

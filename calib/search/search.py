@@ -76,9 +76,10 @@ class Search:
             self._choose_method()
         if evaluator.given_aim is None and (limited := most_accurate_at_speed(trials)) is not None:
             return self._found(limited, reason=", and the limit on speed leaves room to avoid that")
+        if trials.judge(choices).missed:
+            trials.probe(trials.fastest_trials())
         # Close to a default aim, the rest of the way is worth only what `polish` pays for any accuracy.
         if trials.judge(choices).missed and (self._planner.solver.covers or not trials.judge(choices).is_near):
-            trials.probe(trials.fastest_trials())
             met, missed = self._bisect()
             likely = next((one for one in missed if trials.judge(one).is_likely), None)
             if likely is not None and (met is None or self._costs_much_more(met, likely)):
