@@ -30,7 +30,7 @@ _WORTH_A_CLOSER_LOOK = 0.03
 _PRICES, _SAME_PRICE = (1e-3, 1e9), 1.05
 # This far past the default aim, under one answer in a hundred changes, and more accuracy buys nothing.
 _COMFORT_DB = 10.0
-# A share of the float model's time that timing can hardly show. Three halvings cover the way to comfort.
+# A share of a plan's own time that timing can hardly show. Three halvings cover the way to comfort.
 _TIME_FOR_HALF_THE_NOISE, _POLISHES = 0.03, 3
 # Where the aim is out of reach, the last halving of the noise is not worth leaving most weights in float.
 _NEAR_THE_BEST = 2.0
@@ -203,7 +203,7 @@ class Search:
             noise = trials.judge(choices).noise
             # The layers were measured on hard samples, so their losses may add up to more than the plan's.
             whole = max(noise, trials.predicted_noise(choices)) + other_noise
-            better = self._cheapest(2 * _TIME_FOR_HALF_THE_NOISE / whole)
+            better = self._cheapest(2 * _TIME_FOR_HALF_THE_NOISE * min(trials.time_share(choices), 1) / whole)
             # Of many measured gains, the largest are partly luck, so it is run only if it promises twice a clear win.
             if (
                 trials.predicted_noise(choices) - trials.predicted_noise(better) < (1 - _CLEAR_WIN**2) * noise
