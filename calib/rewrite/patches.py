@@ -21,7 +21,7 @@ def channels_last(editor: Editor, layer: Layer, value: ir.Value) -> ir.Value:
 
 def kept_channels_last(editor: Editor, layer: Layer, value: ir.Value) -> ir.Value:
     """A Reshape that changes nothing. Without it, ONNX Runtime would move the Transpose behind the work on rows."""
-    shape = editor.constant("shape", np.array([0] * (_rank(layer) - 1) + [layer.input_channels], np.int64))
+    shape = editor.index(*[0] * (_rank(layer) - 1), layer.input_channels)
     return editor.op(graph_of(layer.node), "Reshape", value, shape)
 
 

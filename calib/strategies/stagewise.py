@@ -93,7 +93,7 @@ class Stagewise:
         return replace(planned(runnable.graph, plan.noting(*fit.server.notes), len(chosen), samples), retry=retry)
 
     def follow(self, plan: Path, samples: Samples | None) -> Planned:
-        graph, check = self._prepare().graph, partial(check_origin, own=self._origin, path=plan)
+        graph, check = self._prepare().graph, partial(self._source.check_origin, stored_in=plan)
         return planned(graph, load_plan(plan, graph.matrices, check), 0, samples)
 
     def from_statistics(self, path: Path) -> Planned:

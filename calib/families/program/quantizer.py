@@ -53,9 +53,12 @@ class QuantizedGraph:
     search: GraphSearch | None = None
     """None for a decoder, a given plan or --effort fast."""
     choices: Choices | None = None
-    noise: float = 0.0
     has_float16: bool = False
     """Whether the weights that its plan passes over are stored so."""
+
+    @property
+    def noise(self) -> float:
+        return self.search.trials.judge(self.choices).noise if self.search and self.choices else 0.0
 
     @property
     def error(self) -> float:
@@ -127,7 +130,7 @@ class RecordedGraph(Searched):
     def _result(self, planned: Planned, choices: Choices | None) -> QuantizedGraph:
         if self._search is None or choices is None:
             return QuantizedGraph(_built_once(planned))
-        return QuantizedGraph(_built_once(planned), self._search, choices, self._search.trials.judge(choices).noise)
+        return QuantizedGraph(_built_once(planned), self._search, choices)
 
     @property
     def notes(self) -> list[str]:

@@ -62,11 +62,11 @@ class GraphSearch(Search):
     def _highest_price(self) -> float:
         return _turning_point(lambda price: not self.trials.is_useful(self._priced(price)))[0]
 
-    def more_accurate(self, choices: Choices | None, noise: float, *, cheaply: bool) -> Choices | None:
-        """Choices with a quarter of this noise, or with the least that is cheap. None if they gain nothing."""
-        trials, known = self.trials, choices or self._planner.fastest
+    def more_accurate(self, known: Choices, *, cheaply: bool) -> Choices | None:
+        """Choices with a quarter of the noise of these, or with the least that is cheap. None if they gain nothing."""
+        trials, noise = self.trials, self.trials.judge(known).noise
         self.measure()
-        most = _NOISE_STEP * noise * trials.predicted_noise(known) / (trials.judge(known).noise or 1)
+        most = _NOISE_STEP * noise * trials.predicted_noise(known) / (noise or 1)
 
         def is_costly(price: float) -> bool:
             other = self._priced(price)

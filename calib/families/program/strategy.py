@@ -152,7 +152,9 @@ class ProgramStrategy:
         alone = [name for name, graph in graphs.items() if len(graphs) == 1 or self._misses({name: graph})]
         for cheaply in (True, *[False] * _ROUNDS):
             suspects = ((name, graph) for name, graph in graphs.items() if name in alone or not alone)
-            found = {n: g.search.more_accurate(g.choices, g.noise, cheaply=cheaply) for n, g in suspects if g.search}
+            found = {
+                n: g.search.more_accurate(g.choices, cheaply=cheaply) for n, g in suspects if g.search and g.choices
+            }
             closer = {name: choices for name, choices in found.items() if choices}
             if closer and not self._misses(graphs := self._moved(graphs, closer)):
                 changed = [name for name in graphs if graphs[name] is not self._graphs[name]]
